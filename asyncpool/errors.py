@@ -1,0 +1,38 @@
+"""The pool's own exceptions."""
+
+import asyncio
+
+
+class PoolError(Exception):
+    """The base of every exception that the pool itself raises."""
+
+
+class PoolClosed(PoolError):
+    """The pool is closing or closed, and takes no more work."""
+
+
+class QueueFull(PoolError, asyncio.QueueFull):
+    """There is no room for the job, and the caller may not wait for any."""
+
+
+class JobCancelled(PoolError):
+    """The job was cancelled.
+
+    Not a `CancelledError`, which would silently end the task that awaits the job.
+    """
+
+
+class JobPreempted(JobCancelled):
+    """The attempt gave way to a more urgent job. Only hooks see this: the job runs again."""
+
+
+class JobTimeout(PoolError, TimeoutError):
+    """An attempt ran for longer than its `timeout`."""
+
+
+class JobExpired(PoolError):
+    """The job did not start within `expires`, and never ran."""
+
+
+class JobDropped(PoolError):
+    """The job ranked lowest in a full queue with `overflow="drop_lowest"`, and never ran."""

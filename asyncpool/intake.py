@@ -1,0 +1,224 @@
+"""From a call of `submit` to an accepted job."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Hashable
+from contextvars import Context, copy_context
+from typing import TYPE_CHECKING, Any, Final
+
+from asyncpool import checks
+from asyncpool.errors import JobDropped, PoolClosed, QueueFull
+from asyncpool.job import CURRENT, Job
+from asyncpool.options import Planner
+from asyncpool.scheduling import admission
+from asyncpool.scheduling.entry import DROPPED, NEW
+from asyncpool.ticket import Ticket
+
+if TYPE_CHECKING:
+    from asyncpool.engine import Engine
+
+# A producer yields to the loop after this many submissions, or this many seconds of them.
+BURST: Final = 256
+BURST_SECONDS: Final = 0.02
+
+
+class Intake:
+    def __init__(self, engine: Engine) -> None:
+        self.planners = {
+            lane.name: Planner(engine, lane) for lane in engine.scheduler.capacity.lanes
+        }
+        self.tickets: dict[Job[Any], dict[Ticket, None]] = {}  # several only if `unique` is shared
+        self.uniques: dict[Hashable, Job[Any]] = {}
+        self.burst = 0  # submissions since the dispatcher's last round
+        self._burst_ends = 0.0
+        self._engine = engine
+        self._default = self.planners.get("default")
+
+    def prepare(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], options: Any, lane: Planner | None
+    ) -> Job[Any]:
+        """Check a submission and make its job, changing nothing. Uses up `options`."""
+        if not callable(fn):
+            checks.job_function(fn)
+        engine = self._engine
+        engine.bind()
+        if not options:
+            planner = lane or self._default or self.planner(None, None)
+            plan, rank = planner.default, planner.default_rank
+            return Job(fn, args, plan, rank, None, copy_context(), engine.now())
+
+        planner = self.planner(options.pop("lane", None), lane)
+        rank = planner.default_rank
+        if "priority" in options:
+            rank = -planner.priority(options.pop("priority"))
+        if (key := options.pop("key", None)) is not None:
+            checks.hashable("key", key)
+        if (unique := options.pop("unique", None)) is not None:
+            checks.hashable("unique", unique)
+        if (context := options.pop("context", None)) is None:
+            context = copy_context()
+        else:
+            context = checks.instance("context", context, Context, "a contextvars.Context").copy()
+        plan = planner.plan(options) if options else planner.default
+        job: Job[Any] = Job(fn, args, plan, rank, key, context, engine.now())
+        if unique is not None:
+            job.extend().unique = unique
+        if plan.preemptible:
+            engine.preempts = True
+        return job
+
+    def planner(self, name: str | None, fixed: Planner | None) -> Planner:
+        if name is None:
+            found = fixed or self._default
+        else:
+            found = self.planners.get(name) if isinstance(name, str) else None
+        if found is None:
+            problem = "this pool has no default lane" if name is None else f"no lane {name!r}"
+            raise ValueError(f"{problem}: pass lane= one of {list(self.planners)}")
+        if fixed is not None and found is not fixed:
+            raise ValueError(f"lane={name!r} names another lane: submit through the pool instead")
+        return found
+
+    def accept(self, job: Job[Any], now: float, overflow: str | None) -> Job[Any]:
+        """Accept, block, refuse or drop a job. Returns it, or the unfinished job it duplicates.
+
+        `overflow` is "wait" to override the lane's policy, None to follow it, and "nowait" to
+        follow it but refuse where it would wait.
+        """
+        engine = self._engine
+        scheduler = engine.scheduler
+        parent = None if CURRENT.get() is None else engine.caller()
+        if engine.closing and (parent is None or not engine.draining):
+            raise PoolClosed("the pool is closed, and takes no more jobs")
+        if parent is not None:
+            scheduler.pin(parent)
+        if job.extras is not None and (twin := self.uniques.get(job.extras.unique)) is not None:
+            return self._share(twin, job, parent, overflow)
+
+        dropped = None
+        if scheduler.has_room(job, parent, now):
+            scheduler.add(job, now)
+        else:
+            dropped = self._overflow(job, parent, now, overflow)
+        if job.extras is not None and job.extras.unique is not None:
+            self.uniques[job.extras.unique] = job
+        if not engine.dispatcher.awake:
+            engine.dispatcher.wake()
+        if scheduler.admitted:
+            self.wake_admitted()
+        if dropped is not None:
+            error = JobDropped(f"job {dropped.name!r} ranked lowest in a full queue")
+            engine.fail(dropped, DROPPED, error, now)
+        return job
+
+    async def submit(
+        self, job: Job[Any], overflow: str | None = None, tickets: set[Ticket] | None = None
+    ) -> Job[Any]:
+        """`accept`, plus the wait for room. While it waits, its ticket is listed in `tickets`."""
+        now = job.submitted_at
+        if self.hogs_the_loop(now):
+            await asyncio.sleep(0)
+            now = self._engine.now()
+        job = self.accept(job, now, overflow)
+        if job.extras is not None and job.is_blocked():
+            await self._wait_for_room(job, set() if tickets is None else tickets)
+        return job
+
+    def hogs_the_loop(self, now: float) -> bool:
+        self.burst += 1
+        if self.burst > 1:
+            return self.burst > BURST or now > self._burst_ends
+        self._burst_ends = now + BURST_SECONDS
+        if not self._engine.closing:
+            self._engine.dispatcher.wake()  # its next round ends the burst
+        return False
+
+    def admit_blocked(self) -> None:
+        for lane in self._engine.scheduler.capacity.lanes:
+            self._engine.scheduler.admit_blocked(lane)
+        self.wake_admitted()
+
+    def break_deadlock(self, now: float) -> None:
+        scheduler = self._engine.scheduler
+        while scheduler.capacity.parked and (
+            job := admission.deadlocked_submission(scheduler.capacity, now)
+        ):
+            scheduler.admit(job)
+            self.wake_admitted()
+
+    def wake_admitted(self) -> None:
+        admitted = self._engine.scheduler.admitted
+        for job in admitted:
+            for ticket in self.tickets.pop(job, ()):
+                ticket.admit()
+        admitted.clear()
+
+    def refuse_blocked(self, outsiders_only: bool) -> None:
+        for job in list(self.tickets):
+            if not (outsiders_only and job in job.terms.lane.room.from_jobs):
+                self.withdraw(job)
+
+    def withdraw(self, job: Job[Any]) -> None:
+        """Remove a submission that was never accepted, as if it had not been made."""
+        engine = self._engine
+        engine.scheduler.remove(job, engine.now())
+        self.forget_unique(job)
+        job.phase = NEW
+        for ticket in self.tickets.pop(job, ()):
+            ticket.refuse(PoolClosed("the pool closed while this job waited for room"))
+        engine.dispatcher.wake()
+        engine.changed.notify()
+
+    def forget_unique(self, job: Job[Any]) -> None:
+        unique = job.extend().unique
+        if self.uniques.get(unique) is job:
+            del self.uniques[unique]
+            if not self.uniques:
+                self.uniques.clear()  # a dict keeps its table otherwise
+
+    def _policy(self, job: Job[Any], overflow: str | None) -> str:
+        policy = "wait" if overflow == "wait" else job.terms.lane.settings.overflow
+        if policy == "reject" or (policy == "wait" and overflow == "nowait"):
+            job.terms.meter.rejected += 1
+            self.wake_admitted()
+            bound = "key_queue_size" if job.terms.lane.room.full_key(job) else "queue_size"
+            raise QueueFull(f"lane {job.lane!r} has reached its {bound}")
+        return str(policy)
+
+    def _overflow(
+        self, job: Job[Any], parent: Job[Any] | None, now: float, overflow: str | None
+    ) -> Job[Any] | None:
+        """Apply the policy for a full queue. Returns the job to drop, if there is one."""
+        scheduler, room = self._engine.scheduler, job.terms.lane.room
+        if self._policy(job, overflow) == "wait":
+            scheduler.add(job, now, blocked=True, from_job=parent is not None)
+            return None
+        full_key = room.full_key(job)
+        scheduler.add(job, now)
+        return room.lowest(full_key)  # type: ignore[no-any-return]
+
+    def _share(
+        self, twin: Job[Any], job: Job[Any], parent: Job[Any] | None, overflow: str | None
+    ) -> Job[Any]:
+        if twin.is_blocked():
+            if overflow == "nowait" and twin.terms.lane.settings.overflow == "drop_lowest":
+                raise QueueFull(f"lane {twin.lane!r} has reached its queue_size")
+            self._policy(twin, overflow)
+            if parent is not None:
+                twin.terms.lane.room.from_jobs[twin] = None
+        twin.extend().callers += 1
+        if job.priority > twin.priority:
+            twin.priority = job.priority
+        return twin
+
+    async def _wait_for_room(self, job: Job[Any], listed: set[Ticket]) -> None:
+        ticket = Ticket(job)
+        listed.add(ticket)
+        try:
+            await ticket
+        except BaseException:
+            ticket.give_up()  # it may have been admitted in the step that cancelled us
+            raise
+        finally:
+            listed.remove(ticket)

@@ -1,0 +1,259 @@
+"""The handle that users hold."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+from collections.abc import Callable, Generator, Hashable
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
+from typing import Any, Final, Generic, TypeAlias, TypeVar
+
+from asyncpool.errors import JobCancelled
+from asyncpool.options import Plan
+from asyncpool.scheduling.entry import CANCELLED, NEW, RUNNING, SUCCEEDED, SUSPENDED, Entry
+from asyncpool.waiting import wake
+
+T_co = TypeVar("T_co", covariant=True)
+Watcher: TypeAlias = Callable[[Any], object]
+
+
+class JobState(enum.Enum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+    DROPPED = "dropped"
+
+
+_STATE_OF_PHASE: Final = (
+    *[JobState.QUEUED] * RUNNING,
+    *[JobState.RUNNING] * (SUCCEEDED - RUNNING),
+    *list(JobState)[2:],
+)
+
+CURRENT: Final[ContextVar[Job[Any] | None]] = ContextVar("asyncpool.job", default=None)
+
+
+def current_job() -> Job[Any] | None:
+    """The job that this code runs in, tasks that it started included, or None."""
+    job = CURRENT.get()
+    return job if job is not None and SUSPENDED <= job.phase < SUCCEEDED else None
+
+
+def name_of(fn: object) -> str:
+    """Never the repr, which could show a partial's arguments."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return getattr(fn, "__qualname__", None) or type(fn).__qualname__
+
+
+class Job(Entry, Generic[T_co]):
+    """A submitted job. Await it for the result, any number of times and from any task.
+
+    Cancelling a task that awaits a job leaves the job alone.
+    """
+
+    # The handle is also the scheduler's entry: one object a job, not two.
+    __slots__ = (
+        "args",
+        "finished_at",
+        "_fn",
+        "_context",
+        "_task",
+        "_outcome",
+        "_watchers",
+        "__weakref__",
+    )
+
+    terms: Plan
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        plan: Plan,
+        rank: float,
+        key: Hashable,
+        context: Context,
+        now: float,
+    ) -> None:
+        self.terms = plan
+        self.rank = rank
+        self.key = key
+        self.phase = NEW
+        self.place = self.alarm = self.extras = self.started_at = None
+        self.attempts = 0
+        self.submitted_at = now
+        self.args = args
+        self.finished_at: float | None = None
+        self._fn: Any = fn  # only its name, once the job has finished
+        self._context = context if context else None  # an empty one is not worth its memory
+        self._task: asyncio.Task[Any] | None = None
+        # The result, a Failure, or the reason for a cancellation that no caller asked for.
+        self._outcome: Any = None
+        self._watchers: Watcher | dict[Watcher, None] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name!r} {self.state.value}>"
+
+    @property
+    def name(self) -> str:
+        if self.terms.name is not None:
+            return self.terms.name
+        return self._fn if self.done() else name_of(self._fn)
+
+    @property
+    def lane(self) -> str:
+        return self.terms.lane.name
+
+    @property
+    def state(self) -> JobState:
+        return _STATE_OF_PHASE[self.phase]
+
+    @property
+    def priority(self) -> float:
+        return -self.rank
+
+    @priority.setter
+    def priority(self, priority: float) -> None:
+        self.terms.engine.reprioritise(self, priority)
+
+    def done(self) -> bool:
+        return self.phase >= SUCCEEDED
+
+    def cancelled(self) -> bool:
+        return self.phase == CANCELLED
+
+    def result(self) -> T_co:
+        """The job's value. Raises its exception instead if it has one."""
+        if self.phase == SUCCEEDED:
+            return self._outcome  # type: ignore[no-any-return]
+        if self.phase < SUCCEEDED or self.phase == CANCELLED:
+            raise self.exception()  # type: ignore[misc]
+        raise self._outcome.read().with_traceback(self._outcome.traceback)
+
+    def exception(self) -> BaseException | None:
+        """What awaiting the job would raise, or None if it succeeded."""
+        if self.phase < SUCCEEDED:
+            raise asyncio.InvalidStateError(f"job {self.name!r} has not finished: await it first")
+        if self.phase == CANCELLED:
+            reason = f": {self._outcome}" if self._outcome else ""
+            return JobCancelled(f"job {self.name!r} was cancelled{reason}")
+        return None if self.phase == SUCCEEDED else self._outcome.read()
+
+    def cancel(self) -> bool:
+        """Cancel the job. A running one is finished only once its task has ended.
+
+        Returns False if it had finished, or if other callers still share it through `unique`:
+        then this call stands for one caller leaving.
+        """
+        if self.done():
+            return False
+        self.terms.engine.bind()
+        return self.terms.engine.leave(self)
+
+    def add_done_callback(
+        self, callback: Callable[[Job[T_co]], object], *, context: Context | None = None
+    ) -> None:
+        """Have the loop call `callback(job)` soon after the job finishes."""
+        engine = self.terms.engine
+        engine.bind()
+        watcher = _Callback(callback, copy_context() if context is None else context)
+        if self.done():
+            watcher(self)
+            return
+        self._watch(watcher)
+        # This is all that we see of a job that waits with asyncio.wait or as_completed.
+        if getattr(callback, "__module__", None) == "asyncio.tasks":
+            watcher.unpark = engine.park(self)
+
+    def remove_done_callback(self, callback: Callable[[Job[T_co]], object]) -> int:
+        """Remove every registration of `callback`, and return how many there were."""
+        found = [w for w in self._all_watchers() if isinstance(w, _Callback) and w.fn == callback]
+        for watcher in found:
+            self._unwatch(watcher)
+            if watcher.unpark is not None:
+                watcher.unpark()
+        return len(found)
+
+    def as_future(self) -> asyncio.Future[T_co]:
+        """A real future for the job's outcome. Cancelling it cancels the job."""
+        engine = self.terms.engine
+        future: asyncio.Future[T_co] = engine.bind().create_future()
+        if self.done():
+            _copy_outcome(future, self)
+            return future
+        self._watch(partial(_copy_outcome, future))
+        unpark = engine.park(self)
+
+        def on_future_done(_: object) -> None:
+            if unpark is not None:
+                unpark()
+            if future.cancelled():
+                self.cancel()
+
+        future.add_done_callback(on_future_done)
+        return future
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        if self.phase < SUCCEEDED:
+            engine = self.terms.engine
+            finished = engine.bind().create_future()
+            if CURRENT.get() is self:
+                yield from engine.refuse_inside_job("itself").__await__()
+            if self.phase < SUCCEEDED:
+                watcher = partial(wake, finished)
+                self._watch(watcher)
+                unpark = engine.park(self)
+                try:
+                    yield from finished
+                finally:
+                    self._unwatch(watcher)
+                    if unpark is not None:
+                        unpark()
+        return self.result()
+
+    # Watchers are the pool's own callbacks. They run inside the settle path and must not raise.
+
+    def _watch(self, watcher: Watcher) -> None:
+        if self._watchers is None:
+            self._watchers = watcher
+        elif isinstance(self._watchers, dict):
+            self._watchers[watcher] = None
+        else:
+            self._watchers = {self._watchers: None, watcher: None}
+
+    def _unwatch(self, watcher: Watcher) -> None:
+        if isinstance(self._watchers, dict):
+            self._watchers.pop(watcher, None)
+        elif self._watchers == watcher:
+            self._watchers = None
+
+    def _all_watchers(self) -> list[Watcher]:
+        if self._watchers is None:
+            return []
+        return list(self._watchers) if isinstance(self._watchers, dict) else [self._watchers]
+
+
+class _Callback:
+    __slots__ = ("fn", "context", "unpark")
+
+    def __init__(self, fn: Watcher, context: Context) -> None:
+        self.fn = fn
+        self.context = context
+        self.unpark: Callable[[], None] | None = None
+
+    def __call__(self, job: Job[Any]) -> None:
+        job.terms.engine.loop.call_soon(self.fn, job, context=self.context)
+
+
+def _copy_outcome(future: asyncio.Future[Any], job: Job[Any]) -> None:
+    if future.done():
+        return
+    if (error := job.exception()) is None:
+        future.set_result(job.result())
+    else:
+        future.set_exception(error)

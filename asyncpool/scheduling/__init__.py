@@ -1,0 +1,4 @@
+"""Which job starts next.
+
+This code is synchronous. It takes `now` as an argument, imports no asyncio and calls no user code.
+"""

@@ -1,0 +1,99 @@
+"""A job as the scheduler sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final
+
+from asyncpool.scheduling.heap import Handle, Heap
+
+if TYPE_CHECKING:
+    from asyncpool.scheduling.lane import LaneState
+
+# Phases. They are ordered, so that a range test tells waiting from running from finished.
+NEW: Final = 0
+DELAYED: Final = 1  # or backing off
+READY: Final = 2
+SUSPENDED: Final = 3  # at a checkpoint: it has a task and its key's place, but no worker
+RUNNING: Final = 4
+PREEMPTED: Final = 5  # these three still hold a worker; their task has been cancelled once
+TIMED_OUT: Final = 6
+CANCELLING: Final = 7
+SUCCEEDED: Final = 8
+FAILED: Final = 9
+CANCELLED: Final = 10
+EXPIRED: Final = 11
+DROPPED: Final = 12
+
+
+@dataclass(slots=True)
+class Terms:
+    """What a job asked for. Jobs with equal options share one."""
+
+    lane: LaneState
+    timeout: float | None = None
+    expires: float | None = None
+    delay: float = 0
+    cost: float = 1
+    preemptible: bool = False
+
+
+class Extras:
+    """State that most jobs never need. Unset fields cost nothing: they read as these defaults."""
+
+    ready_at: float | None = None  # when its delay or backoff ended
+    line: Heap | None = None  # where its submitter waits for room; None once it is accepted
+    line_place: Handle | None = None
+    drop_places: tuple[tuple[Heap, Handle], ...] = ()
+    waits = 0  # how many waits on its own pool it is in; it is parked while there are any
+    awaited_by = 0  # how many parked jobs wait for it
+    wait_number = 0  # orders the newest of those waits among all others
+    passes = 0  # how many of this attempt's submissions have passed a full queue
+    time_left: float | None = None  # of its timeout, while it is suspended
+    pinned = False  # this attempt has used its own pool, so it is not preempted
+    unique: Hashable = None
+    callers = 1
+
+
+class Entry:
+    __slots__ = (
+        "terms",
+        "rank",
+        "key",
+        "sequence",
+        "phase",
+        "place",
+        "alarm",
+        "extras",
+        "attempts",
+        "submitted_at",
+        "started_at",
+    )
+
+    terms: Terms
+    rank: float  # the priority negated, because heaps put the least first
+    key: Hashable
+    sequence: int
+    phase: int
+    place: Handle | None  # in a queue while it waits; among the preemptible while it runs
+    alarm: Handle | None  # the end of its delay, its expiry or its timeout, by phase
+    extras: Extras | None
+    attempts: int
+    submitted_at: float
+    started_at: float | None
+
+    def extend(self) -> Extras:
+        if self.extras is None:
+            self.extras = Extras()
+        return self.extras
+
+    def is_blocked(self) -> bool:
+        return self.extras is not None and self.extras.line is not None
+
+    def is_awaited(self) -> bool:
+        return self.extras is not None and self.extras.awaited_by > 0
+
+    def ready_since(self) -> float:
+        extras = self.extras
+        return self.submitted_at if extras is None or extras.ready_at is None else extras.ready_at

@@ -1,0 +1,52 @@
+"""Frozen snapshots of a pool."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Percentiles:
+    """Seconds, within 5%. All are 0 when there is nothing to measure."""
+
+    p50: float = 0.0
+    p95: float = 0.0
+    p99: float = 0.0
+    max: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """What a lane and the whole pool both report."""
+
+    # Now
+    workers: int
+    idle: int
+    running: int
+    queued: int
+    blocked: int
+    oldest_wait: float
+    # Since the pool was made
+    submitted: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    expired: int
+    dropped: int
+    rejected: int
+    retried: int
+    # Over about the last minute
+    wait: Percentiles
+    run: Percentiles
+    throughput: float
+    within_target: float
+
+
+@dataclass(frozen=True, slots=True)
+class LaneStats(Stats):
+    target: float | None
+    paused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStats(Stats):
+    lanes: Mapping[str, LaneStats]

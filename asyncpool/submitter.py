@@ -1,0 +1,137 @@
+"""The ways to submit and to pause, which a pool and each of its lanes share."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Sized
+from math import inf
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple, Unpack
+
+from asyncpool import checks
+from asyncpool.engine import Engine
+from asyncpool.group import Group
+from asyncpool.job import Job, name_of
+from asyncpool.map import Stream
+from asyncpool.options import JobOptions, MapOptions, Planner
+
+if TYPE_CHECKING:
+    from asyncpool.progress import ProgressBar
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+Args = TypeVarTuple("Args")
+
+
+class Submitter:
+    def __init__(self, engine: Engine, lane: Planner | None) -> None:
+        self._engine = engine
+        self._intake = engine.intake
+        self._lane = lane
+
+    async def submit(
+        self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
+    ) -> Job[T]:
+        """Queue `fn(*args)`, waiting for room if need be. If cancelled, it leaves no job behind."""
+        return await self._intake.submit(self._intake.prepare(fn, args, options, self._lane))
+
+    def submit_nowait(
+        self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
+    ) -> Job[T]:
+        """Queue `fn(*args)`, or raise `QueueFull` where `submit` would wait."""
+        job = self._intake.prepare(fn, args, options, self._lane)
+        return self._intake.accept(job, job.submitted_at, "nowait")
+
+    async def run(
+        self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
+    ) -> T:
+        """Submit a job and return its result. Cancelling this cancels the job."""
+        job = await self.submit(fn, *args, **options)
+        try:
+            return await job
+        finally:
+            if not job.done():
+                self._engine.leave(job)
+
+    def map(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        /,
+        *,
+        ordered: bool = True,
+        buffer: int | None = None,
+        progress: bool = False,
+        **options: Unpack[MapOptions],
+    ) -> Stream[T]:
+        """The results of `fn(item)`. Raises on reaching one that failed, and cancels the rest.
+
+        At most `buffer` items (twice the workers by default) are read but not yet consumed.
+        """
+        bar = _progress_bar(name_of(fn), items) if progress else None
+        return Stream(
+            self._engine,
+            self._lane,
+            bar,
+            fn,
+            items,
+            options,
+            buffer=buffer,
+            ordered=ordered,
+            yields_jobs=False,
+        )
+
+    def as_completed(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        /,
+        *,
+        buffer: int | None = None,
+        progress: bool = False,
+        **options: Unpack[MapOptions],
+    ) -> Stream[Job[T]]:
+        """Like `map`, but gives each `Job` as it finishes, failed ones too."""
+        bar = _progress_bar(name_of(fn), items) if progress else None
+        return Stream(
+            self._engine,
+            self._lane,
+            bar,
+            fn,
+            items,
+            options,
+            buffer=buffer,
+            ordered=False,
+            yields_jobs=True,
+        )
+
+    def group(self, *, fail_fast: bool = True, progress: bool = False) -> Group:
+        """A block that waits for the jobs submitted through it, and raises an `ExceptionGroup`.
+
+        The first failure cancels the others, unless `fail_fast` is False.
+        """
+        bar = _progress_bar("group", None) if progress else None
+        return Group(self._engine, self._lane, bar, fail_fast)
+
+    def pause(self, seconds: float | None = None, *, key: Hashable = None) -> None:
+        """Start no jobs, or none of one key, for `seconds` or until `resume`."""
+        if seconds is None:
+            if not self._engine.closing:  # or the pool would never finish draining
+                self._pause_until(inf, key)
+        else:
+            seconds = checks.not_negative("seconds", seconds)
+            self._pause_until(self._engine.bind().time() + seconds, key)
+
+    def resume(self, *, key: Hashable = None) -> None:
+        """End the pause that `pause` began on this same pool, lane or key."""
+        self._pause_until(None, key)
+
+    def _pause_until(self, until: float | None, key: Hashable) -> None:
+        checks.hashable("key", key)
+        lane = None if self._lane is None else self._lane.default.lane
+        with self._engine.adjusting() as now:
+            self._engine.scheduler.pause(lane, key, until, now)
+
+
+def _progress_bar(label: str, items: object) -> ProgressBar:
+    from asyncpool.progress import ProgressBar
+
+    return ProgressBar(label, len(items) if isinstance(items, Sized) else None)

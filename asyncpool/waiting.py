@@ -1,0 +1,49 @@
+"""Ways to wait that stay cheap with many waiters, and safe under cancellation."""
+
+import asyncio
+from collections.abc import Callable
+
+import anyio
+
+
+def wake(future: asyncio.Future[None], *_: object) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Signal:
+    """Wakes whoever waits at that moment. Unlike `asyncio.Event`, a waiter leaves in O(1)."""
+
+    __slots__ = ("waiters",)
+
+    def __init__(self) -> None:
+        self.waiters: dict[asyncio.Future[None], None] = {}
+
+    def notify(self) -> None:
+        waiters, self.waiters = self.waiters, {}
+        for future in waiters:
+            wake(future)
+
+    async def wait(self) -> None:
+        future = asyncio.get_running_loop().create_future()
+        self.waiters[future] = None
+        try:
+            await future
+        finally:
+            self.waiters.pop(future, None)
+
+    async def wait_out(self, done: Callable[[], bool], hurry: Callable[[], object]) -> None:
+        """Wait until `done()`. If cancelled, call `hurry`, still wait, and only then re-raise."""
+        try:
+            while not done():
+                await self.wait()
+        except asyncio.CancelledError:
+            hurry()
+            # Unshielded, a cancelled anyio scope would cancel this wait at every loop step.
+            with anyio.CancelScope(shield=True):
+                while not done():
+                    try:
+                        await self.wait()
+                    except asyncio.CancelledError:
+                        pass
+            raise
