@@ -1,0 +1,129 @@
+"""A full queue."""
+
+import asyncio
+
+import pytest
+
+from asyncpool import JobDropped, JobState, Lane, Pool, QueueFull, Rate
+from tests.helpers import Trace, assert_at_rest, echo, nap, now, quiet, steps
+
+
+async def test_free_workers_count_as_room_before_the_dispatcher_has_run():
+    async with Pool(3, 2) as pool:
+        for _ in range(5):
+            pool.submit_nowait(nap)
+        with pytest.raises(asyncio.QueueFull):
+            pool.submit_nowait(nap)
+        await quiet()
+        stats = pool.stats()
+        assert (stats.running, stats.queued, stats.rejected, stats.submitted) == (3, 2, 1, 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "accepted"),
+    [
+        ({"rate": Rate(1, burst=2)}, {}, 4),
+        ({"key_limit": 3}, {"key": "a"}, 5),
+        ({"key_rate": Rate(1)}, {"key": "a"}, 3),
+        ({"key_limit": 2, "key_queue_size": 1}, {"key": "a"}, 3),
+        ({"limit": 1}, {}, 3),
+        ({}, {"delay": 1}, 2),
+    ],
+)
+async def test_workers_that_a_job_could_not_use_are_no_room(settings, options, accepted):
+    async with Pool(10, 2, **settings) as pool:
+        with pytest.raises(QueueFull):
+            for _ in range(20):
+                pool.submit_nowait(nap, **options)
+        assert pool.stats().submitted == accepted
+
+
+async def test_two_lanes_do_not_both_count_the_same_free_workers():
+    async with Pool(2, 1, lanes={"a": Lane(), "b": Lane()}) as pool:
+        for lane in "aaab":
+            pool.submit_nowait(nap, lane=lane)
+        with pytest.raises(QueueFull):
+            pool.submit_nowait(nap, lane="b")
+
+
+async def test_a_job_that_can_start_passes_a_queue_full_of_delayed_ones():
+    async with Pool(1, 1, overflow="reject") as pool:
+        await pool.submit(echo, delay=10)
+        assert (await pool.run(echo, 1), now()) == (1, 0)
+
+
+async def test_submit_waits_for_room():
+    async with Pool(1, 1) as pool:
+        returned = []
+        for _ in range(4):
+            await pool.submit(nap)
+            returned.append(now())
+    assert returned == [0, 0, 1, 2]
+
+
+async def test_reject():
+    async with Pool(1, 1, overflow="reject") as pool:
+        await pool.submit(nap)
+        await pool.submit(nap)
+        with pytest.raises(QueueFull, match="queue_size"):
+            await pool.submit(nap)
+
+
+async def test_drop_lowest_drops_the_lowest_and_newest_even_the_newcomer():
+    async with Pool(1, 2, overflow="drop_lowest") as pool:
+        await pool.submit(nap, priority=-9)
+        await quiet()
+        old, new = await pool.submit(echo), await pool.submit(echo, delay=5)
+        equal = await pool.submit(echo)
+        urgent = pool.submit_nowait(echo, priority=5)
+        assert equal.state is new.state is JobState.DROPPED
+        urgent.priority = -1
+        await pool.submit(echo)
+        for job in equal, new, urgent:
+            with pytest.raises(JobDropped):
+                await job
+    assert (old.state, pool.stats().dropped) == (JobState.SUCCEEDED, 3)
+
+
+async def test_a_newcomer_cannot_steal_a_freed_place():
+    async with Pool(1, 1) as pool:
+        await pool.submit(nap)
+        queued = await pool.submit(nap)
+        waiter = asyncio.create_task(pool.submit(echo))
+        await quiet()
+        assert pool.stats().blocked == 1
+        queued.cancel()
+        with pytest.raises(QueueFull):
+            pool.submit_nowait(echo, priority=9)
+        await waiter
+        assert now() < 1
+
+
+@pytest.mark.parametrize("loop_steps", range(4))
+async def test_a_cancelled_submit_leaves_no_job(loop_steps):
+    trace = Trace()
+    async with Pool(1, 1) as pool:
+        await pool.submit(nap)
+        queued = await pool.submit(nap)
+        waiter = asyncio.create_task(pool.submit(trace))
+        await quiet()
+        queued.cancel()
+        await steps(loop_steps)
+        cancelled = waiter.cancel()
+        await asyncio.wait([waiter])
+    assert len(trace.order) == (not cancelled)
+    assert_at_rest(pool)
+
+
+@pytest.mark.parametrize("settings", [{"queue_size": None}, {"overflow": "reject"}])
+async def test_a_producer_never_starves_the_loop(settings):
+    async with Pool(1, **settings) as pool:
+        pool.pause()
+        beats = []
+        asyncio.get_running_loop().call_soon(beats.append, 1)
+        for _ in range(2000):
+            try:
+                await pool.submit(echo)
+            except QueueFull:
+                pass
+        assert beats

@@ -1,0 +1,247 @@
+"""Pausing, resizing, joining and closing."""
+
+import asyncio
+import itertools
+
+import anyio
+import pytest
+
+from asyncpool import JobCancelled, JobState, Pool, PoolClosed, Retry
+from tests.helpers import (
+    Trace,
+    assert_at_rest,
+    assert_no_tasks,
+    boom,
+    echo,
+    forever,
+    nap,
+    now,
+    quiet,
+    steps,
+)
+
+
+async def slow_to_stop(log):
+    try:
+        await forever()
+    finally:
+        await asyncio.sleep(2)
+        log.append("cleaned up")
+
+
+def test_a_pool_needs_no_loop_until_it_is_used_and_then_keeps_to_one():
+    pool = Pool()
+    pool.pause()
+    pool.resize(3)
+    pool.resume()
+    assert (pool.stats().workers, pool.jobs()) == (3, [])
+    assert repr(pool) == "<Pool 'default' running=0/3 unfinished=0>"
+    with pytest.raises(RuntimeError, match="running event loop"):
+        pool.submit_nowait(echo)
+    assert asyncio.run(pool.run(echo, 1)) == 1
+    with pytest.raises(RuntimeError, match="another thread or event loop"):
+        asyncio.run(pool.run(echo, 1))
+
+
+@pytest.mark.real_time
+async def test_use_from_another_thread_is_refused():
+    async with Pool() as pool:
+        job = await pool.submit(forever)
+        for call in (lambda: pool.submit_nowait(echo), job.cancel, pool.pause, pool.jobs):
+            with pytest.raises(RuntimeError, match="another thread"):
+                await asyncio.to_thread(call)
+        assert (await asyncio.to_thread(pool.stats)).submitted == 1
+        job.cancel()
+
+
+async def test_a_pool_that_is_never_closed_leaves_no_task_and_still_works():
+    pool = Pool()
+    for _ in range(2):
+        assert await pool.run(echo, 1) == 1
+        await asyncio.sleep(2)
+        assert_no_tasks()
+
+
+@pytest.mark.parametrize("loop_steps", range(5))
+async def test_work_that_arrives_as_the_dispatcher_retires(loop_steps):
+    pool = Pool()
+    await pool.run(echo)
+    await asyncio.sleep(1)
+    await steps(loop_steps)
+    assert await pool.run(echo, 2) == 2
+    await pool.close()
+    assert_no_tasks()
+
+
+async def test_join_waits_for_delays_and_retries_and_leaves_the_pool_open():
+    async with Pool() as pool:
+        await pool.join()
+        job = await pool.submit(boom, delay=1, retry=Retry(2, backoff=2, jitter=False))
+        await pool.join()
+        assert (now(), type(job.exception())) == (3, ValueError)
+        assert await pool.run(echo, 1) == 1
+
+
+async def test_resize_acts_at_once_and_interrupts_nothing():
+    trace = Trace()
+    async with Pool(1) as pool:
+        for _ in range(5):
+            await pool.submit(trace, None, 4)
+        await asyncio.sleep(1)
+        pool.resize(3)
+        await asyncio.sleep(1)
+        pool.resize(1)
+    assert trace.times == [0, 1, 1, 5, 9]
+
+
+async def test_pauses():
+    trace = Trace()
+    async with Pool() as pool:
+        pool.pause(5)
+        pool.pause(2)
+        await pool.run(trace)
+        pool.pause()
+        pool.pause(1)
+        await pool.submit(trace)
+        await asyncio.sleep(10)
+        assert pool.stats().lanes["default"].paused
+        pool.resume()
+    assert trace.times == [5, 16]
+
+
+async def test_close_lifts_pauses_drains_and_refuses():
+    pool = Pool(1, 1)
+    pool.pause()
+    job = await pool.submit(nap, 1, "done", key="k")
+    pool.pause(key="k")
+    pool.lanes["default"].pause(100)
+    blocked = asyncio.create_task(pool.submit(echo))
+    await quiet()
+    closing = asyncio.create_task(pool.close())
+    with pytest.raises(PoolClosed):
+        await blocked
+    pool.pause()
+    await closing
+    assert (job.result(), pool.closed, round(now())) == ("done", True, 1)
+    with pytest.raises(PoolClosed):
+        await pool.submit(echo)
+    with pytest.raises(PoolClosed):
+        await pool.__aenter__()
+    await pool.close()
+    assert_no_tasks()
+
+
+async def test_grace_cancels_what_is_left_and_a_later_close_shortens_it():
+    pool = Pool(1)
+    quick, stuck, queued = [await pool.submit(fn) for fn in (nap, forever, echo)]
+    first = asyncio.create_task(pool.close(100))
+    await asyncio.gather(first, pool.close(3), pool.close(50))
+    assert now() == 3
+    assert (quick.state, stuck.cancelled(), queued.cancelled()) == (JobState.SUCCEEDED, True, True)
+    with pytest.raises(JobCancelled, match="pool closed"):
+        await stuck
+
+
+async def test_close_without_draining_lets_running_jobs_finish_but_not_retry():
+    pool = Pool(2, retry=Retry())
+    running, failing = await pool.submit(nap, 2, "x"), await pool.submit(boom, "no", 1)
+    queued = await pool.submit(echo)
+    await quiet()
+    await pool.close(drain=False)
+    assert (running.result(), queued.cancelled(), queued.attempts) == ("x", True, 0)
+    assert (type(failing.exception()), failing.attempts) == (ValueError, 1)
+
+
+@pytest.mark.parametrize(("grace", "finished"), [(0, False), (5, True), (None, True)])
+@pytest.mark.parametrize("by_scope", [False, True])
+async def test_leaving_by_an_exception_or_a_scope_uses_the_pools_grace(grace, finished, by_scope):
+    with pytest.raises(TimeoutError), anyio.fail_after(1):
+        async with Pool(1, grace=grace) as pool:
+            running, queued = await pool.submit(nap, 3), await pool.submit(echo)
+            await asyncio.sleep(9 if by_scope else 1 / 2)
+            raise TimeoutError
+    assert (running.cancelled(), queued.cancelled()) == (not finished, True)
+    assert_no_tasks()
+
+
+async def test_cancelling_close_again_and_again_never_cuts_a_clean_up_short():
+    log, pool = [], Pool()
+    job = await pool.submit(slow_to_stop, log)
+    closing = asyncio.create_task(pool.close())
+    for _ in range(3):
+        await asyncio.sleep(0.5)
+        closing.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await closing
+    assert (log, job.cancelled(), now()) == (["cleaned up"], True, 2.5)
+    assert_no_tasks()
+
+
+async def test_an_anyio_scope_cancels_close_without_spinning():
+    log, pool = [], Pool()
+    await pool.submit(slow_to_stop, log)
+    with anyio.move_on_after(1) as scope:
+        await pool.close()  # a spin would stop the virtual clock
+    assert (scope.cancelled_caught, log, now()) == (True, ["cleaned up"], 3)
+
+
+@pytest.mark.parametrize("loop_steps", [0, 1, 5])
+@pytest.mark.parametrize("everything", [False, True])
+async def test_a_cancelled_dispatcher_settles_every_job(loop_steps, everything):
+    log, pool = [], Pool(1)
+    jobs = [pool.submit_nowait(slow_to_stop, log), pool.submit_nowait(echo)]
+    await steps(loop_steps)
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        if everything or task.get_name() == "asyncpool":
+            task.cancel()
+    await pool.join()
+    assert all(job.cancelled() for job in jobs)
+    assert log == ["cleaned up"] or loop_steps < 5
+    with pytest.raises(PoolClosed):
+        pool.submit_nowait(echo)
+    await pool.close()
+    assert_no_tasks()
+
+
+async def test_a_task_factory_that_raises_fails_only_the_job():
+    loop = asyncio.get_running_loop()
+    async with Pool(1) as pool:
+        await pool.run(echo)
+        factory = loop.get_task_factory()
+        loop.set_task_factory(lambda *args, **kwargs: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            await pool.run(echo)
+        loop.set_task_factory(factory)
+        assert await pool.run(echo, 1) == 1
+
+
+ACTIONS = {
+    "cancel first": lambda pool, jobs: jobs[0].cancel(),
+    "cancel last": lambda pool, jobs: jobs[2].cancel(),
+    "grow": lambda pool, jobs: pool.resize(2),
+    "pause": lambda pool, jobs: pool.pause(1),
+    "close": lambda pool, jobs: asyncio.create_task(pool.close(drain=False)),
+    "abort": lambda pool, jobs: asyncio.create_task(pool.close(0)),
+}
+
+
+@pytest.mark.parametrize(
+    "names", list(itertools.combinations_with_replacement(ACTIONS, 2)), ids=" & ".join
+)
+async def test_two_actions_at_every_loop_step_of_three_jobs(names):
+    for first_at, gap in itertools.product(range(16), range(4)):
+        done = []
+        async with Pool(1, on_done=done.append, retry=Retry(2, backoff=0)) as pool:
+            jobs = [
+                pool.submit_nowait(steps, 1),
+                pool.submit_nowait(boom),
+                pool.submit_nowait(forever, timeout=1),
+            ]
+            results = []
+            for wait, name in zip((first_at, gap), names, strict=True):
+                await steps(wait)
+                results.append(ACTIONS[name](pool, jobs))
+        await asyncio.gather(*filter(asyncio.isfuture, results))
+        assert sorted(map(id, done)) == sorted(map(id, jobs))
+        assert_at_rest(pool)
+        assert_no_tasks()

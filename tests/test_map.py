@@ -1,0 +1,179 @@
+"""`map` and `as_completed`."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from asyncpool import JobCancelled, Pool, PoolClosed
+from tests.helpers import Trace, assert_at_rest, assert_no_tasks, echo, forever, logged, nap, now
+
+
+async def wait_then_return(seconds):
+    if seconds < 0:
+        raise ValueError(await nap(-seconds, seconds))
+    return await nap(seconds, seconds)
+
+
+async def collect(stream, into=None):
+    into = [] if into is None else into
+    async with stream as results:
+        async for result in results:
+            into.append(result)
+    return into
+
+
+async def test_input_order_or_finishing_order():
+    async with Pool() as pool:
+        assert await collect(pool.map(wait_then_return, [3, 1, 2])) == [3, 1, 2]
+        assert await collect(pool.map(wait_then_return, [3, 1, 2], ordered=False)) == [1, 2, 3]
+        assert await collect(pool.map(echo, [])) == []
+
+
+async def test_as_completed_gives_failed_jobs_too():
+    async with Pool() as pool:
+        jobs = await collect(pool.as_completed(wait_then_return, [3, -1, 2]))
+        assert [(job.args, job.exception() is None) for job in jobs] == [
+            ((-1,), False),
+            ((2,), True),
+            ((3,), True),
+        ]
+
+
+@pytest.mark.parametrize(("buffer", "ahead"), [(None, 6), (1, 1), (4, 4)])
+@pytest.mark.parametrize("method", ["map", "as_completed"])
+async def test_an_endless_input_is_read_only_a_buffer_ahead(method, buffer, ahead):
+    source = itertools.count()
+    async with Pool(3) as pool:
+        async with getattr(pool, method)(echo, source, buffer=buffer) as results:
+            for _ in range(10):
+                await anext(results)
+            await asyncio.sleep(5)
+        assert next(source) == 10 + ahead
+
+
+async def test_a_ready_result_arrives_while_the_source_is_idle():
+    async def source():
+        yield 1
+        await forever()
+
+    async with Pool() as pool, pool.map(wait_then_return, source()) as results:
+        assert (await anext(results), now()) == (1, 1)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(results), 1)
+    assert_no_tasks()
+
+
+@pytest.mark.parametrize("overflow", ["reject", "drop_lowest"])
+async def test_map_waits_for_room_whatever_overflow_says(overflow):
+    async with Pool(1, 1, overflow=overflow) as pool:
+        assert await collect(pool.map(wait_then_return, [1] * 9, buffer=9)) == [1] * 9
+
+
+async def test_a_failure_is_raised_in_its_turn_and_cancels_the_rest():
+    got = []
+    async with Pool() as pool:
+        with pytest.raises(ValueError):
+            await collect(pool.map(wait_then_return, [2, -1, 50]), got)
+        assert (got, now(), pool.stats().cancelled) == ([2], 2, 1)
+
+
+async def test_reading_on_after_a_failure_raises_again():
+    async with Pool() as pool, pool.map(wait_then_return, [-1, 5]) as results:
+        with pytest.raises(ValueError):
+            await anext(results)
+        with pytest.raises(JobCancelled):
+            await anext(results)
+
+
+async def test_leaving_early_cancels_and_waits():
+    cleaned = []
+
+    async def job(item):
+        try:
+            return await nap(item)
+        finally:
+            cleaned.append(await nap(1, item))
+
+    async with Pool(3, 1) as pool:
+        async with pool.map(job, [0, *[100] * 9]) as results:
+            await anext(results)
+        assert cleaned[:3] == [0, 100, 100]
+        assert_at_rest(pool)
+
+
+async def test_a_failing_source_raises_after_the_earlier_results():
+    def source():
+        yield from (1, 2)
+        raise OSError
+
+    got = []
+    async with Pool() as pool:
+        with pytest.raises(OSError):
+            await collect(pool.map(wait_then_return, source()), got)
+    assert got == [1, 2]
+
+
+async def test_a_source_failure_that_is_never_reached_is_logged(caplog):
+    async with Pool() as pool, pool.map(nap, (1 / n for n in (1, 0))):
+        await asyncio.sleep(0.5)
+    assert logged(caplog, "input failed")[0].exc_info[0] is ZeroDivisionError
+
+
+@pytest.mark.parametrize("stop", [StopAsyncIteration, asyncio.CancelledError])
+@pytest.mark.parametrize("where", ["job", "option"])
+async def test_nothing_passes_for_the_end_of_the_results(stop, where):
+    def raising(_):
+        raise stop
+
+    async with Pool() as pool:
+        stream = pool.map(raising, [1]) if where == "job" else pool.map(echo, [1], key=raising)
+        with pytest.raises((RuntimeError, JobCancelled)):
+            await collect(stream)
+
+
+async def test_closing_the_pool_makes_map_raise():
+    pool = Pool(1)
+    reader = asyncio.create_task(collect(pool.map(wait_then_return, [1] * 9)))
+    await asyncio.sleep(1.5)
+    await pool.close()
+    with pytest.raises(PoolClosed):
+        await reader
+
+
+async def test_a_source_that_swallows_cancellation_is_still_stopped():
+    class Stubborn:
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            try:
+                await asyncio.sleep(1)
+            except asyncio.CancelledError:
+                pass
+
+    async with Pool() as pool, pool.map(echo, Stubborn()) as results:
+        await anext(results)
+    assert pool.stats().submitted == 1
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_options_as_functions_of_the_item(ordered):
+    trace = Trace()
+    async with Pool(1) as pool:
+        options = {"priority": abs, "unique": abs, "buffer": 9, "ordered": ordered}
+        results = await collect(pool.map(trace, [1, 3, -3, 2], **options))
+    assert trace.order == [3, 2, 1]
+    assert results == ([1, 3, 3, 2] if ordered else [3, 3, 2, 1])
+
+
+async def test_misuse_is_named():
+    async with Pool() as pool:
+        stream = pool.map(echo, [1])
+        with pytest.raises(RuntimeError, match="async with"):
+            await anext(stream)
+        await collect(stream)
+        with pytest.raises(RuntimeError, match="async with"):
+            await anext(stream)
+        with pytest.raises(RuntimeError, match="entered already"):
+            await collect(stream)

@@ -1,0 +1,194 @@
+"""A state machine drives a real pool and a simple model, and they must agree at every step."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from asyncpool import JobState, Pool, PoolClosed
+from tests import loops
+from tests.helpers import assert_at_rest, quiet
+
+PRIORITIES = st.integers(-1, 2)
+QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
+
+
+@dataclass(eq=False)
+class Expected:
+    number: int
+    priority: int
+    ready_at: float
+    state: JobState | None  # None until it is accepted
+    refused: bool = False
+
+
+class Model:
+    def __init__(self, workers, queue_size):
+        self.workers, self.queue_size = workers, queue_size
+        self.jobs, self.started = [], []
+        self.paused = self.closing = False
+
+    def having(self, state):
+        found = (job for job in self.jobs if job.state is state and not job.refused)
+        return sorted(found, key=lambda job: (-job.priority, job.number))
+
+    def settle_down(self, now):
+        waiting = sorted(
+            self.having(QUEUED) + self.having(None), key=lambda job: (-job.priority, job.number)
+        )
+        for job in waiting:
+            if not self.paused and len(self.having(RUNNING)) < self.workers and job.ready_at <= now:
+                job.state = RUNNING
+                self.started.append(job.number)
+        for job in self.having(None):
+            if len(self.having(QUEUED)) < self.queue_size:
+                job.state = QUEUED
+
+
+class PoolMachine(RuleBasedStateMachine):
+    loop_factory = None
+
+    def __init__(self):
+        super().__init__()
+        self.runner = asyncio.Runner(loop_factory=type(self).loop_factory)
+        self.loop = self.runner.get_loop()
+        self.submitters, self.endings, self.closers, self.started, self.done = [], [], [], [], []
+        self.pool = None
+
+    def act(self, action):
+        async def step():
+            action()
+            await quiet()
+
+        self.loop.run_until_complete(step())
+        self.model.settle_down(self.loop.time())
+
+    async def job(self, number):
+        self.started.append(number)
+        await self.endings[number]
+
+    def handle(self, expected):
+        return self.submitters[expected.number].result()
+
+    def pick(self, data, *states):
+        return data.draw(st.sampled_from([j for s in states for j in self.model.having(s)]))
+
+    @initialize(workers=st.integers(1, 3), queue_size=st.integers(1, 3))
+    def open(self, workers, queue_size):
+        self.pool = Pool(workers, queue_size, on_done=self.done.append)
+        self.model = Model(workers, queue_size)
+
+    @rule(
+        jobs=st.lists(st.tuples(PRIORITIES, st.sampled_from([0, 0, 1, 2])), min_size=1, max_size=3)
+    )
+    def submit(self, jobs):
+        for priority, delay in jobs:
+            number = len(self.model.jobs)
+            ready_at = self.loop.time() + delay
+            self.model.jobs.append(Expected(number, priority, ready_at, None, self.model.closing))
+            self.endings.append(self.loop.create_future())
+            call = self.pool.submit(self.job, number, priority=priority, delay=delay)
+            self.act(lambda call=call: self.submitters.append(asyncio.create_task(call)))
+
+    @precondition(lambda self: self.model.having(RUNNING))
+    @rule(data=st.data(), fails=st.booleans())
+    def finish(self, data, fails):
+        job = self.pick(data, RUNNING)
+        job.state = JobState.FAILED if fails else JobState.SUCCEEDED
+        ending = self.endings[job.number]
+        self.act(lambda: ending.set_exception(KeyError()) if fails else ending.set_result(None))
+        self.handle(job).exception()
+
+    @precondition(lambda self: self.model.having(RUNNING) or self.model.having(QUEUED))
+    @rule(data=st.data())
+    def cancel(self, data):
+        job = self.pick(data, QUEUED, RUNNING)
+        job.state = JobState.CANCELLED
+        self.act(self.handle(job).cancel)
+
+    @precondition(lambda self: self.model.having(None))
+    @rule(data=st.data())
+    def cancel_a_submitter(self, data):
+        job = self.pick(data, None)
+        job.refused = True
+        self.act(self.submitters[job.number].cancel)
+
+    @precondition(lambda self: self.model.having(QUEUED))
+    @rule(data=st.data(), priority=PRIORITIES)
+    def reprioritise(self, data, priority):
+        job = self.pick(data, QUEUED)
+        job.priority = priority
+        self.act(lambda: setattr(self.handle(job), "priority", priority))
+
+    @rule(workers=st.integers(1, 4))
+    def resize(self, workers):
+        self.model.workers = workers
+        self.act(lambda: self.pool.resize(workers))
+
+    @rule(paused=st.booleans())
+    def pause(self, paused):
+        self.model.paused = paused and not self.model.closing
+        self.act(self.pool.pause if paused else self.pool.resume)
+
+    @rule()
+    def let_time_pass(self):
+        end = self.loop.time() + 1.5
+        self.loop.run_until_complete(asyncio.sleep(1.5))
+        for moment in sorted(job.ready_at for job in self.model.jobs if job.ready_at <= end):
+            self.model.settle_down(max(moment, end - 1.5))
+        self.act(lambda: None)
+
+    @precondition(lambda self: len(self.model.jobs) > 8)
+    @rule(drain=st.booleans())
+    def close(self, drain):
+        self.model.closing, self.model.paused = True, False
+        for job in self.model.having(None):
+            job.refused = True
+        for job in [] if drain else self.model.having(QUEUED):
+            job.state = JobState.CANCELLED
+        self.act(lambda: self.closers.append(asyncio.create_task(self.pool.close(drain=drain))))
+
+    @invariant()
+    def agrees_with_the_model(self):
+        assert self.started == self.model.started
+        for job, submitter in zip(self.model.jobs, self.submitters, strict=True):
+            if job.refused:
+                assert submitter.cancelled() or isinstance(submitter.exception(), PoolClosed)
+            else:
+                assert (submitter.result().state if submitter.done() else None) is job.state
+        stats = self.pool.stats()
+        assert stats.queued <= self.model.queue_size
+        assert stats.blocked == len(self.model.having(None))
+        for state in JobState:
+            assert getattr(stats, state.value) == len(self.model.having(state))
+        assert all(closer.done() == (not stats.running + stats.queued) for closer in self.closers)
+
+    def teardown(self):
+        with self.runner:
+            if self.pool is not None:
+                self.loop.run_until_complete(self.pool.close(0))
+                self.loop.run_until_complete(
+                    asyncio.wait([*self.submitters, self.loop.create_task(quiet())])
+                )
+                accepted = [
+                    s.result() for s in self.submitters if not s.cancelled() and not s.exception()
+                ]
+                assert sorted(map(id, self.done)) == sorted(map(id, accepted))
+                assert_at_rest(self.pool)
+
+
+@pytest.mark.parametrize("loop", loops.VIRTUAL)
+def test_the_pool_matches_the_model(loop):
+    machine = type("Machine", (PoolMachine,), {"loop_factory": loops.VIRTUAL[loop]})
+    quick = settings(max_examples=60, stateful_step_count=40, derandomize=True, deadline=None)
+    run_state_machine_as_test(machine, settings=quick)
