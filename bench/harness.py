@@ -1,0 +1,50 @@
+"""Runs one measurement in a fresh process: `python -m bench.harness MODULE:NAME COLLECTOR ARGS`."""
+
+import gc
+import importlib
+import json
+import resource
+import subprocess
+import sys
+
+import uvloop
+
+import asyncpool
+
+
+def measure(target, *args, collector="paced", time_limit=120):
+    """The dict that `await target(*args)` returns, with the peak memory; None if out of time."""
+    command = [sys.executable, "-m", "bench.harness", target, collector, json.dumps(args)]
+    try:
+        result = subprocess.run(command, stdout=subprocess.PIPE, timeout=time_limit, check=True)
+    except subprocess.TimeoutExpired:
+        return None
+    return json.loads(result.stdout)
+
+
+def median(runs, by="seconds"):
+    return None if None in runs else sorted(runs, key=lambda run: run[by])[len(runs) // 2]
+
+
+def peak_megabytes():
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def print_table(title, header, rows):
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def main(target, collector, args):
+    module, name = target.split(":")
+    work = getattr(importlib.import_module(f"bench.{module}"), name)
+    if collector == "tuned":
+        gc.set_threshold(100_000, 50, 100)
+    result = (asyncpool.run if collector == "paced" else uvloop.run)(work(*json.loads(args)))
+    print(json.dumps({"megabytes": peak_megabytes(), **result}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
