@@ -1,4 +1,4 @@
-"""Each contender runs `job(i)` for `count` items, at most `limit` at once, and returns when done."""
+"""Each contender runs `job(i)` for `count` items, at most `limit` at once."""
 
 import asyncio
 

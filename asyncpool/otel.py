@@ -1,0 +1,40 @@
+"""One OpenTelemetry span for each attempt."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from asyncpool import Attempt, JobCancelled, Pool, outcome_of
+from asyncpool.extras import needs_extra
+
+with needs_extra("otel", "asyncpool.otel"):
+    from opentelemetry import trace
+
+
+def instrument(
+    pool: Pool, *, tracer_provider: trace.TracerProvider | None = None
+) -> Callable[[], None]:
+    """Trace the pool's attempts as children of their submitters' spans. Returns an undo."""
+    tracer = trace.get_tracer("asyncpool", tracer_provider=tracer_provider)
+
+    @contextmanager
+    def traced(attempt: Attempt) -> Iterator[None]:
+        with tracer.start_as_current_span(
+            attempt.name,
+            attributes={
+                "asyncpool.pool": attempt.pool,
+                "asyncpool.lane": attempt.lane,
+                "asyncpool.priority": attempt.priority,
+                "asyncpool.attempt": attempt.number,
+                "asyncpool.wait": attempt.wait,
+            },
+        ) as span:
+            try:
+                yield
+            except BaseException as error:
+                span.set_attribute("asyncpool.outcome", outcome_of(error))
+                if not isinstance(error, JobCancelled):  # which is no fault of the job's
+                    raise
+            else:
+                span.set_attribute("asyncpool.outcome", outcome_of(None))
+
+    return pool.add_wrapper(traced)
