@@ -7,6 +7,8 @@ from tests import loops
 
 
 def pytest_asyncio_loop_factories(config, item):
+    if item.get_closest_marker("one_real_loop"):
+        return {"asyncio": loops.REAL["asyncio"]}
     return loops.REAL if item.get_closest_marker("real_time") else loops.VIRTUAL
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import socket
 import subprocess
 import sys
 import textwrap
@@ -103,3 +104,9 @@ class CountingCalls:
 
     def __exit__(self, *_):
         sys.setprofile(None)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

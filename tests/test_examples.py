@@ -1,0 +1,141 @@
+"""Every example runs, small."""
+
+import asyncio
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from tests.helpers import ROOT, free_port, python
+
+
+def example(name, *arguments, **options):
+    result = python(ROOT / "examples" / name, *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@contextmanager
+def running(name, *arguments, **options):
+    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_million():
+    out = example("million.py", "--jobs=3000", "--workers=900", "--seconds=0.01", "--at-once=2000")
+    assert re.search(r"running +0 +queued +0 +finished +3,000", out.stdout)
+    assert re.search(r"running +2,000 +queued +0 +finished +0 .*barrier", out.stdout)
+
+
+def test_priorities():
+    lines = example("priorities.py").stdout.splitlines()
+    assert lines[:4] == ["priority 88", "priority 66", "priority 11", "urgent job"]
+    assert int(lines[4].split()[2]) > 100
+
+
+def test_crawler():
+    result = example("crawler.py", "--pages=25")
+    *pages, summary = result.stdout.splitlines()
+    assert len(set(pages)) == 25
+    assert len({httpx.URL(page).port for page in pages}) == 3
+    assert re.fullmatch(r"25 pages, [4-9] retries, 0 failed, 0 cancelled", summary)
+    assert result.stderr == ""
+
+
+def test_crawler_stops_cleanly_on_ctrl_c():
+    with running("crawler.py", "--pages=100000") as crawler:
+        for _ in range(10):
+            crawler.stdout.readline()
+        crawler.send_signal(signal.SIGINT)
+        assert re.search(r"0 failed, [1-9]\d* cancelled", crawler.stdout.read())
+        assert (crawler.stderr.read(), crawler.wait()) == ("", 130)
+
+
+def test_tiers():
+    header, *lines = example("tiers.py", "--seconds=2").stdout.splitlines()
+    waits = {tuple(line.split()[:2]): [float(x) for x in line.split()[2:]] for line in lines}
+    assert header.split()[-3:] == ["strict", "aging", "lanes"]
+    strict, aging, lanes = waits["free", "worst"]
+    assert strict > max(aging, lanes)
+
+
+def test_api_batch_writes_every_line_to_one_file(tmp_path):
+    calls = [{"prompt": f"café {n}", "max_tokens": 400} for n in range(12)]
+    bad = ["not json", '{"prompt": "x"}', '{"max_tokens": 1}', '{"max_tokens": "9"}', "[]"]
+    lines = [*(json.dumps(call, ensure_ascii=False) for call in calls), "", *bad]
+    (tmp_path / "calls").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
+    example("api_batch.py", "calls", cwd=tmp_path)
+    results = sorted(rows(tmp_path / "results.jsonl"), key=lambda row: row["line"])
+    assert [(r["input"], r["result"]["text"]) for r in results] == [
+        (c, c["prompt"].upper()) for c in calls
+    ]
+    assert sorted(row["line"] for row in rows(tmp_path / "failures.jsonl")) == [14, 15, 16, 17, 18]
+    assert "exists" in python(ROOT / "examples" / "api_batch.py", cwd=tmp_path).stderr
+
+
+def test_api_batch_lets_running_calls_finish_on_ctrl_c(tmp_path):
+    results = tmp_path / "results.jsonl"
+    with running("api_batch.py", "--rpm=600", cwd=tmp_path) as batch:
+        while not (results.exists() and results.read_text()):
+            time.sleep(0.01)
+        batch.send_signal(signal.SIGINT)
+        assert batch.stderr.read().startswith("stopped")
+    done, cancelled = rows(results), rows(tmp_path / "failures.jsonl")
+    assert len(done) > 1
+    assert all("JobCancelled" in row["error"] for row in cancelled)
+    assert sorted(row["line"] for row in done + cancelled) == [*range(1, len(done + cancelled) + 1)]
+
+
+@pytest.mark.one_real_loop
+async def test_web_service_finishes_every_accepted_job_on_sigterm():
+    port = free_port()
+    with running("web_service.py", "--port", port) as server:
+        assert any("Uvicorn running" in line for line in server.stderr)
+        async with httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{port}", trust_env=False
+        ) as client:
+            free = await asyncio.gather(*(client.post(f"/reports/f{n}") for n in range(120)))
+            premium = [await client.post(f"/reports/p{n}?tier=premium") for n in range(10)]
+            metrics = (await client.get("/metrics")).text
+        server.terminate()
+        built = re.findall(r"built '(.*)'", server.stdout.read())
+    assert {response.status_code for response in free} == {202, 503}
+    assert {response.status_code for response in premium} == {202}
+    assert sorted(built) == sorted(r.json()["accepted"] for r in free + premium if r.is_success)
+    assert 'asyncpool_jobs_submitted_total{lane="premium",pool="reports"} 10.0' in metrics
+
+
+def test_pipeline():
+    result = example("pipeline.py", "--pages=20")
+    assert result.stdout == "wrote 20 rows\n"
+    assert result.stderr.count("20 done, 0 failed") == 3
+
+
+def test_from_sync():
+    assert example("from_sync.py").stdout == "9\n16\n[0, 1, 4, 9, 16]\n"
+
+
+def test_monitor():
+    assert "premium" in example("monitor.py", "--seconds=0.2").stderr
+
+
+def test_distributed_without_a_server(monkeypatch):
+    monkeypatch.delenv("NATS_URL", raising=False)
+    lines = example("distributed.py").stdout.splitlines()
+    assert lines[0].startswith("Receipt(to='reset@example.com'")
+    assert lines[1:] == ["500 newsletters sent", "failed: ValueError: 'nobody' is no address"]

@@ -1,0 +1,58 @@
+"""The API as users write it. Strict mypy reports any `type: ignore` here that is not needed."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import assert_type
+
+import asyncpool
+from asyncpool import Job, Lane, Pool, Rate, Retry, in_process, in_thread
+from asyncpool.distributed import App, RemoteJob
+
+app = App("typed")
+
+
+async def fetch(url: str, *, verify: bool = True) -> bytes:
+    return url.encode()
+
+
+def digest(data: bytes, rounds: int) -> str:
+    return data.hex() * rounds
+
+
+@app.task(timeout=5)
+async def send(to: str) -> int:
+    return len(to)
+
+
+async def main(urls: AsyncIterator[str]) -> int:
+    lanes = {"a": Lane(rate=[Rate(1), Rate(9, per=60)])}
+    async with Pool(10, lanes=lanes, retry=Retry(on=(OSError, KeyError))) as pool:
+        job = await pool.submit(fetch, "u", priority=1, timeout=None)
+        assert_type(job, Job[bytes])
+        assert_type(await job, bytes)
+        assert_type(await job.as_future(), bytes)
+        assert_type(pool.lanes["a"].submit_nowait(fetch, "u").result(), bytes)
+        assert_type(await pool.run(partial(fetch, verify=False), "u"), bytes)
+        assert_type(await pool.run(in_thread(digest), b"", 1), str)
+        assert_type(await pool.run(in_process(digest), b"", 1), str)
+        async with pool.map(fetch, ["u"], key=len) as pages:
+            assert_type(await anext(pages), bytes)
+        async with pool.as_completed(fetch, urls) as jobs, asyncpool.monitor.live(pool):
+            assert_type(await anext(jobs), Job[bytes])
+        async with pool.group() as group:
+            assert_type(await group.submit(fetch, "u"), Job[bytes])
+        assert_type(pool.stats().lanes["a"].wait.p99, float)
+
+        await pool.submit(fetch, 1)  # type: ignore[arg-type]
+        await pool.submit(fetch)  # type: ignore[arg-type]
+        await pool.submit(digest, b"", 1)  # type: ignore[arg-type]
+        await pool.submit(fetch, "u", priorty=1)  # type: ignore[call-arg]
+        pool.map(fetch, [1])  # type: ignore[arg-type]
+
+    async with app.connect() as cluster:
+        assert_type(await cluster.submit(send, "a"), RemoteJob[int])
+        await cluster.submit(send, "a", priority=1)  # type: ignore[call-arg]
+        return await cluster.run(send, "a")
+
+
+assert_type(asyncpool.run(send("a")), int)
