@@ -1,0 +1,119 @@
+"""What the `asyncpool` command does."""
+
+import asyncio
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+from argparse import Namespace
+from datetime import UTC, datetime
+
+import asyncpool
+from asyncpool import PoolError
+from asyncpool.distributed.app import App
+from asyncpool.distributed.broker import Broker
+from asyncpool.distributed.cluster import check_id
+from asyncpool.distributed.ledger import Ledger
+from asyncpool.distributed.supervisor import Supervisor, stop_with_supervisor
+from asyncpool.distributed.worker import Worker, local_pool
+from asyncpool.terminal import printable
+
+
+class UsageError(PoolError):
+    """A mistake in the command, which is shown without a traceback."""
+
+
+def run(options: Namespace) -> None:
+    app = _load(options.app)
+    # Does nothing if the app has set up logging itself.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    if options.command == "worker" and not logging.getLogger("asyncpool").level:
+        logging.getLogger("asyncpool").setLevel(logging.INFO)
+    command = {"worker": _worker, "status": _status, "failed": _failed}[options.command]
+    asyncpool.run(command(app, options))
+
+
+def _load(target: str) -> App:
+    module_name, _, attribute = target.partition(":")
+    if not all(part.isidentifier() for part in (*module_name.split("."), attribute)):
+        raise UsageError(f"name the app as module:name, such as mail:app, not {target!r}")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the app's own import failed, and its traceback says where
+        raise UsageError(f"no module {module_name!r} in {os.getcwd()} or on the path") from None
+    if not isinstance(app := getattr(module, attribute, None), App):
+        raise UsageError(f"module {module_name!r} has no App named {attribute!r}")
+    return app
+
+
+async def _worker(app: App, options: Namespace) -> None:
+    lanes = options.lanes
+    if lanes and not set(lanes) <= set(app.lanes):
+        lanes = [lane for given in lanes for lane in given.split(",")]
+    try:
+        app.check_tasks()
+        pool = local_pool(app, options.workers, lanes)
+    except (TypeError, ValueError) as error:
+        raise UsageError(error) from None
+    service: Worker | Supervisor = Worker(app, pool, options.lease, options.grace)
+    if options.processes > 1:
+        async with app.connect(options.url):
+            pass  # so that a wrong URL fails once, here, and not in each child for ever
+        arguments = [f"--{name}={getattr(options, name)}" for name in ("workers", "lease", "grace")]
+        service = Supervisor(
+            ["worker", options.app, *arguments, "--lanes", *pool.lanes], options.processes
+        )
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(service.stop))
+    stop_with_supervisor(service.stop)
+    await service.serve(options.url)
+
+
+async def _status(app: App, options: Namespace) -> None:
+    width = max(len("lane"), *(len(printable(lane)) for lane in app.lanes))
+    async with Broker.connect(app, options.url, {}) as broker:
+        await broker.layout.check_jetstream()
+        while True:
+            lanes = await Ledger(broker).status()
+            if options.json:
+                print(json.dumps(lanes), flush=True)
+            else:
+                rows = [f"{'lane':{width}} {'backlog':>10} {'in flight':>10} {'failed':>10}"]
+                for lane, counts in lanes.items():
+                    rows.append(
+                        printable(lane).ljust(width) + "".join(f" {n:10,}" for n in counts.values())
+                    )
+                clear = "\x1b[H\x1b[J" if options.watch and sys.stdout.isatty() else ""
+                print(clear + "\n".join(rows), flush=True)
+            if not options.watch:
+                return
+            await asyncio.sleep(1)
+
+
+async def _failed(app: App, options: Namespace) -> None:
+    try:
+        for job_id in {options.retry, options.discard} - {None}:
+            check_id(job_id)
+    except ValueError as error:
+        raise UsageError(error) from None
+    async with Broker.connect(app, options.url, {}) as broker:
+        await broker.layout.check_jetstream()
+        ledger = Ledger(broker)
+        if options.retry:
+            await broker.layout.ensure()
+            await ledger.retry(options.retry)
+            print(f"queued {options.retry} again")
+        elif options.discard:
+            await ledger.discard(options.discard)
+            print(f"discarded {options.discard}")
+        else:
+            async for lane, job_id, failure in ledger.failures():
+                when = f"{datetime.fromtimestamp(failure.failed_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+                error_text = f"{failure.type}: {failure.message}"
+                print(printable("  ".join((job_id, when, lane, failure.task or "?", error_text))))

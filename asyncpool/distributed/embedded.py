@@ -1,0 +1,76 @@
+"""The stand-in for a broker: an in-process pool, with the same encoding, limits and errors."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
+
+from asyncpool import Job, Pool
+from asyncpool.distributed import wire
+from asyncpool.distributed.errors import JobNotFound
+from asyncpool.distributed.task import encode_failure
+from asyncpool.log import logger
+
+if TYPE_CHECKING:
+    from asyncpool.distributed.app import App
+
+MAX_RESULTS: Final = 100_000
+
+
+class Embedded:
+    size_limit = 1024 * 1024 - wire.HEADROOM  # a NATS server's default
+
+    def __init__(self, app: App, workers: int) -> None:
+        self.pool = Pool(workers, lanes=app.lanes, name=app.name, on_done=self._store)
+        self._app = app
+        self._unfinished: dict[str, Job[Any]] = {}
+        self._results: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+
+    async def publish(self, lane: str, job_id: str, data: bytes) -> None:
+        message = msgspec.json.decode(data, type=wire.Message)
+        timeout, retry = self._app.limits(message, lane)
+        job = await self.pool.submit(
+            self._attempt,
+            job_id,
+            message,
+            name=message.task,
+            lane=lane,
+            timeout=timeout,
+            retry=retry,
+            delay=max(0, message.not_before - time.time()),
+        )
+        if not job.done():
+            self._unfinished[job_id] = job
+
+    async def result(self, job_id: str, known_to_exist: bool) -> bytes:
+        if (job := self._unfinished.get(job_id)) is not None:
+            await asyncio.wait([job])  # type: ignore[type-var]
+        self._expire()
+        if job_id not in self._results:
+            raise JobNotFound(f"no job {job_id} here: the id is wrong, or its result has expired")
+        return self._results[job_id][1]
+
+    async def _attempt(self, job_id: str, message: wire.Message) -> object:
+        task = self._app.tasks[message.task]
+        return await task.fn(*task.decode_args(message.args))
+
+    def _store(self, job: Job[Any]) -> None:
+        job_id, _ = job.args
+        try:
+            data = self._app.tasks[job.name].encode_result(job.result(), self.size_limit)
+        except BaseException as error:
+            if not job.cancelled():
+                logger().error("job failed", job=job.name, id=job_id, exc_info=error)
+            data = encode_failure(job.name, error, self.size_limit)
+        self._unfinished.pop(job_id, None)
+        self._results[job_id] = (time.monotonic() + self._app.result_ttl, data)
+        self._expire()
+
+    def _expire(self) -> None:
+        results, now = self._results, time.monotonic()
+        while results and (len(results) > MAX_RESULTS or next(iter(results.values()))[0] < now):
+            results.popitem(last=False)

@@ -1,0 +1,76 @@
+"""One worker process: a local pool, fed from the broker."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import replace
+
+from asyncpool import Job, Pool
+from asyncpool.distributed.app import App
+from asyncpool.distributed.broker import Broker
+from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.delivery import Desk
+from asyncpool.distributed.feeder import Feeder
+from asyncpool.log import logger
+
+
+def local_pool(app: App, workers: int, lanes: Collection[str] | None) -> Pool:
+    """The broker bounds the queues, and each delivery applies its own timeout and retry."""
+    served = {
+        name: replace(app.lanes[app.lane_named(name)], queue_size=None, timeout=None, retry=None)
+        for name in lanes or app.lanes
+    }
+    # A delivery records and logs its own failure, so reading it here keeps the pool quiet.
+    return Pool(workers, lanes=served, name=app.name, on_done=Job.exception)
+
+
+class Worker:
+    def __init__(self, app: App, pool: Pool, lease: float, grace: float) -> None:
+        self._app = app
+        self._pool = pool
+        self._lease = lease
+        self._grace = grace
+        self._stop = asyncio.Event()
+        self._hurry = asyncio.Event()
+
+    def stop(self) -> None:
+        """The first call lets running jobs finish within the grace. A second hands them back."""
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    async def serve(self, url: str) -> None:
+        app, pool = self._app, self._pool
+        async with Broker.connect(app, url, {}) as broker:
+            await broker.layout.ensure()
+            for lane in pool.lanes:
+                await broker.layout.ensure_consumer(lane, self._lease)
+            async with app.lifespan(Cluster(app, broker)):
+                logger().info("worker ready", app=app.name, lanes=list(pool.lanes))
+                await self._work(broker)
+
+    async def _work(self, broker: Broker) -> None:
+        pool, desk, workers = self._pool, Desk(broker), self._pool.stats().workers
+        feeders = [Feeder(broker, lane, workers, desk.handle) for lane in pool.lanes.values()]
+        feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
+        helpers = [
+            asyncio.create_task(self._stop.wait()),
+            asyncio.create_task(desk.keep_leases(self._lease)),
+            asyncio.create_task(self._close_when_hurried()),
+        ]
+        try:
+            await asyncio.wait([*feeding, helpers[0]], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            logger().info("worker stopping", grace=self._grace)
+            desk.stopping = True
+            for feeder in feeders:
+                feeder.stop()
+            await pool.close(self._grace, drain=False)
+            await asyncio.wait(feeding, timeout=1.5)  # for a last fetch, whose jobs go back
+            for task in feeding + helpers:
+                task.cancel()
+            await asyncio.wait(feeding + helpers)
+        for task in feeding:
+            if not task.cancelled():
+                task.result()
+
+    async def _close_when_hurried(self) -> None:
+        await self._hurry.wait()
+        await self._pool.close(0)

@@ -1,0 +1,98 @@
+"""The app that the tests' workers run. Tasks leave their traces in files."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from asyncpool import Adaptive, Lane, Rate, Retry
+from asyncpool.distributed import App
+
+clusters = []
+
+
+@asynccontextmanager
+async def lifespan(cluster):
+    clusters.append(cluster)
+    yield
+    clusters.remove(cluster)
+
+
+LANES = {
+    "default": Lane(),
+    "premium": Lane(weight=4),
+    "small": Lane(queue_size=2, limit=1),
+    "strict": Lane(queue_size=2, overflow="reject", limit=Adaptive(max=4)),
+    "a.b *>ü": Lane(rate=Rate(5)),
+}
+app = App("mail", lanes=LANES, lifespan=lifespan)
+replicated = App("mail", replicas=3)
+
+
+@dataclass
+class Receipt:
+    to: str
+    copies: int
+
+
+def note(path, label=""):
+    with open(path, "a") as file:
+        print(label, os.getpid(), time.time(), sep=",", file=file)
+
+
+def notes(path):
+    lines = Path(path).read_text().splitlines() if Path(path).exists() else []
+    return [(label, int(pid), float(at)) for label, pid, at in (x.split(",") for x in lines)]
+
+
+@app.task(timeout=30, retry=Retry(attempts=5))
+async def send(to: str, copies: int = 1) -> Receipt:
+    return Receipt(to, copies)
+
+
+@app.task
+async def forward(*receipts: Receipt) -> list[Receipt]:
+    return [await clusters[-1].run(send, receipt.to.upper()) for receipt in receipts]
+
+
+@replicated.task
+@app.task
+async def work(path: str, label: str, seconds: float) -> int:
+    note(path, label)
+    await asyncio.sleep(seconds)
+    return os.getpid()
+
+
+@app.task
+async def wait_for_file(path: str, release: str) -> int:
+    note(path)
+    while not os.path.exists(f"{release}{os.getpid()}") and not os.path.exists(release):
+        await asyncio.sleep(0.02)
+    return os.getpid()
+
+
+@app.task(retry=Retry(attempts=3, backoff=0.3, jitter=False, on=ConnectionError))
+async def flaky(path: str, failures: int) -> int:
+    note(path)
+    if len(notes(path)) <= failures:
+        raise ConnectionError(len(notes(path)))
+    return len(notes(path))
+
+
+@app.task
+async def misbehave(how: str) -> str:
+    if how == "kill":
+        await asyncio.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    errors = {
+        "raise": ValueError("no such\nuser \x1b[31m"),
+        "shout": ValueError("\udcff\x00" * 1_000_000),
+        "cancel": asyncio.CancelledError(),
+        "exit": SystemExit(3),
+    }
+    if how in errors:
+        raise errors[how]
+    return {"huge": "x" * 2_000_000, "object": object(), "wrong": 5}[how]

@@ -1,0 +1,180 @@
+"""At least once, under real kills."""
+
+import asyncio
+import os
+import signal
+from collections import Counter
+
+import nats
+import pytest
+
+from asyncpool.distributed import RemoteError
+from tests.distributed.conftest import command, status, until
+from tests.distributed.mail import misbehave, notes, replicated, send, wait_for_file, work
+from tests.helpers import free_port
+
+pytestmark = pytest.mark.one_real_loop
+
+
+@pytest.fixture
+def path(tmp_path):
+    return str(tmp_path / "notes")
+
+
+@pytest.fixture
+def release(tmp_path):
+    return tmp_path / "release"
+
+
+async def test_jobs_survive_a_killed_worker(server, cluster, start_worker, path, release):
+    first = await start_worker(server.url, "--lease=1")
+    jobs = [await cluster.submit(wait_for_file, path, str(release)) for _ in range(20)]
+    await until(lambda: len(notes(path)) == 20)
+    first.kill()
+    first.wait()
+    release.touch()
+    second = await start_worker(server.url, "--lease=1")
+    assert await asyncio.gather(*jobs) == [second.pid] * 20
+    assert await status(server.url) == {"backlog": 0, "in_flight": 0, "failed": 0}
+
+
+async def test_jobs_and_waiters_survive_a_killed_server(
+    server, cluster, start_worker, path, release
+):
+    await start_worker(server.url, "--workers=5", "--lease=2")
+    jobs = [await cluster.submit(wait_for_file, path, str(release)) for _ in range(30)]
+    waiting = asyncio.gather(*jobs)
+    await until(lambda: len(notes(path)) == 5)
+    server.kill()
+    release.touch()
+    late = asyncio.create_task(cluster.run(send, "while it was down"))
+    await asyncio.sleep(0.5)
+    server.start()
+    assert len(await waiting) == 30
+    assert (await late).to == "while it was down"
+
+
+async def test_a_result_arrives_though_its_announcement_was_missed(server, cluster):
+    job = await cluster.submit(send, "a")
+    waiting = asyncio.ensure_future(job)
+    await asyncio.sleep(0.1)
+    async with await nats.connect(server.url) as client:
+        results = await client.jetstream().key_value("asyncpool_mail_results")
+        await results.create(job.id, b'{"v":1,"task":"send","value":{"to":"b","copies":1}}')
+    assert (await waiting).to == "b"
+
+
+async def test_a_job_longer_than_its_lease_runs_once(server, cluster, start_worker, path):
+    await asyncio.gather(*(start_worker(server.url, "--lease=1.5") for _ in range(2)))
+    await cluster.run(work, path, "", 4)
+    assert len(notes(path)) == 1
+
+
+async def test_the_first_result_wins(server, cluster, start_worker, path, release):
+    frozen = await start_worker(server.url, "--lease=1")
+    job = await cluster.submit(wait_for_file, path, str(release))
+    await until(lambda: notes(path))
+    frozen.send_signal(signal.SIGSTOP)
+    release.touch()
+    other = await start_worker(server.url, "--lease=1")
+    assert await job == other.pid
+    frozen.send_signal(signal.SIGCONT)
+    frozen.terminate()
+    assert await asyncio.to_thread(frozen.wait) == 0
+    assert await cluster.job(job.id) == other.pid
+
+
+async def test_sigterm_finishes_what_it_can_and_hands_back_the_rest(
+    server, cluster, start_worker, path, release
+):
+    first = await start_worker(server.url, "--workers=2", "--lease=500", "--grace=2")
+    quick = await cluster.submit(wait_for_file, path, f"{release}quick")
+    slow, waiting = [await cluster.submit(wait_for_file, path, str(release)) for _ in range(2)]
+    await until(lambda: len(notes(path)) == 2)
+    first.terminate()
+    await until(lambda: "stopping" in first.log.read_text())
+    release.with_name("releasequick").touch()
+    assert (await asyncio.to_thread(first.wait), await quick) == (0, first.pid)
+    release.touch()
+    second = await start_worker(server.url, "--lease=5")  # far sooner than the lease
+    assert [await slow, await waiting] == [second.pid] * 2
+    assert "kept the longer lease" in second.log.read_text()
+
+
+async def test_hand_backs_are_no_crashes(server, cluster, start_worker, path, release):
+    job = await cluster.submit(wait_for_file, path, str(release))
+    for round_number in range(1, 7):
+        worker = await start_worker(server.url, "--grace=0")
+        await until(lambda n=round_number: len(notes(path)) == n)
+        worker.terminate()
+        await asyncio.to_thread(worker.wait)
+    release.touch()
+    assert (await start_worker(server.url)).pid == await job
+
+
+async def test_a_job_that_kills_workers_fails_alone(server, cluster, start_worker, path):
+    bystanders = [await cluster.submit(work, path, str(n), 0.3) for n in range(3)]
+    killer = await cluster.submit(misbehave, "kill")
+    supervisor = await start_worker(server.url, "--processes=2", "--lease=1")
+    with pytest.raises(RemoteError, match="WorkerLost"):
+        await killer
+    assert len(await asyncio.gather(*bystanders)) == 3
+    assert killer.id in (await command("failed", server.url)).stdout
+    supervisor.terminate()
+    assert await asyncio.to_thread(supervisor.wait) == 0
+
+
+async def test_workers_stop_when_their_supervisor_is_killed(server, start_worker):
+    supervisor = await start_worker(server.url, "--processes=2")
+    await until(lambda: supervisor.log.read_text().count("worker ready") == 2)
+    os.kill(supervisor.pid, signal.SIGKILL)
+    assert await until(lambda: supervisor.log.read_text().count("worker stopping") == 2)
+
+
+async def test_a_task_that_exits_does_not_stop_its_worker(server, cluster, start_worker):
+    worker = await start_worker(server.url)
+    with pytest.raises(RemoteError, match="SystemExit"):
+        await cluster.run(misbehave, "exit")
+    assert worker.poll() is None
+
+
+async def test_a_worker_fetches_only_what_it_can_start(
+    server, cluster, start_worker, path, release
+):
+    for lane, count in [("default", 20), ("small", 2)]:
+        for _ in range(count):
+            await cluster.submit(wait_for_file, path, str(release), lane=lane)
+    await start_worker(server.url, "--workers=5", "--lanes=default,small")
+    await until(lambda: len(notes(path)) == 5)
+    assert await status(server.url) == {"backlog": 16, "in_flight": 4, "failed": 0}
+    assert await status(server.url, "small") == {"backlog": 1, "in_flight": 1, "failed": 0}
+
+
+async def test_lanes_share_a_worker_by_weight(server, cluster, start_worker, path):
+    lanes = ["default", "premium"] * 100
+    jobs = [await cluster.submit(work, path, lane, 0.03, lane=lane) for lane in lanes]
+    await start_worker(server.url, "--workers=5")
+    await asyncio.gather(*jobs)
+    assert 70 <= Counter(label for label, _, _ in notes(path)[:100])["premium"] <= 88
+
+
+async def test_a_three_node_cluster_loses_its_leader(start_server, start_worker, tmp_path, path):
+    routes = [f"nats://127.0.0.1:{free_port()}" for _ in range(3)]
+    nodes = {
+        name: start_server(
+            *(tmp_path / name, "--name", name, "--cluster_name", "test"),
+            *("--cluster", route, "--routes", ",".join(routes)),
+        )
+        for name, route in zip("abc", routes, strict=True)
+    }
+    url = ",".join(node.url for node in nodes.values())
+    async with replicated.connect(url) as cluster:
+        await start_worker(url, "--workers=4", "--lease=3", app="tests.distributed.mail:replicated")
+        jobs = [await cluster.submit(work, path, str(n), 0.1) for n in range(40)]
+        async with await nats.connect(url.split(",")) as client:
+            info = await client.jetstream().stream_info("asyncpool_mail_jobs_default")
+        assert len(info.cluster.replicas) == 2
+        nodes[info.cluster.leader].kill()
+        jobs += [await cluster.submit(work, path, str(n), 0) for n in range(40, 60)]
+        await asyncio.gather(*jobs)
+    assert {int(label) for label, _, _ in notes(path)} == set(range(60))

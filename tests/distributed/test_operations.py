@@ -1,0 +1,230 @@
+"""The command, connecting, settings that change, and format 1."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+
+import nats
+import pytest
+
+from asyncpool import Retry
+from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
+from tests.distributed.conftest import APP, command, status
+from tests.distributed.mail import Receipt, app, flaky, misbehave, notes, send
+from tests.helpers import ROOT, echo, free_port, logged, python
+
+pytestmark = pytest.mark.one_real_loop
+
+
+@pytest.fixture
+async def js(server):
+    async with await nats.connect(server.url) as client:
+        yield client.jetstream()
+
+
+def sample(name):
+    return (ROOT / "tests" / "fixtures" / "format1" / f"{name}.json").read_bytes()
+
+
+async def test_failed_jobs_are_listed_retried_and_discarded(
+    server, cluster, start_worker, tmp_path
+):
+    await start_worker(server.url)
+    jobs = [
+        await cluster.submit(flaky, str(tmp_path / "notes"), 4),
+        await cluster.submit(misbehave, "raise", lane="premium"),
+    ]
+    await asyncio.gather(*jobs, return_exceptions=True)
+    listed = (await command("failed", server.url)).stdout.splitlines()
+    assert [line.split()[0] for line in listed] == [job.id for job in jobs]
+    assert listed[1].endswith(r"premium  misbehave  ValueError: no such\nuser \x1b[31m")
+    table = (await command("status", server.url)).stdout.splitlines()
+    assert [line.split() for line in table[1:3]] == [
+        [x, "0", "0", "1"] for x in ("default", "premium")
+    ]
+
+    await command("failed", server.url, "--retry", jobs[0].id)
+    assert await cluster.job(jobs[0].id) == 5  # with a fresh set of attempts
+    await command("failed", server.url, "--discard", jobs[1].id)
+    assert (await command("failed", server.url)).stdout == ""
+    again = await command("failed", server.url, "--retry", jobs[1].id)
+    assert (again.returncode, "not on the list" in again.stderr) == (1, True)
+
+
+async def test_a_retry_into_a_full_lane_keeps_the_failure(server, cluster, start_worker):
+    await start_worker(server.url)
+    job = await cluster.submit(misbehave, "raise", lane="small")
+    await asyncio.gather(job, return_exceptions=True)
+    for _ in range(2):
+        await cluster.submit(send, "a", lane="small", delay=100)
+    assert "is full" in (await command("failed", server.url, "--retry", job.id)).stderr
+    with pytest.raises(RemoteError):
+        await cluster.job(job.id)
+    assert (await status(server.url, "small"))["failed"] == 1
+
+
+async def test_bad_messages_are_recorded_and_block_nothing(server, cluster, start_worker, js):
+    bad = {
+        b"": "MalformedMessage",
+        b"\xff not json": "MalformedMessage",
+        b'{"v":2,"task":"send","args":["a"]}': "MalformedMessage",
+        b'{"v":1,"task":"send","args":[5]}': "MalformedMessage",
+        b'{"v":1,"task":"send","args":["a"],"timeout":-1}': "MalformedMessage",
+        b'{"v":1,"task":"os.system","args":["true"]}': "UnknownTask",
+    }
+    for number, data in enumerate(bad):
+        await js.publish(f"asyncpool.mail.jobs.default.{number:032x}", data)
+    await js.publish("asyncpool.mail.jobs.default.no$id", b"{}")
+    await start_worker(server.url, "--workers=1")
+    assert await cluster.run(send, "a") == Receipt("a", 1)
+    for number, kind in enumerate(bad.values()):
+        with pytest.raises(RemoteError, match=kind):
+            await cluster.job(f"{number:032x}")
+    assert await status(server.url) == {"backlog": 0, "in_flight": 0, "failed": 7}
+
+
+async def test_format_1_opens(server, cluster, start_worker, js, tmp_path):
+    queued, done, failed, retried = (digit * 32 for digit in "abcd")
+    await js.publish(f"asyncpool.mail.jobs.default.{queued}", sample("message"))
+    await js.publish(f"$KV.asyncpool_mail_results.{done}", sample("result"))
+    await js.publish(f"$KV.asyncpool_mail_results.{failed}", sample("failure"))
+    header = {"Asyncpool-Failure": sample("summary").decode()}
+    await js.publish(f"asyncpool.mail.failed.default.{failed}", sample("message"), headers=header)
+    path = str(tmp_path / "notes")
+    message = {"v": 1, "task": "flaky", "args": [path, 9]}
+    await js.publish(f"$KV.asyncpool_mail_progress.{retried}", sample("progress"))
+    await start_worker(server.url)
+    message["not_before"] = time.time() + 1  # so that it comes back, and its progress is read
+    await js.publish(f"asyncpool.mail.jobs.default.{retried}", json.dumps(message).encode())
+
+    assert await cluster.job(queued) == await cluster.job(done) == Receipt("a@example.com", 2)
+    with pytest.raises(RemoteError, match="ValueError: no such user"):
+        await cluster.job(failed)
+    assert f"{failed}  2023-11-14T22:13:20Z" in (await command("failed", server.url)).stdout
+    with pytest.raises(RemoteError):
+        await cluster.job(retried)
+    assert len(notes(path)) == 1  # the last of three attempts
+    assert (await js.stream_info("KV_asyncpool_mail_progress")).state.messages == 0
+
+
+async def test_format_1_is_what_is_written(server, cluster, start_worker, js):
+    job = await cluster.submit(send, "a@example.com", 2, timeout=30, retry=Retry(5), delay=0.01)
+    stored = await js.get_last_msg(
+        "asyncpool_mail_jobs_default", f"asyncpool.mail.jobs.default.{job.id}"
+    )
+    assert json.loads(stored.data) | {"not_before": 1700000000.5} == json.loads(sample("message"))
+    await start_worker(server.url)
+    await job
+    assert (await (await js.key_value("asyncpool_mail_results")).get(job.id)).value == sample(
+        "result"
+    )
+
+
+async def test_a_smaller_queue_size_deletes_no_job(server, js, caplog):
+    async def connect_with(queue_size, jobs=0):
+        sized = App("sized", queue_size=queue_size, result_ttl=queue_size or 9)
+        sized.task(echo)
+        async with sized.connect(server.url) as cluster:
+            for _ in range(jobs):
+                await cluster.submit(echo)
+        info = await js.stream_info("asyncpool_sized_jobs_default")
+        return info.config.max_msgs, info.state.messages
+
+    assert await connect_with(9) == (9, 0)
+    assert await connect_with(5, jobs=4) == (5, 4)
+    assert await connect_with(2) == (5, 4)
+    assert len(logged(caplog, "kept the larger queue_size")) == 1
+    assert await connect_with(None) == (-1, 4)
+
+
+async def test_a_stream_that_could_lose_jobs_is_refused(server, js):
+    await js.add_stream(name="asyncpool_x_jobs_default", subjects=["asyncpool.x.jobs.default.*"])
+    with pytest.raises(BrokerError, match="could lose jobs"):
+        async with App("x").connect(server.url):
+            pass
+
+
+async def test_an_embedded_result_expires():
+    brief = App("brief", result_ttl=1)
+    brief.task(echo)
+    async with brief.connect() as cluster:
+        job = await cluster.submit(echo, 1)
+        assert await job == 1
+        await asyncio.sleep(1.1)
+        with pytest.raises(JobNotFound):
+            await job
+
+
+async def test_leaving_the_block_ends_a_wait(server):
+    async with app.connect(server.url) as cluster:
+        waiting = asyncio.ensure_future(await cluster.submit(send, "a"))
+        await asyncio.sleep(0.1)
+    with pytest.raises(BrokerError, match="closed"):
+        await waiting
+
+
+async def test_connection_errors_are_clear_and_show_no_credentials(
+    start_server, start_worker, tmp_path, caplog
+):
+    secret = "hunter" + "2"
+    guarded = start_server(tmp_path / "store", "--user", "ann", "--pass", secret)
+    good = guarded.url.replace("//", f"//ann:{secret}@")
+    for url, text in [
+        (f"nats://ann:{secret}@127.0.0.1:{free_port()}", r"cannot connect.*\*\*\*@127"),
+        (good.replace("ann", "bob"), "Authorization"),
+        (f"nats://ann:{secret}/x@127.0.0.1:1", "cannot connect"),
+        (start_server(None).url, "-js"),
+    ]:
+        with pytest.raises(BrokerError, match=text) as caught:
+            async with app.connect(url):
+                pass
+        assert secret not in "".join(traceback.format_exception(caught.value)) + caplog.text
+    worker = await start_worker(good)
+    async with app.connect(guarded.url, user="ann", password=secret) as cluster:
+        assert await cluster.run(send, "a") == Receipt("a", 1)
+    assert secret not in worker.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "target", "text"),
+    [
+        (["worker"], "mail", "module:name"),
+        (["worker"], "missing:app", "no module 'missing'"),
+        (["status"], "json:loads", "no App named"),
+        (["worker", "--lanes", "x"], APP, "no lane 'x'"),
+        (["worker", "--workers=0"], APP, "at least 1"),
+        (["worker", "--processes=2"], APP, "cannot connect"),
+        (["failed", "--retry", "*"], APP, "hex digits"),
+        (["status", "--url="], APP, "NATS_URL"),
+    ],
+)
+async def test_mistakes_in_a_command_get_one_clear_line(arguments, target, text):
+    url = "" if "--url=" in arguments else f"nats://127.0.0.1:{free_port()}"
+    result = await command(arguments[0], url, *arguments[1:], app=target)
+    assert result.returncode in (1, 2)
+    assert text in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_status_watches_until_ctrl_c(server):
+    arguments = [sys.executable, "-m", "asyncpool", "status", APP, "--url", server.url]
+    with subprocess.Popen(
+        [*arguments, "--watch", "--json"], cwd=ROOT, stdout=subprocess.PIPE
+    ) as watch:
+        lines = [json.loads(watch.stdout.readline()) for _ in range(2)]
+        watch.send_signal(signal.SIGINT)
+    assert lines[0]["default"] == lines[1]["default"] == {"backlog": 0, "in_flight": 0, "failed": 0}
+    assert watch.returncode == 130
+
+
+async def test_the_example_runs_on_a_server(server, start_worker):
+    await start_worker(server.url, app="examples.distributed:app")
+    environment = {**os.environ, "NATS_URL": server.url}
+    result = await asyncio.to_thread(python, "examples/distributed.py", env=environment)
+    assert "500 newsletters sent" in result.stdout
+    assert (await status(server.url, "bulk", app="examples.distributed:app"))["failed"] == 1
