@@ -1,0 +1,25 @@
+# Each target installs what it needs into a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-examples
+	$(BIN)/python examples/million.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(BIN)/python -m $(RUNNER) pytest $(ARGS)
+
+lint: $(VENV)/has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m bench $(ARGS)
+
+$(VENV)/has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
