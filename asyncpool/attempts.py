@@ -37,14 +37,20 @@ class Attempts:
     def __init__(self, engine: Engine) -> None:
         self.observers: tuple[Observer, ...] = ()
         self.wrappers: tuple[Wrapper, ...] = ()
+        self.direct = True  # with no task factory, starting a job runs no user code
+        self._now = 0.0
         self._engine = engine
         self._observed: dict[Job[Any], Attempt] = {}
         self._settling = Context()  # one for all done callbacks, which would each copy their own
 
+    def prepare(self, now: float) -> None:
+        """Look up once what holds for a whole batch of starts."""
+        self._now = now
+        self.direct = self._engine.loop.get_task_factory() is None
+
     def start(self, job: Job[Any], inbox: Inbox) -> float:
         """Run the job in a new Task, which is sent to `inbox` when done. Returns the time."""
-        engine, plan = self._engine, job.terms
-        now = engine.now()
+        loop, plan, now = self._engine.loop, job.terms, self._now
         job.attempts += 1
         if job.started_at is None:
             job.started_at = now
@@ -53,19 +59,23 @@ class Attempts:
 
         context = Context() if job._context is None else job._context.copy()
         context.run(_set_current, job)
-        fn, coroutine = job._fn, None
+        fn, name, coroutine = job._fn, plan.name, None
         try:
             if self.observers or self.wrappers:
                 coroutine = self._hooked(job, wait)
             elif type(fn) in _FUNCTIONS and fn.__code__.co_flags & CO_COROUTINE:
                 coroutine = fn(*job.args)  # runs no code yet, and so needs no wrapper
+                name = name or fn.__qualname__  # spares making up a name for each task
             else:
                 coroutine = _call(fn, job.args)
-            task = engine.loop.create_task(coroutine, name=plan.name, context=context)
+            if self.direct:
+                task = asyncio.Task(coroutine, loop=loop, name=name, context=context)
+            else:
+                task = loop.create_task(coroutine, name=name, context=context)
         except (Exception, asyncio.CancelledError) as error:
             if coroutine is not None:
                 coroutine.close()
-            task = engine.loop.create_future()  # type: ignore[assignment]
+            task = loop.create_future()  # type: ignore[assignment]
             task.set_exception(_without_our_frame(error))
         job._task = task
         task.add_done_callback(inbox, context=self._settling)
@@ -78,7 +88,7 @@ class Attempts:
         engine, task = self._engine, job._task
         assert task is not None
         job._task = None
-        now = engine.now()
+        now = engine.loop.time()
         job.terms.meter.record_run(now - began, now)
         cancelled = task.cancelled()
         error = _interruption(job, task) if cancelled else task.exception()

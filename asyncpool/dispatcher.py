@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from contextvars import Context
 from math import inf
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool import pacing
+from asyncpool.job import Job
 from asyncpool.log import logger
-from asyncpool.scheduling import preemption
+from asyncpool.scheduling import express, preemption
 from asyncpool.scheduling.entry import PREEMPTED
 from asyncpool.timer import Timer
 from asyncpool.worker import Inbox, dismiss, hire
@@ -66,6 +68,7 @@ class Dispatcher:
             self._timer.ring_by(engine.loop, wake_at)
             self._bell = engine.loop.create_future()
             self.awake = False
+            engine.intake.burst = 0  # jobs that were started eagerly may have begun one
             await self._bell
 
     # Each of these three returns True if it has more to do after the loop has had a turn.
@@ -82,19 +85,21 @@ class Dispatcher:
         return True
 
     def _hand_out(self, now: float) -> bool:
-        engine, scheduler, idle = self._engine, self._engine.scheduler, self._idle
-        for _ in range(BATCH):
-            job = scheduler.start_next(now)
-            if job is None:
+        engine, scheduler = self._engine, self._engine.scheduler
+        engine.attempts.prepare(now)
+        jobs = express.start(scheduler, BATCH, now) if engine.attempts.direct else []
+        self._send(jobs)
+        for _ in range(BATCH - len(jobs)):
+            if (job := scheduler.start_next(now)) is None:
                 break
             if scheduler.admitted:
                 engine.intake.wake_admitted()
-            if job._task is not None:
+            if job._task is None:
+                self._send((job,))
+            else:
                 engine.resume(job)  # it is at a checkpoint, and its worker is still with it
-                continue
-            if idle.empty():
-                hire(idle, engine.attempts)
-            idle.get_nowait()(job)
+            if not engine.attempts.direct:
+                engine.attempts.prepare(now := engine.now())  # the job may have run already
         else:
             engine.intake.admit_blocked()
             return True
@@ -106,10 +111,19 @@ class Dispatcher:
                 engine.interrupt(victim, PREEMPTED)
         return False
 
+    def _send(self, jobs: Sequence[Job[Any]]) -> None:
+        idle = self._idle
+        for _ in range(len(jobs) - idle.qsize()):
+            hire(idle, self._engine.attempts)
+        for job in jobs:
+            inbox = idle.get_nowait()
+            inbox(job)
+
     def _trim(self) -> bool:
         surplus = self._idle.qsize() - self._engine.scheduler.capacity.running - SPARE_WORKERS
-        for _ in range(min(surplus, 4 * BATCH)):
-            dismiss(self._idle.get_nowait())
+        if surplus > 0:
+            for _ in range(min(surplus, 4 * BATCH)):
+                dismiss(self._idle.get_nowait())
         return surplus > 4 * BATCH
 
     def dismiss_idle(self) -> None:

@@ -11,7 +11,7 @@ from asyncpool import checks
 from asyncpool.errors import JobDropped, PoolClosed, QueueFull
 from asyncpool.job import CURRENT, Job
 from asyncpool.options import Planner
-from asyncpool.scheduling import admission
+from asyncpool.scheduling import admission, express
 from asyncpool.scheduling.entry import DROPPED, NEW
 from asyncpool.ticket import Ticket
 
@@ -42,31 +42,56 @@ class Intake:
         if not callable(fn):
             checks.job_function(fn)
         engine = self._engine
-        engine.bind()
+        if asyncio._get_running_loop() is not engine.loop or engine.loop is None:
+            engine.bind()
         if not options:
             planner = lane or self._default or self.planner(None, None)
-            plan, rank = planner.default, planner.default_rank
-            return Job(fn, args, plan, rank, None, copy_context(), engine.now())
+            return Job(
+                fn, args, planner.default, planner.default_rank, None, copy_context(), engine.now()
+            )
+        return self._prepare_with(options, fn, args, lane)
 
-        planner = self.planner(options.pop("lane", None), lane)
-        rank = planner.default_rank
-        if "priority" in options:
-            rank = -planner.priority(options.pop("priority"))
-        if (key := options.pop("key", None)) is not None:
-            checks.hashable("key", key)
-        if (unique := options.pop("unique", None)) is not None:
-            checks.hashable("unique", unique)
-        if (context := options.pop("context", None)) is None:
-            context = copy_context()
+    def _prepare_with(
+        self, options: Any, fn: Callable[..., Any], args: tuple[Any, ...], lane: Planner | None
+    ) -> Job[Any]:
+        if "lane" in options:
+            lane = self.planner(options.pop("lane"), lane)
+        planner = lane or self._default or self.planner(None, None)
+        rank = (
+            -planner.priority(options.pop("priority"))
+            if "priority" in options
+            else planner.default_rank
+        )
+        key = checks.hashable("key", options.pop("key")) if "key" in options else None
+        unique = checks.hashable("unique", options.pop("unique")) if "unique" in options else None
+        if "context" in options and (given := options.pop("context")) is not None:
+            context = checks.instance("context", given, Context, "a contextvars.Context").copy()
         else:
-            context = checks.instance("context", context, Context, "a contextvars.Context").copy()
+            context = copy_context()
         plan = planner.plan(options) if options else planner.default
-        job: Job[Any] = Job(fn, args, plan, rank, key, context, engine.now())
+        job: Job[Any] = Job(fn, args, plan, rank, key, context, self._engine.now())
         if unique is not None:
             job.extend().unique = unique
         if plan.preemptible:
-            engine.preempts = True
+            self._engine.preempts = True
         return job
+
+    def accept_in_burst(self, job: Job[Any]) -> bool:
+        """Accept an outsider's job in the middle of a burst, when the dispatcher is awake anyway.
+
+        False means that it takes `submit`.
+        """
+        if (
+            0 < self.burst < BURST
+            and job.submitted_at <= self._burst_ends
+            and job.extras is None
+            and not self._engine.closing
+            and CURRENT.get() is None
+            and express.add(self._engine.scheduler, job)
+        ):
+            self.burst += 1
+            return True
+        return False
 
     def planner(self, name: str | None, fixed: Planner | None) -> Planner:
         if name is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -53,11 +53,11 @@ class Stream(Scope, Generic[T]):
             raise TypeError("unique must be a function of the item here, such as unique=str")
         self._fn = fn
         self._items = items
-        self._per_item = {
-            name: options.pop(name)
+        self._per_item = [
+            (name, options.pop(name))
             for name in ("priority", "key", "cost", "unique")
             if callable(options.get(name))
-        }
+        ]
         self._options = options
         engine.intake.prepare(fn, (), options.copy(), lane)  # so that bad options raise here
         self._buffer = None if buffer is None else checks.count("buffer", buffer)
@@ -136,38 +136,50 @@ class Stream(Scope, Generic[T]):
         try:
             if isinstance(self._items, AsyncIterable):
                 async for item in self._items:
-                    if not await self._submit(item):
-                        break
+                    if self._abandoned:
+                        break  # the source swallowed our cancellation
+                    if (rest := self._submit(item)) is not None:
+                        await rest
             else:
                 for item in self._items:
-                    if not await self._submit(item):
-                        break
+                    if (rest := self._submit(item)) is not None:
+                        await rest
         except StopAsyncIteration as error:
             raise RuntimeError("map's input raised StopAsyncIteration") from error
 
-    async def _submit(self, item: object) -> bool:
-        """Submit an item, and wait until the next may be read. False means stop."""
-        if self._abandoned:
-            return False  # the source swallowed our cancellation
+    def _submit(self, item: object) -> Awaitable[None] | None:
+        """Submit an item. Returns what must be awaited before the next is read, if anything."""
         intake, options = self._engine.intake, self._options.copy()
-        for name, of_item in self._per_item.items():
+        for name, of_item in self._per_item:
             options[name] = of_item(item)
         job = intake.prepare(self._fn, (item,), options, self._lane)
+        if not intake.accept_in_burst(job):
+            return self._submit_slowly(job)
+        return None if self._take(job) else self._wait_for_buffer()
+
+    async def _submit_slowly(self, job: Job[Any]) -> None:
         try:
-            job = await intake.submit(job, "wait")
+            job = await self._engine.intake.submit(job, "wait")
         except BaseException:
             self._see_out(job)
             raise
+        if not self._take(job):
+            del job
+            await self._wait_for_buffer()
+
+    def _take(self, job: Job[Any]) -> bool:
+        """Returns whether the buffer has room for another."""
         self._unconsumed += 1
         if self._ordered:
             self._out.append(job)
         self._adopt(job)
         if self._changed.waiters and len(self._pending) == 1:
             self._changed.notify()  # a reader that is a job now has something to park on
-        del job
+        return self._unconsumed < (self._buffer or 2 * self._engine.scheduler.capacity.workers)
+
+    async def _wait_for_buffer(self) -> None:
         while self._unconsumed >= (self._buffer or 2 * self._engine.scheduler.capacity.workers):
             await self._consumed.wait()
-        return True
 
     def _on_fed(self, feeder: asyncio.Task[None]) -> None:
         self._fed = True

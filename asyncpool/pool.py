@@ -156,7 +156,8 @@ class Pool(Submitter):
         """The unfinished jobs, in order of submission."""
         if self._engine.scheduler.unfinished:
             self._engine.bind()
-        return [job for job in self._engine.scheduler.entries() if not job.is_blocked()]
+        accepted = (job for job in self._engine.scheduler.entries() if not job.is_blocked())
+        return sorted(accepted, key=lambda job: job.sequence)
 
     def stats(self) -> PoolStats:
         """A frozen snapshot. This is the one method that any thread may call."""
@@ -213,7 +214,7 @@ class PoolLane(Submitter):
         check_together(capacity.workers, lanes | {self.name: settings})
         with self._engine.adjusting():
             self._state.configure(settings)
-            capacity.recount_reserve()
+            capacity.review()
 
 
 def _check_grace(grace: float | None) -> float | None:

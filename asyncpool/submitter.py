@@ -31,7 +31,9 @@ class Submitter:
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Queue `fn(*args)`, waiting for room if need be. If cancelled, it leaves no job behind."""
-        return await self._intake.submit(self._intake.prepare(fn, args, options, self._lane))
+        intake = self._intake
+        job = intake.prepare(fn, args, options, self._lane)
+        return job if intake.accept_in_burst(job) else await intake.submit(job)
 
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]

@@ -9,7 +9,7 @@ from math import inf
 import pytest
 
 from asyncpool import Lane, Rate
-from asyncpool.scheduling import preemption
+from asyncpool.scheduling import express, preemption
 from asyncpool.scheduling.entry import NEW, PREEMPTED, SUCCEEDED, Entry, Terms
 from asyncpool.scheduling.scheduler import Scheduler
 
@@ -123,8 +123,10 @@ class BruteForce:
 
 
 def random_settings(rng):
+    chance = rng.choice([0, 0.4, 0.4, 0.4])  # with none, the express path is open
+
     def maybe(*values):
-        return rng.choice(values) if rng.random() < 0.4 else None
+        return rng.choice(values) if rng.random() < chance else None
 
     def rate():
         return maybe(Rate(1), Rate(2, burst=2), Rate(4, per=2, burst=4, weighted=True))
@@ -142,7 +144,7 @@ def random_settings(rng):
             key_rate=rate(),
             key_queue_size=maybe(1, 2),
         )
-        for name in "abc"[: rng.randint(1, 3)]
+        for name in "abc"[: rng.randint(1, 3) if chance else 1]
     }
     return sum(lane.reserved for lane in lanes.values()) + rng.randint(1, 3), lanes, rate()
 
@@ -154,7 +156,7 @@ class Duel:
         self.model = BruteForce(workers, lanes, rate)
         self.real = Scheduler(workers, lanes, (rate,) if rate else ())
         self.lanes = {lane.name: lane for lane in self.real.capacity.lanes}
-        self.waits = self.starts = 0
+        self.waits = self.starts = self.express = 0
 
     def some(self, *states):
         jobs = self.model.having(*states)
@@ -170,8 +172,16 @@ class Duel:
             preemptible=rng.random() < 0.4,
         )
         job = Work(len(model.jobs), terms, rng.randint(0, 3), rng.choice([None, 1, 2]), model.now)
+        if self.real.capacity.plain_lane and rng.random() < 0.8:
+            job = Work(job.number, Terms(terms.lane), 0, None, model.now)
         job.blocked = not model.has_room(job)
-        self.real.add(job, model.now, blocked=job.blocked)
+        fits = self.real.has_room(job, None, model.now)
+        if express.add(self.real, job):
+            assert fits
+            job.blocked = False  # it counts as room that a worker is free for it
+            self.express += 1
+        else:
+            self.real.add(job, model.now, blocked=job.blocked)
         model.jobs.append(job)
 
     def end(self, job):
@@ -249,6 +259,11 @@ class Duel:
 
     def dispatch(self):
         model, real = self.model, self.real
+        for job in express.start(real, self.rng.randint(0, 3), model.now):
+            assert [job] == model.acceptable()
+            assert model.allows(job, None, None)
+            job.state, job.started_at = "running", model.now
+            self.express += 1
         while True:
             heads = model.acceptable()
             owed = [head for head in heads if self.lanes[head.lane].owed]
@@ -308,15 +323,18 @@ class Duel:
             self.dispatch()
             self.preempt()
         self.admit()
-        assert self.real.entries() == self.model.having("waiting", "running", "suspended")
+        entries = sorted(self.real.entries(), key=lambda job: job.sequence)
+        assert entries == self.model.having("waiting", "running", "suspended")
 
 
-@pytest.mark.parametrize("batch", range(10))
+@pytest.mark.parametrize("batch", range(8))
 def test_the_scheduler_matches_brute_force(batch):
-    starts = 0
-    for seed in range(batch * 20, batch * 20 + 20):
+    starts = express_moves = 0
+    for seed in range(batch * 25, batch * 25 + 25):
         duel = Duel(seed)
         for _ in range(150):
             duel.step()
         starts += duel.starts
+        express_moves += duel.express
     assert starts > 200
+    assert express_moves > 0

@@ -20,6 +20,7 @@ class Capacity(Gate):
         "parked",
         "unused_reserve",
         "lanes",
+        "plain_lane",
         "_deadlines",
         "_turn",
         "_rate_bound",
@@ -36,9 +37,18 @@ class Capacity(Gate):
         self._deadlines = deadlines
         self._turn = 0.0
         self._rate_bound = False  # the shared rate, not a lack of workers, last held a job back
-        self.recount_reserve()
+        self.review()
 
-    def recount_reserve(self) -> None:
+    def review(self) -> None:
+        """Recompute what is derived from the lanes' settings and pauses."""
+        first, *others = self.lanes
+        settings = first.settings
+        uses_a_feature = (
+            (others or self.restricts or first.restricts)
+            or (settings.limit or settings.reserved or settings.aging)
+            or settings.overflow == "drop_lowest"
+        )
+        self.plain_lane = None if uses_a_feature else first
         self.unused_reserve = sum(max(0, lane.reserved - lane.running) for lane in self.lanes)
 
     def free_for(self, lane: LaneState) -> int:

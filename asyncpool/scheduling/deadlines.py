@@ -1,11 +1,13 @@
 """The one structure behind timeouts, delays, backoff, expiry, pauses and rates."""
 
+from collections.abc import Iterator
 from typing import Any, Final, Protocol
 
 from asyncpool.scheduling.heap import Handle, Heap
 
 # Times this close are equal: sums of floats are not exact.
 EPSILON: Final = 1e-9
+MAX_SHARING: Final = 256  # finding a dict's first item costs a step for each one deleted before it
 
 
 class Alarmed(Protocol):
@@ -13,30 +15,45 @@ class Alarmed(Protocol):
 
 
 class Deadlines(Heap):
-    """Each target has at most one deadline, whose handle it keeps in `alarm`."""
+    """Each target has at most one deadline, whose handle it keeps in `alarm`.
 
-    __slots__ = ("_added",)
+    A handle's item is a dict of targets: jobs that start together share one place in the heap.
+    """
+
+    __slots__ = ("_added", "_latest")
 
     def __init__(self) -> None:
         super().__init__()
         self._added = 0
+        self._latest: Handle = []
 
     def set(self, target: Alarmed, when: float) -> None:
         if target.alarm is not None:
             if target.alarm[0] == when:
                 return
-            self.discard(target.alarm)
-        self._added += 1
-        target.alarm = self.add(when, self._added, target)
+            self.unset(target)
+        handle = self._latest
+        if len(handle) == 3 and handle[0] == when and len(handle[2]) < MAX_SHARING:
+            handle[2][target] = None
+        else:
+            self._added += 1
+            handle = self._latest = self.add(when, self._added, {target: None})
+        target.alarm = handle
 
     def unset(self, target: Alarmed) -> None:
-        if target.alarm is not None:
-            self.discard(target.alarm)
+        if (handle := target.alarm) is not None:
             target.alarm = None
+            del handle[2][target]
+            if not handle[2]:
+                self.discard(handle)
 
     def pop_due(self, now: float) -> tuple[float, Any] | None:
         if not self or self[0][0] > now + EPSILON:
             return None
-        when, _, target = self[0]
+        when, _, targets = self[0]
+        target = next(iter(targets))
         self.unset(target)
         return when, target
+
+    def targets(self) -> Iterator[Any]:
+        return (target for targets in self.items() for target in targets)

@@ -40,14 +40,15 @@ class ReadyQueue:
 
     def leave_fifo(self, entry: Entry) -> None:
         entry.place = None
-        self.fifo_live = live = self.fifo_live - 1
+        self.count_out(1)
+        if len(self.fifo) > 2 * self.fifo_live:
+            self.fifo = deque(kept for kept in self.fifo if kept.place is IN_FIFO)
+
+    def count_out(self, count: int) -> None:
+        self.fifo_live -= count
         fifo = self.fifo
-        if fifo[0] is entry:
+        while fifo and fifo[0].place is not IN_FIFO:
             fifo.popleft()
-            while fifo and fifo[0].place is not IN_FIFO:
-                fifo.popleft()
-        elif len(fifo) > 2 * live:
-            self.fifo = deque(kept for kept in fifo if kept.place is IN_FIFO)
 
     def first(self) -> Entry | None:
         if not self.heap:

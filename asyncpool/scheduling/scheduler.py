@@ -1,8 +1,7 @@
 """Moves jobs between phases, and keeps every count true as it does."""
 
 from collections.abc import Hashable, Mapping
-from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from asyncpool.scheduling import admission
 from asyncpool.scheduling.capacity import Capacity
@@ -32,7 +31,7 @@ class Scheduler(Generic[E]):
         self.unfinished = 0  # blocked submissions too
         self.admitted: list[E] = []  # blocked until just now; the caller wakes their submitters
         self._shared = len(lanes) > 1
-        self._sequence = 0
+        self.sequence = 0
 
     # Coming in
 
@@ -50,7 +49,7 @@ class Scheduler(Generic[E]):
         terms = entry.terms
         lane = terms.lane
         self.unfinished += 1
-        self._sequence = entry.sequence = self._sequence + 1
+        self.sequence = entry.sequence = self.sequence + 1
         if entry.key is not None:
             lane.keys[entry.key].members += 1
         if blocked:
@@ -228,7 +227,7 @@ class Scheduler(Generic[E]):
         extras = entry.extend()
         extras.awaited_by += change
         if change > 0:
-            self._sequence = extras.wait_number = self._sequence + 1
+            self.sequence = extras.wait_number = self.sequence + 1
         if change > 0 or not extras.awaited_by:
             self._reorder(entry, now)
 
@@ -245,6 +244,7 @@ class Scheduler(Generic[E]):
                 gate.pause(until)
             if isinstance(gate, Key):
                 gate.table.refresh(gate, now)
+        self.capacity.review()
 
     def lift_pauses(self, now: float) -> None:
         self.capacity.resume()
@@ -253,6 +253,7 @@ class Scheduler(Generic[E]):
             for key in [key for key in lane.keys.values() if key.is_paused(now)]:
                 key.resume()
                 lane.keys.refresh(key, now)
+        self.capacity.review()
 
     def forget_keys(self) -> None:
         """Drop the idle keys that are kept only until their rates have rested."""
@@ -267,6 +268,9 @@ class Scheduler(Generic[E]):
             target.ring(due, now)
             if isinstance(target, Key):
                 target.table.refresh(target, now)
+            elif not target.buckets and not target.is_paused(now):
+                target.resume()
+                self.capacity.review()
         elif target.phase == DELAYED:
             self._make_ready(target, due, now)
         else:
@@ -274,12 +278,14 @@ class Scheduler(Generic[E]):
         return None
 
     def entries(self) -> list[E]:
-        """Every unfinished job, blocked ones too, in order of submission."""
-        found = list(self.holders)
+        """Every unfinished job, blocked ones too: the waiting ones, then the running ones."""
+        found: list[Any] = [
+            e for e in self.deadlines.targets() if isinstance(e, Entry) and e.phase == DELAYED
+        ]
         for lane in self.capacity.lanes:
             found += lane.queued()
-        found += (e for e in self.deadlines.items() if isinstance(e, Entry) and e.phase == DELAYED)  # type: ignore[misc]
-        return sorted(found, key=attrgetter("sequence"))
+        found += self.holders
+        return found
 
     def _delay(self, entry: E, until: float) -> None:
         entry.phase = DELAYED
