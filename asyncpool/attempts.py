@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
 from contextvars import Context
-from inspect import CO_COROUTINE, isawaitable
+from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
-from asyncpool.errors import JobCancelled, JobPreempted, JobTimeout
+from asyncpool.calling import call, call_wrapped, cancellation, error_for_phase
 from asyncpool.hooks import Attempt, AttemptReport, Observer, Wrapper
-from asyncpool.job import CURRENT, Job, name_of
+from asyncpool.job import CURRENT, Job
 from asyncpool.log import guarded
 from asyncpool.scheduling.entry import (
     CANCELLED,
@@ -22,7 +20,6 @@ from asyncpool.scheduling.entry import (
     RUNNING,
     SUCCEEDED,
     SUSPENDED,
-    TIMED_OUT,
 )
 from asyncpool.settings import matches
 from asyncpool.worker import Inbox
@@ -50,7 +47,7 @@ class Attempts:
 
     def start(self, job: Job[Any], inbox: Inbox) -> float:
         """Run the job in a new Task, which is sent to `inbox` when done. Returns the time."""
-        loop, plan, now = self._engine.loop, job.terms, self._now
+        loop, plan, now = self._engine.loop, job.plan, self._now
         job.attempts += 1
         if job.started_at is None:
             job.started_at = now
@@ -59,7 +56,9 @@ class Attempts:
 
         context = Context() if job._context is None else job._context.copy()
         context.run(_set_current, job)
-        fn, name, coroutine = job._fn, plan.name, None
+        fn, name = job._fn, plan.name
+        coroutine: Any = None
+        task: Any
         try:
             if self.observers or self.wrappers:
                 coroutine = self._hooked(job, wait)
@@ -67,7 +66,7 @@ class Attempts:
                 coroutine = fn(*job.args)  # runs no code yet, and so needs no wrapper
                 name = name or fn.__qualname__  # spares making up a name for each task
             else:
-                coroutine = _call(fn, job.args)
+                coroutine = call(fn, job.args)
             if self.direct:
                 task = asyncio.Task(coroutine, loop=loop, name=name, context=context)
             else:
@@ -75,7 +74,7 @@ class Attempts:
         except (Exception, asyncio.CancelledError) as error:
             if coroutine is not None:
                 coroutine.close()
-            task = loop.create_future()  # type: ignore[assignment]
+            task = loop.create_future()
             task.set_exception(_without_our_frame(error))
         job._task = task
         task.add_done_callback(inbox, context=self._settling)
@@ -88,14 +87,14 @@ class Attempts:
         engine, task = self._engine, job._task
         assert task is not None
         job._task = None
-        now = engine.loop.time()
-        job.terms.meter.record_run(now - began, now)
+        now: float = engine.loop.time()
+        job.plan.meter.record_run(now - began, now)
         cancelled = task.cancelled()
         error = _interruption(job, task) if cancelled else task.exception()
         if job.terms.lane.adaptive is not None:
             self._adapt(job, error, began, now)
         if self._observed and (attempt := self._observed.pop(job, None)) is not None:
-            report = AttemptReport(attempt, now - began, error or _cancellation(cancelled))
+            report = AttemptReport(attempt, now - began, error or cancellation(cancelled))
             for observer in self.observers:
                 guarded("observer", observer, report)
 
@@ -107,13 +106,13 @@ class Attempts:
             job.attempts -= 1
             engine.requeue(job, 0, now)
         elif (wait := self._backoff(job, error)) is not None:
-            job.terms.meter.retried += 1
+            job.plan.meter.retried += 1
             engine.requeue(job, wait, now)
         else:
             engine.fail(job, FAILED, error, now)
 
     def _backoff(self, job: Job[Any], error: BaseException) -> float | None:
-        retry = job.terms.retry
+        retry = job.plan.retry
         if retry is None or job.phase == CANCELLING or not self._engine.draining:
             return None
         wait = guarded("retry", retry.wait_after, error, job.attempts)
@@ -134,83 +133,27 @@ class Attempts:
         attempt = Attempt(self._engine.name, job.name, job.lane, job.priority, job.attempts, wait)
         if self.observers:
             self._observed[job] = attempt
-        return _call_wrapped(job._fn, job.args, attempt, self.wrappers)
+        return call_wrapped(job._fn, job.args, attempt, self.wrappers)
 
 
 _FUNCTIONS = (FunctionType, MethodType)
-
-
-# These two frames end up in tracebacks, so they must not refer to the job: that cycle would put
-# off logging an unread failure.
-
-
-async def _call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    awaitable = fn(*args)
-    if not isawaitable(awaitable):
-        raise TypeError(
-            f"{name_of(fn)}() returned {type(awaitable).__name__}, which cannot be awaited: "
-            "make it an async def, or submit asyncpool.in_thread(fn)"
-        )
-    return await awaitable
-
-
-async def _call_wrapped(
-    fn: Callable[..., Any], args: tuple[Any, ...], attempt: Attempt, wrappers: tuple[Wrapper, ...]
-) -> Any:
-    entered = [guarded("wrapper", _enter, wrapper, attempt) for wrapper in wrappers]
-    seen: BaseException | None = None
-    try:
-        return await _call(fn, args)
-    except asyncio.CancelledError:
-        seen = _error_for_phase(CURRENT.get()) or _cancellation(True)  # type: ignore[arg-type]
-        raise
-    except BaseException as error:
-        seen = error
-        raise
-    finally:
-        details = (None, None, None) if seen is None else (type(seen), seen, seen.__traceback__)
-        for manager in reversed(entered):
-            if manager is not None:
-                guarded("wrapper", _exit, manager, details)
-        del seen, details
-
-
-def _enter(wrapper: Wrapper, attempt: Attempt) -> AbstractContextManager[object]:
-    stack = ExitStack()
-    stack.enter_context(wrapper(attempt))
-    return stack
-
-
-def _exit(manager: AbstractContextManager[object], details: Any) -> None:
-    manager.__exit__(*details)  # its verdict is ignored: a wrapper cannot swallow an error
-
-
-def _cancellation(cancelled: bool) -> JobCancelled | None:
-    return JobCancelled("the attempt was cancelled") if cancelled else None
-
-
-def _error_for_phase(job: Job[Any]) -> BaseException | None:
-    if job.phase == TIMED_OUT:
-        return JobTimeout(f"job {job.name!r} ran longer than its timeout of {job.terms.timeout} s")
-    return JobPreempted(f"job {job.name!r} gave way") if job.phase == PREEMPTED else None
 
 
 def _interruption(job: Job[Any], task: asyncio.Task[Any]) -> BaseException | None:
     """The error that a cancelled task stands for, or None if the job is simply cancelled."""
     if job.phase == CANCELLING:
         return None
-    error = _error_for_phase(job)
+    error = error_for_phase(job)
     if error is None:
         job._outcome = "its task was cancelled"
         return None
     try:
         task.result()
-    except asyncio.CancelledError as cancellation:
-        error.__cause__ = _without_our_frame(cancellation)  # shows where the job was stuck
+    except asyncio.CancelledError as cause:
+        error.__cause__ = _without_our_frame(cause)  # shows where the job was stuck
     return error
 
 
 def _without_our_frame(error: BaseException) -> BaseException:
     """Drop the catching frame, which refers to the job."""
-    assert error.__traceback__ is not None
-    return error.with_traceback(error.__traceback__.tb_next)
+    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)

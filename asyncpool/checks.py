@@ -7,8 +7,10 @@ from difflib import get_close_matches
 from numbers import Real
 from typing import Any, NoReturn
 
+from asyncpool.native import Number
 
-def number(name: str, value: Any) -> float:
+
+def number(name: str, value: Any) -> Number:
     if type(value) not in (int, float):
         if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")

@@ -60,7 +60,7 @@ class Dispatcher:
             if self._ring_deadlines(now) or self._hand_out(now) or self._trim():
                 await asyncio.sleep(0)
                 continue
-            wake_at = scheduler.deadlines[0][0] if scheduler.deadlines else inf
+            wake_at = scheduler.deadlines.earliest()
             if not scheduler.unfinished:
                 if engine.closing or (wake_at == inf and now >= last_busy + LINGER - 1e-6):
                     return
@@ -75,7 +75,7 @@ class Dispatcher:
 
     def _ring_deadlines(self, now: float) -> bool:
         scheduler = self._engine.scheduler
-        if not scheduler.deadlines:
+        if not scheduler.deadlines.live:
             return False
         for _ in range(BATCH):
             if (due := scheduler.deadlines.pop_due(now)) is None:

@@ -16,7 +16,9 @@ from asyncpool.intake import Intake
 from asyncpool.job import CURRENT, Job, name_of
 from asyncpool.log import guarded
 from asyncpool.meter import Meter
+from asyncpool.native import Number
 from asyncpool.parking import Parking
+from asyncpool.planning import Planning
 from asyncpool.scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -44,10 +46,11 @@ class Engine:
         on_done: Callable[[Job[Any]], object] | None,
     ) -> None:
         self.name = name
-        self.loop: asyncio.AbstractEventLoop = None  # type: ignore[assignment]  # until `bind`
+        self.loop: Any = None  # until `bind`
         self.bound_at = 0.0
         self.scheduler: Scheduler[Job[Any]] = Scheduler(workers, lanes, rates)
         self.meters = {lane: Meter(name, lane, lanes[lane].target) for lane in lanes}
+        self.planning = Planning(self)
         self.intake = Intake(self)
         self.attempts = Attempts(self)
         self.dispatcher = Dispatcher(self)
@@ -66,7 +69,7 @@ class Engine:
     def bind(self) -> asyncio.AbstractEventLoop:
         """Bind the pool to the running loop, or check that it is bound to it."""
         loop = asyncio._get_running_loop()
-        if loop is self.loop and loop is not None:
+        if loop is not None and loop == self.loop:
             return loop
         if self.loop is not None:
             raise RuntimeError(
@@ -81,14 +84,15 @@ class Engine:
         return loop
 
     def now(self) -> float:
-        now = self.loop.time()
+        now: float = self.loop.time()
         if now != self._last_time:  # jobs within one tick of uvloop's clock share one float
             self._last_time = now
         return self._last_time
 
     def time_from_any_thread(self) -> float:
-        if self.loop is not None and asyncio._get_running_loop() is self.loop:
-            return self.loop.time()
+        loop = asyncio._get_running_loop()
+        if loop is not None and loop is self.loop:
+            return loop.time()
         return max(time.monotonic() + self._clock_offset, self._last_time)
 
     @contextmanager
@@ -99,7 +103,7 @@ class Engine:
             return
         self.bind()
         yield self.now()
-        if self.scheduler.unfinished or (self.scheduler.deadlines and not self.closing):
+        if self.scheduler.unfinished or (self.scheduler.deadlines.live and not self.closing):
             self.dispatcher.wake()
 
     # Jobs that use their own pool
@@ -107,7 +111,7 @@ class Engine:
     def caller(self) -> Job[Any] | None:
         """The running job of this pool that the current code belongs to."""
         job = CURRENT.get()
-        if job is not None and job.terms.engine is self and SUSPENDED <= job.phase < SUCCEEDED:
+        if job is not None and job.plan.engine is self and SUSPENDED <= job.phase < SUCCEEDED:
             return job
         return None
 
@@ -130,9 +134,9 @@ class Engine:
 
     # Changing a job
 
-    def reprioritise(self, job: Job[Any], priority: float) -> None:
+    def reprioritise(self, job: Job[Any], priority: Number) -> None:
         self.bind()
-        priority = self.intake.planners[job.lane].priority(priority)
+        priority = self.planning.lanes[job.lane].priority(priority)
         self.scheduler.reprioritise(job, priority, self.now())
         if not job.done():
             self.dispatcher.wake()
@@ -178,7 +182,7 @@ class Engine:
         if job.is_blocked():
             self.scheduler.admit(job)  # so that its submitter gets the expired job to look at
             self.intake.wake_admitted()
-        error = JobExpired(f"job {job.name!r} did not start within {job.terms.expires} s")
+        error = JobExpired(f"job {job.name!r} did not start within {job.terms.expires:g} s")
         self.fail(job, EXPIRED, error, now)
 
     # Ending a job
@@ -197,7 +201,7 @@ class Engine:
 
     def settle(self, job: Job[Any], phase: int, outcome: object, now: float) -> None:
         """The one way a job ends: release all that it holds, and only then tell anyone."""
-        scheduler, meter = self.scheduler, job.terms.meter
+        scheduler, meter = self.scheduler, job.plan.meter
         scheduler.remove(job, now)
         job.phase = phase
         job.finished_at = now

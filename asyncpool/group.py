@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack
 from asyncpool.engine import Engine
 from asyncpool.errors import JobCancelled
 from asyncpool.job import Job
-from asyncpool.options import JobOptions, Planner
+from asyncpool.options import JobOptions
 from asyncpool.parking import Parking
+from asyncpool.planning import Planner
 from asyncpool.scheduling.entry import CANCELLED, SUCCEEDED
 from asyncpool.scope import Scope
 from asyncpool.ticket import Ticket
@@ -97,7 +98,7 @@ class Group(Scope):
             raise BaseExceptionGroup("jobs in a group failed", list(errors.values())) from None
 
     def _prepare(self, fn: Callable[..., Any], args: tuple[Any, ...], options: Any) -> Job[Any]:
-        job = self._engine.intake.prepare(fn, args, options, self._lane)
+        job = self._engine.planning.prepare(fn, args, options, self._lane)
         if not self._entered or self._left:
             raise RuntimeError("a group takes jobs only inside `async with pool.group() as group`")
         if self._abandoned:

@@ -1,16 +1,13 @@
-"""From a call of `submit` to an accepted job."""
+"""Accepts, blocks, refuses or drops the jobs that are submitted."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Hashable
-from contextvars import Context, copy_context
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Final
 
-from asyncpool import checks
 from asyncpool.errors import JobDropped, PoolClosed, QueueFull
 from asyncpool.job import CURRENT, Job
-from asyncpool.options import Planner
 from asyncpool.scheduling import admission, express
 from asyncpool.scheduling.entry import DROPPED, NEW
 from asyncpool.ticket import Ticket
@@ -25,56 +22,11 @@ BURST_SECONDS: Final = 0.02
 
 class Intake:
     def __init__(self, engine: Engine) -> None:
-        self.planners = {
-            lane.name: Planner(engine, lane) for lane in engine.scheduler.capacity.lanes
-        }
         self.tickets: dict[Job[Any], dict[Ticket, None]] = {}  # several only if `unique` is shared
         self.uniques: dict[Hashable, Job[Any]] = {}
         self.burst = 0  # submissions since the dispatcher's last round
         self._burst_ends = 0.0
         self._engine = engine
-        self._default = self.planners.get("default")
-
-    def prepare(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], options: Any, lane: Planner | None
-    ) -> Job[Any]:
-        """Check a submission and make its job, changing nothing. Uses up `options`."""
-        if not callable(fn):
-            checks.job_function(fn)
-        engine = self._engine
-        if asyncio._get_running_loop() is not engine.loop or engine.loop is None:
-            engine.bind()
-        if not options:
-            planner = lane or self._default or self.planner(None, None)
-            return Job(
-                fn, args, planner.default, planner.default_rank, None, copy_context(), engine.now()
-            )
-        return self._prepare_with(options, fn, args, lane)
-
-    def _prepare_with(
-        self, options: Any, fn: Callable[..., Any], args: tuple[Any, ...], lane: Planner | None
-    ) -> Job[Any]:
-        if "lane" in options:
-            lane = self.planner(options.pop("lane"), lane)
-        planner = lane or self._default or self.planner(None, None)
-        rank = (
-            -planner.priority(options.pop("priority"))
-            if "priority" in options
-            else planner.default_rank
-        )
-        key = checks.hashable("key", options.pop("key")) if "key" in options else None
-        unique = checks.hashable("unique", options.pop("unique")) if "unique" in options else None
-        if "context" in options and (given := options.pop("context")) is not None:
-            context = checks.instance("context", given, Context, "a contextvars.Context").copy()
-        else:
-            context = copy_context()
-        plan = planner.plan(options) if options else planner.default
-        job: Job[Any] = Job(fn, args, plan, rank, key, context, self._engine.now())
-        if unique is not None:
-            job.extend().unique = unique
-        if plan.preemptible:
-            self._engine.preempts = True
-        return job
 
     def accept_in_burst(self, job: Job[Any]) -> bool:
         """Accept an outsider's job in the middle of a burst, when the dispatcher is awake anyway.
@@ -92,18 +44,6 @@ class Intake:
             self.burst += 1
             return True
         return False
-
-    def planner(self, name: str | None, fixed: Planner | None) -> Planner:
-        if name is None:
-            found = fixed or self._default
-        else:
-            found = self.planners.get(name) if isinstance(name, str) else None
-        if found is None:
-            problem = "this pool has no default lane" if name is None else f"no lane {name!r}"
-            raise ValueError(f"{problem}: pass lane= one of {list(self.planners)}")
-        if fixed is not None and found is not fixed:
-            raise ValueError(f"lane={name!r} names another lane: submit through the pool instead")
-        return found
 
     def accept(self, job: Job[Any], now: float, overflow: str | None) -> Job[Any]:
         """Accept, block, refuse or drop a job. Returns it, or the unfinished job it duplicates.
@@ -205,7 +145,7 @@ class Intake:
     def _policy(self, job: Job[Any], overflow: str | None) -> str:
         policy = "wait" if overflow == "wait" else job.terms.lane.settings.overflow
         if policy == "reject" or (policy == "wait" and overflow == "nowait"):
-            job.terms.meter.rejected += 1
+            job.plan.meter.rejected += 1
             self.wake_admitted()
             bound = "key_queue_size" if job.terms.lane.room.full_key(job) else "queue_size"
             raise QueueFull(f"lane {job.lane!r} has reached its {bound}")

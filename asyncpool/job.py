@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import enum
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from typing import Any, Final, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Generic, TypeAlias, TypeVar
 
 from asyncpool.errors import JobCancelled
-from asyncpool.options import Plan
-from asyncpool.scheduling.entry import CANCELLED, NEW, RUNNING, SUCCEEDED, SUSPENDED, Entry
+from asyncpool.native import Number, mypyc_attr
+from asyncpool.scheduling.entry import CANCELLED, RUNNING, SUCCEEDED, SUSPENDED, Entry, Terms
 from asyncpool.waiting import wake
+
+if TYPE_CHECKING:
+    from asyncpool.engine import Engine
+    from asyncpool.scheduling.lane import LaneState
+    from asyncpool.settings import Retry
 
 T_co = TypeVar("T_co", covariant=True)
 Watcher: TypeAlias = Callable[[Any], object]
@@ -50,6 +55,20 @@ def name_of(fn: object) -> str:
     return getattr(fn, "__qualname__", None) or type(fn).__qualname__
 
 
+class Plan(Terms):
+    """A job's terms, with what the rest of the pool needs to know about it."""
+
+    __slots__ = ("engine", "meter", "retry", "name")
+
+    def __init__(self, lane: LaneState, engine: Engine) -> None:
+        super().__init__(lane)
+        self.engine = engine
+        self.meter = engine.meters[lane.name]
+        self.retry: Retry | None = None
+        self.name: str | None = None
+
+
+@mypyc_attr(weakrefs=True)
 class Job(Entry, Generic[T_co]):
     """A submitted job. Await it for the result, any number of times and from any task.
 
@@ -58,6 +77,7 @@ class Job(Entry, Generic[T_co]):
 
     # The handle is also the scheduler's entry: one object a job, not two.
     __slots__ = (
+        "plan",
         "args",
         "finished_at",
         "_fn",
@@ -68,30 +88,22 @@ class Job(Entry, Generic[T_co]):
         "__weakref__",
     )
 
-    terms: Plan
-
     def __init__(
         self,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         plan: Plan,
-        rank: float,
-        key: Hashable,
+        rank: Number,
         context: Context,
         now: float,
     ) -> None:
-        self.terms = plan
-        self.rank = rank
-        self.key = key
-        self.phase = NEW
-        self.place = self.alarm = self.extras = self.started_at = None
-        self.attempts = 0
-        self.submitted_at = now
+        Entry.__init__(self, plan, rank, now)
+        self.plan = plan  # its `terms`, as the subclass
         self.args = args
         self.finished_at: float | None = None
         self._fn: Any = fn  # only its name, once the job has finished
-        self._context = context if context else None  # an empty one is not worth its memory
-        self._task: asyncio.Task[Any] | None = None
+        self._context: Context | None = context or None  # an empty one is not worth its memory
+        self._task: Any = None
         # The result, a Failure, or the reason for a cancellation that no caller asked for.
         self._outcome: Any = None
         self._watchers: Watcher | dict[Watcher, None] | None = None
@@ -101,8 +113,8 @@ class Job(Entry, Generic[T_co]):
 
     @property
     def name(self) -> str:
-        if self.terms.name is not None:
-            return self.terms.name
+        if self.plan.name is not None:
+            return self.plan.name
         return self._fn if self.done() else name_of(self._fn)
 
     @property
@@ -114,12 +126,12 @@ class Job(Entry, Generic[T_co]):
         return _STATE_OF_PHASE[self.phase]
 
     @property
-    def priority(self) -> float:
+    def priority(self) -> Number:
         return -self.rank
 
     @priority.setter
-    def priority(self, priority: float) -> None:
-        self.terms.engine.reprioritise(self, priority)
+    def priority(self, priority: Number) -> None:
+        self.plan.engine.reprioritise(self, priority)
 
     def done(self) -> bool:
         return self.phase >= SUCCEEDED
@@ -152,14 +164,14 @@ class Job(Entry, Generic[T_co]):
         """
         if self.done():
             return False
-        self.terms.engine.bind()
-        return self.terms.engine.leave(self)
+        self.plan.engine.bind()
+        return self.plan.engine.leave(self)
 
     def add_done_callback(
         self, callback: Callable[[Job[T_co]], object], *, context: Context | None = None
     ) -> None:
         """Have the loop call `callback(job)` soon after the job finishes."""
-        engine = self.terms.engine
+        engine = self.plan.engine
         engine.bind()
         watcher = _Callback(callback, copy_context() if context is None else context)
         if self.done():
@@ -181,7 +193,7 @@ class Job(Entry, Generic[T_co]):
 
     def as_future(self) -> asyncio.Future[T_co]:
         """A real future for the job's outcome. Cancelling it cancels the job."""
-        engine = self.terms.engine
+        engine = self.plan.engine
         future: asyncio.Future[T_co] = engine.bind().create_future()
         if self.done():
             _copy_outcome(future, self)
@@ -200,7 +212,7 @@ class Job(Entry, Generic[T_co]):
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if self.phase < SUCCEEDED:
-            engine = self.terms.engine
+            engine = self.plan.engine
             finished = engine.bind().create_future()
             if CURRENT.get() is self:
                 yield from engine.refuse_inside_job("itself").__await__()
@@ -247,7 +259,7 @@ class _Callback:
         self.unpark: Callable[[], None] | None = None
 
     def __call__(self, job: Job[Any]) -> None:
-        job.terms.engine.loop.call_soon(self.fn, job, context=self.context)
+        job.plan.engine.loop.call_soon(self.fn, job, context=self.context)
 
 
 def _copy_outcome(future: asyncio.Future[Any], job: Job[Any]) -> None:

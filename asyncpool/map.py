@@ -13,7 +13,7 @@ from asyncpool.engine import Engine
 from asyncpool.errors import JobCancelled, PoolClosed
 from asyncpool.job import Job
 from asyncpool.log import logger
-from asyncpool.options import Planner
+from asyncpool.planning import Planner
 from asyncpool.scheduling.entry import SUCCEEDED
 from asyncpool.scope import Scope
 from asyncpool.waiting import Signal
@@ -59,7 +59,7 @@ class Stream(Scope, Generic[T]):
             if callable(options.get(name))
         ]
         self._options = options
-        engine.intake.prepare(fn, (), options.copy(), lane)  # so that bad options raise here
+        engine.planning.prepare(fn, (), options.copy(), lane)  # so that bad options raise here
         self._buffer = None if buffer is None else checks.count("buffer", buffer)
         self._ordered = ordered
         self._yields_jobs = yields_jobs
@@ -152,7 +152,7 @@ class Stream(Scope, Generic[T]):
         intake, options = self._engine.intake, self._options.copy()
         for name, of_item in self._per_item:
             options[name] = of_item(item)
-        job = intake.prepare(self._fn, (item,), options, self._lane)
+        job = self._engine.planning.prepare(self._fn, (item,), options, self._lane)
         if not intake.accept_in_burst(job):
             return self._submit_slowly(job)
         return None if self._take(job) else self._wait_for_buffer()
@@ -164,7 +164,6 @@ class Stream(Scope, Generic[T]):
             self._see_out(job)
             raise
         if not self._take(job):
-            del job
             await self._wait_for_buffer()
 
     def _take(self, job: Job[Any]) -> bool:

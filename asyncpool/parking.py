@@ -17,7 +17,7 @@ class Parking:
     def __init__(self, parent: Job[Any], awaited: Job[Any] | None) -> None:
         self._parent: Job[Any] | None = parent
         self._awaited = awaited
-        parent.terms.engine.scheduler.pin(parent)
+        parent.plan.engine.scheduler.pin(parent)
         self._count(parent, 1)
         if awaited is not None:
             awaited._watch(self)
@@ -30,7 +30,7 @@ class Parking:
                 self._awaited._unwatch(self)
 
     def _count(self, parent: Job[Any], change: int) -> None:
-        engine = parent.terms.engine
+        engine = parent.plan.engine
         now = engine.now()
         engine.scheduler.park(parent, change, now)
         if self._awaited is not None:

@@ -186,9 +186,9 @@ class PoolLane(Submitter):
     """One lane of a pool, from `pool.lanes[name]`."""
 
     def __init__(self, engine: Engine, name: str) -> None:
-        planner = engine.intake.planners[name]
+        planner = engine.planning.lanes[name]
         super().__init__(engine, planner)
-        self._state = planner.default.lane
+        self._state = planner.lane
 
     @property
     def name(self) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from asyncpool.engine import Engine
 from asyncpool.job import Job
-from asyncpool.options import Planner
+from asyncpool.planning import Planner
 from asyncpool.scheduling.entry import CANCELLING, SUCCEEDED
 from asyncpool.waiting import Signal
 
@@ -22,7 +23,7 @@ class Scope:
         self._pending: dict[Job[Any], int] = {}  # above 1 if `unique` gave us a job again
         self._changed = Signal()
         self._entered = self._left = self._abandoned = False
-        self._watcher = self._on_settled  # bound once, not once a job
+        self._watcher: Callable[[Job[Any]], object] = self._on_settled  # bound once, not once a job
 
     def _enter(self) -> None:
         if self._entered:
@@ -34,7 +35,7 @@ class Scope:
 
     def _leave(self) -> None:
         self._left = True
-        del self._watcher  # a cycle, which would keep unread failures from being logged
+        self._watcher = id  # it was a cycle, which would keep unread failures from being logged
         if self._progress is not None:
             self._progress.stop()
 

@@ -6,6 +6,7 @@ import asyncio
 from math import inf
 from typing import TYPE_CHECKING, Final
 
+from asyncpool.scheduling import pauses
 from asyncpool.scheduling.entry import CANCELLING, READY
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ class Shutdown:
         try:
             await self._engine.changed.wait_out(self._is_over, lambda: self.abort(POOL_CLOSED))
         finally:
-            self._tidy_up()
+            if self._is_over():  # not if this coroutine was merely thrown away
+                self._tidy_up()
 
     def abort(self, reason: str, spare_cancelling: bool = False) -> None:
         """Cancel everything. `spare_cancelling` is for when the loop may have done so already."""
@@ -36,7 +38,7 @@ class Shutdown:
         engine = self._engine
         if not engine.closing:
             engine.closing = True
-            engine.scheduler.lift_pauses(engine.now())
+            pauses.lift_all(engine.scheduler.capacity, engine.now())
             engine.intake.refuse_blocked(outsiders_only=True)
             if engine.dispatcher.task is not None:
                 engine.dispatcher.wake()
@@ -65,7 +67,8 @@ class Shutdown:
         engine = self._engine
         self._cancel_grace_timer()
         engine.dispatcher.dismiss_idle()
-        engine.scheduler.forget_keys()
+        for lane in engine.scheduler.capacity.lanes:
+            lane.keys.forget_all()
         engine.failures.report_unread()
 
     def _cancel_grace_timer(self) -> None:

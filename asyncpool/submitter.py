@@ -11,7 +11,9 @@ from asyncpool.engine import Engine
 from asyncpool.group import Group
 from asyncpool.job import Job, name_of
 from asyncpool.map import Stream
-from asyncpool.options import JobOptions, MapOptions, Planner
+from asyncpool.options import JobOptions, MapOptions
+from asyncpool.planning import Planner
+from asyncpool.scheduling import pauses
 
 if TYPE_CHECKING:
     from asyncpool.progress import ProgressBar
@@ -25,21 +27,21 @@ class Submitter:
     def __init__(self, engine: Engine, lane: Planner | None) -> None:
         self._engine = engine
         self._intake = engine.intake
+        self._prepare = engine.planning.prepare
         self._lane = lane
 
     async def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Queue `fn(*args)`, waiting for room if need be. If cancelled, it leaves no job behind."""
-        intake = self._intake
-        job = intake.prepare(fn, args, options, self._lane)
+        intake, job = self._intake, self._prepare(fn, args, options, self._lane)
         return job if intake.accept_in_burst(job) else await intake.submit(job)
 
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Queue `fn(*args)`, or raise `QueueFull` where `submit` would wait."""
-        job = self._intake.prepare(fn, args, options, self._lane)
+        job = self._prepare(fn, args, options, self._lane)
         return self._intake.accept(job, job.submitted_at, "nowait")
 
     async def run(
@@ -128,9 +130,9 @@ class Submitter:
 
     def _pause_until(self, until: float | None, key: Hashable) -> None:
         checks.hashable("key", key)
-        lane = None if self._lane is None else self._lane.default.lane
+        lane = None if self._lane is None else self._lane.lane
         with self._engine.adjusting() as now:
-            self._engine.scheduler.pause(lane, key, until, now)
+            pauses.pause(self._engine.scheduler.capacity, lane, key, until, now)
 
 
 def _progress_bar(label: str, items: object) -> ProgressBar:

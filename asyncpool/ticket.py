@@ -14,7 +14,7 @@ class Ticket(asyncio.Future[None]):
     """
 
     def __init__(self, job: Job[Any]) -> None:
-        engine = job.terms.engine
+        engine = job.plan.engine
         super().__init__(loop=engine.loop)
         self._job: Job[Any] | None = job
         self._unpark = engine.park(None)
@@ -41,7 +41,7 @@ class Ticket(asyncio.Future[None]):
             return
         if self._unpark is not None:
             self._unpark()
-        engine = job.terms.engine
+        engine = job.plan.engine
         engine.intake.tickets.get(job, {}).pop(self, None)
         if job.phase != NEW and not job.done():
             engine.leave(job)

@@ -17,7 +17,7 @@ async def checkpoint() -> None:
     job = current_job()
     if job is None or job.phase != RUNNING or job._task is not asyncio.current_task():
         return
-    engine = job.terms.engine
+    engine = job.plan.engine
     scheduler, now = engine.scheduler, engine.now()
     if not preemption.should_give_way(scheduler.capacity, job, now):
         return

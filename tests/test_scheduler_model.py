@@ -9,18 +9,20 @@ from math import inf
 import pytest
 
 from asyncpool import Lane, Rate
-from asyncpool.scheduling import express, preemption
-from asyncpool.scheduling.entry import NEW, PREEMPTED, SUCCEEDED, Entry, Terms
+from asyncpool.scheduling import express, pauses, preemption
+from asyncpool.scheduling.entry import PREEMPTED, SUCCEEDED, Entry, Terms
 from asyncpool.scheduling.scheduler import Scheduler
+
+if not express.__file__.endswith(".py"):
+    pytest.skip("a compiled class cannot be subclassed", allow_module_level=True)
 
 
 class Work(Entry):
     """One job: the scheduler's fields, and the model's beside them."""
 
     def __init__(self, number, terms, priority, key, now):
-        self.terms, self.rank, self.key, self.submitted_at = terms, -priority, key, now
-        self.phase = NEW
-        self.place = self.alarm = self.extras = self.started_at = None
+        super().__init__(terms, -priority, now)
+        self.key = key
         self.number, self.priority, self.lane = number, priority, terms.lane.name
         self.state, self.blocked, self.ready_at = "waiting", False, now + terms.delay
         self.awaits = self.waited_at = None
@@ -164,13 +166,9 @@ class Duel:
 
     def submit(self):
         rng, model = self.rng, self.model
-        terms = Terms(
-            rng.choice(list(self.lanes.values())),
-            expires=rng.choice([None, None, 4]),
-            delay=rng.choice([0, 0, 0, 1]),
-            cost=rng.choice([1, 2, 8]),
-            preemptible=rng.random() < 0.4,
-        )
+        terms = Terms(rng.choice(list(self.lanes.values())))
+        terms.expires, terms.delay = rng.choice([None, None, 4]), rng.choice([0, 0, 0, 1])
+        terms.cost, terms.preemptible = rng.choice([1, 2, 8]), rng.random() < 0.4
         job = Work(len(model.jobs), terms, rng.randint(0, 3), rng.choice([None, 1, 2]), model.now)
         if self.real.capacity.plain_lane and rng.random() < 0.8:
             job = Work(job.number, Terms(terms.lane), 0, None, model.now)
@@ -239,7 +237,7 @@ class Duel:
         key = self.rng.choice([None, 1]) if name else None
         scope, until = (name, key) if key else name, self.model.now + self.rng.choice([0.5, 2])
         self.model.pauses[scope] = max(until, self.model.pauses.get(scope, -inf))
-        self.real.pause(self.lanes.get(name), key, until, self.model.now)
+        pauses.pause(self.real.capacity, self.lanes.get(name), key, until, self.model.now)
 
     def resize(self):
         reserved = sum(lane.reserved for lane in self.lanes.values())

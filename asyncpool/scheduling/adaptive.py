@@ -23,7 +23,7 @@ class AdaptiveLimit:
 
     def __init__(self, settings: Adaptive) -> None:
         self.settings = settings
-        self.value: float = settings.min
+        self.value = float(settings.min)
         self.in_use = 0  # running jobs at the latest start
         self._ceiling: float | None = None
         self._rounds = 0.0

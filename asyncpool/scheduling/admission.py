@@ -13,7 +13,7 @@ def fits_once_started(capacity: Capacity, entry: Entry, now: float) -> bool:
     """
     lane, cost = entry.terms.lane, entry.terms.cost
     room, startable = lane.room, lane.startable()
-    starts: float = capacity.free_for(lane)
+    starts = float(capacity.free_for(lane))
     if starts <= 0:
         return False
     if len(capacity.lanes) > 1:
@@ -37,7 +37,7 @@ def fits_once_started(capacity: Capacity, entry: Entry, now: float) -> bool:
 
 def _left_by_other_lanes(capacity: Capacity, entry: Entry, now: float) -> float:
     lane = entry.terms.lane
-    shared: float = capacity.workers - capacity.running - capacity.unused_reserve
+    shared = float(capacity.workers - capacity.running - capacity.unused_reserve)
     for other in capacity.lanes:
         if other is not lane and (head := other.ready.first()) is not None:
             allowed = capacity.gates_allow(other, head.terms.cost, now)

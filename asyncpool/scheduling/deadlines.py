@@ -1,7 +1,7 @@
 """The one structure behind timeouts, delays, backoff, expiry, pauses and rates."""
 
-from collections.abc import Iterator
-from typing import Any, Final, Protocol
+from math import inf
+from typing import Any, Final
 
 from asyncpool.scheduling.heap import Handle, Heap
 
@@ -10,7 +10,11 @@ EPSILON: Final = 1e-9
 MAX_SHARING: Final = 256  # finding a dict's first item costs a step for each one deleted before it
 
 
-class Alarmed(Protocol):
+class Alarmed:
+    """Something that can have a deadline: a job or a gate."""
+
+    __slots__ = ("alarm",)
+
     alarm: Handle | None
 
 
@@ -47,13 +51,16 @@ class Deadlines(Heap):
             if not handle[2]:
                 self.discard(handle)
 
+    def earliest(self) -> float:
+        return self.handles[0][0] if self.live else inf
+
     def pop_due(self, now: float) -> tuple[float, Any] | None:
-        if not self or self[0][0] > now + EPSILON:
+        if not self.live or self.handles[0][0] > now + EPSILON:
             return None
-        when, _, targets = self[0]
+        when, _, targets = self.handles[0]
         target = next(iter(targets))
         self.unset(target)
         return when, target
 
-    def targets(self) -> Iterator[Any]:
-        return (target for targets in self.items() for target in targets)
+    def targets(self) -> list[Any]:
+        return [target for targets in self.items() for target in targets]

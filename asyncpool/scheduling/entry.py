@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Final
 
+from asyncpool.native import Number
+from asyncpool.scheduling.deadlines import Alarmed
 from asyncpool.scheduling.heap import Handle, Heap
 
 if TYPE_CHECKING:
@@ -27,16 +28,18 @@ EXPIRED: Final = 11
 DROPPED: Final = 12
 
 
-@dataclass(slots=True)
 class Terms:
     """What a job asked for. Jobs with equal options share one."""
 
-    lane: LaneState
-    timeout: float | None = None
-    expires: float | None = None
-    delay: float = 0
-    cost: float = 1
-    preemptible: bool = False
+    __slots__ = ("lane", "timeout", "expires", "delay", "cost", "preemptible")
+
+    def __init__(self, lane: LaneState) -> None:
+        self.lane = lane
+        self.timeout: float | None = None
+        self.expires: float | None = None
+        self.delay = 0.0
+        self.cost = 1.0
+        self.preemptible = False
 
 
 class Extras:
@@ -56,7 +59,9 @@ class Extras:
     callers = 1
 
 
-class Entry:
+class Entry(Alarmed):
+    """Its alarm is the end of its delay, its expiry or its timeout, by phase."""
+
     __slots__ = (
         "terms",
         "rank",
@@ -64,24 +69,24 @@ class Entry:
         "sequence",
         "phase",
         "place",
-        "alarm",
         "extras",
         "attempts",
         "submitted_at",
         "started_at",
     )
 
-    terms: Terms
-    rank: float  # the priority negated, because heaps put the least first
-    key: Hashable
-    sequence: int
-    phase: int
-    place: Handle | None  # in a queue while it waits; among the preemptible while it runs
-    alarm: Handle | None  # the end of its delay, its expiry or its timeout, by phase
-    extras: Extras | None
-    attempts: int
-    submitted_at: float
-    started_at: float | None
+    def __init__(self, terms: Terms, rank: Number, now: float) -> None:
+        self.terms = terms
+        self.rank = rank  # the priority negated, because heaps put the least first
+        self.key: Hashable = None
+        self.sequence = 0
+        self.phase: int = NEW
+        self.place: Handle | None = None  # in a queue; or, while it runs, among the preemptible
+        self.alarm = None
+        self.extras: Extras | None = None
+        self.attempts = 0
+        self.submitted_at = now
+        self.started_at: float | None = None
 
     def extend(self) -> Extras:
         if self.extras is None:

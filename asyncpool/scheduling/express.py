@@ -39,13 +39,18 @@ def start(scheduler: Scheduler[Any], most: int, now: float) -> list[Any]:
     capacity = scheduler.capacity
     lane = capacity.plain_lane
     started: list[Entry] = []
-    if lane is None or lane.ready.heap:
+    if lane is None or lane.ready.heap.live:
         return started
     fifo, holders = lane.ready.fifo, scheduler.holders
     for _ in range(min(most, capacity.workers - capacity.running, len(fifo))):
         entry = fifo[0]
         terms = entry.terms
-        if entry.place is not IN_FIFO or entry.extras or entry.alarm or terms.preemptible:
+        if (
+            entry.place is not IN_FIFO
+            or entry.extras is not None
+            or terms.expires
+            or terms.preemptible
+        ):
             break
         fifo.popleft()
         entry.place = None

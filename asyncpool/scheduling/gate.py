@@ -3,8 +3,7 @@
 from math import inf
 from typing import Final
 
-from asyncpool.scheduling.deadlines import EPSILON
-from asyncpool.scheduling.heap import Handle
+from asyncpool.scheduling.deadlines import EPSILON, Alarmed
 from asyncpool.settings import Rate
 
 CLOCK_TICK: Final = 0.001  # uvloop's
@@ -38,13 +37,13 @@ class Bucket:
     def allowance(self, cost: float, now: float) -> float:
         """How many starts of this cost it allows at `now`, given that it allows one."""
         if not self.rate.weighted:
-            cost = 1
+            cost = 1.0
         tokens = self.rate.burst - max(0, self.full_at - now - EPSILON) / self.interval
         return max(1, tokens // cost) if cost else inf
 
     def take(self, cost: float, now: float, catching_up: bool) -> None:
         if not self.rate.weighted:
-            cost = 1
+            cost = 1.0
         span = cost * self.interval
         due = max(self.full_at, now - MAX_CATCH_UP if catching_up and span < LONG_ENOUGH else now)
         self.full_at = due + span
@@ -57,17 +56,17 @@ class Bucket:
             self.worst_lateness = 0.0
 
 
-class Gate:
+class Gate(Alarmed):
     """The pause and the rates of a pool, a lane or a key."""
 
-    __slots__ = ("buckets", "paused_until", "restricts", "catch_up_until", "alarm")
+    __slots__ = ("buckets", "paused_until", "restricts", "catch_up_until")
 
     def __init__(self, rates: tuple[Rate, ...]) -> None:
         self.buckets = tuple(map(Bucket, rates)) if rates else ()
         self.paused_until = -inf
         self.restricts = bool(rates)  # False lets callers skip the gate
         self.catch_up_until = -inf
-        self.alarm: Handle | None = None
+        self.alarm = None
 
     def pause(self, until: float) -> None:
         self.paused_until = max(self.paused_until, until)

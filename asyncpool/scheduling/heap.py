@@ -4,46 +4,52 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import Any, TypeAlias
 
+from asyncpool.native import Number
+
 # [order, tie-breaker, item]. Removal pops the item off, which frees it at once and leaves a
 # two-element husk that still sorts where it did.
 Handle: TypeAlias = list[Any]
 
 
-class Heap(list[Handle]):
-    """`heap[0]` is never a husk, so truth and indexing give emptiness and the first handle."""
-
-    __slots__ = ("live",)
+class Heap:
+    __slots__ = ("handles", "live")
 
     def __init__(self) -> None:
+        self.handles: list[Handle] = []  # the first is never a husk
         self.live = 0
 
-    def add(self, order: float, tie: int, item: object) -> Handle:
+    def add(self, order: Number, tie: int, item: object) -> Handle:
         handle = [order, tie, item]
-        heappush(self, handle)
+        heappush(self.handles, handle)
         self.live += 1
         return handle
 
     def discard(self, handle: Handle) -> None:
         handle.pop()
         self.live = live = self.live - 1
+        handles = self.handles
         if not live:
-            self.clear()
-        elif len(self) > 2 * live + 16:
-            self[:] = [kept for kept in self if len(kept) == 3]
-            heapify(self)
+            handles.clear()
+        elif len(handles) > 2 * live + 16:
+            self.handles = [kept for kept in handles if len(kept) == 3]
+            heapify(self.handles)
         else:
-            while len(self[0]) == 2:
-                heappop(self)
+            while len(handles[0]) == 2:
+                heappop(handles)
 
-    def items(self) -> Iterator[Any]:
-        return (handle[2] for handle in self if len(handle) == 3)
+    def first(self) -> Any:
+        return self.handles[0][2]
+
+    def items(self) -> list[Any]:
+        return [handle[2] for handle in self.handles if len(handle) == 3]
 
     def in_order(self) -> Iterator[Handle]:
         """Walk the handles from the first, at a cost that depends only on how many are taken."""
-        frontier = [(self[0], 0)] if self else []
+        handles = self.handles
+        frontier = [(handles[0], 0)] if handles else []
         while frontier:
             handle, index = heappop(frontier)
             if len(handle) == 3:
                 yield handle
-            for child in range(2 * index + 1, min(2 * index + 3, len(self))):
-                heappush(frontier, (self[child], child))
+            for child in range(2 * index + 1, min(2 * index + 3, len(handles))):
+                heappush(frontier, (handles[child], child))

@@ -30,13 +30,15 @@ class Key(Gate):
     )
 
     def __init__(self, name: Hashable, table: "Keys", rates: tuple[Rate, ...]) -> None:
-        Gate.__init__(self, rates)
+        super().__init__(rates)
         self.name = name
         self.table = table
         self.ready = Heap()
-        self.offered: Handle | None = None  # `ready[0]`, while the key's limits let it start
+        self.offered: Handle | None = (
+            None  # the first of `ready`, while the key's limits let it start
+        )
         self.offer: Handle | None = None  # its twin in the lane's heap
-        self.surplus: float = 0  # how many more of `ready` could start as well
+        self.surplus = 0.0  # how many more of `ready` could start as well
         self.members = 0  # unfinished jobs, blocked ones too
         self.waiting = 0
         self.running = 0  # with suspended jobs, which also count as parked
@@ -45,26 +47,28 @@ class Key(Gate):
         self.droppable: Heap | None = None
 
 
-class Keys(dict[Hashable, Key]):
-    """The keys of one lane. Indexing creates a key, and `refresh` forgets an idle one."""
+class Keys:
+    """The keys of one lane. `named` creates a key, and `refresh` forgets an idle one."""
 
-    __slots__ = ("limit", "surplus", "stuck", "_rates", "_offers", "_deadlines")
+    __slots__ = ("known", "limit", "surplus", "stuck", "_rates", "_offers", "_deadlines")
 
     def __init__(self, settings: Lane, offers: Heap, deadlines: Deadlines) -> None:
-        self.limit = settings.key_limit or inf
-        self.surplus: float = 0  # summed over the keys
+        self.known: dict[Hashable, Key] = {}
+        self.limit = float(settings.key_limit or inf)
+        self.surplus = 0.0  # summed over the keys
         self.stuck: set[Key] = set()  # at their limit, with every holder parked
         self._rates = rate_list("key_rate", settings.key_rate)
         self._offers = offers
         self._deadlines = deadlines
 
-    def __missing__(self, name: Hashable) -> Key:
-        key = self[name] = Key(name, self, self._rates)
+    def named(self, name: Hashable) -> Key:
+        if (key := self.known.get(name)) is None:
+            key = self.known[name] = Key(name, self, self._rates)
         return key
 
     def could_start_another(self, name: Hashable, cost: float, now: float) -> bool:
         """Whether the key's limits allow one more start beyond those of its ready jobs."""
-        key = self.get(name)
+        key = self.known.get(name)
         if key is None:
             return True
         return min(self.limit - key.running, key.allowance(cost, now)) > key.ready.live
@@ -75,12 +79,12 @@ class Keys(dict[Hashable, Key]):
         if key.parked or self.stuck:
             if free <= 0 and key.parked == key.running:
                 self.stuck.add(key)
-                if key.ready and key.ready[0][0] == AWAITED:
-                    free = 1
+                if key.ready.live and key.ready.handles[0][0] == AWAITED:
+                    free = 1.0
             else:
                 self.stuck.discard(key)
 
-        best = key.ready[0] if free > 0 and key.ready else None
+        best = key.ready.handles[0] if free > 0 and key.ready.live else None
         if best is not None and key.restricts:
             cost = best[2].terms.cost
             free = min(free, key.allowance(cost, now))
@@ -93,12 +97,18 @@ class Keys(dict[Hashable, Key]):
                 self._offers.discard(key.offer)
             key.offered = best
             key.offer = None if best is None else self._offers.add(best[0], best[1], best[2])
-        surplus = 0 if best is None else (free if free < key.ready.live else key.ready.live) - 1
+        surplus = 0.0 if best is None or key.ready.live == 1 else min(free, key.ready.live) - 1.0
         if surplus != key.surplus:
             self.surplus += surplus - key.surplus
             key.surplus = surplus
         if not key.members:
             self._forget(key, now)
+
+    def forget_all(self) -> None:
+        """For a closed pool, whose idle keys need not wait until their rates have rested."""
+        for key in self.known.values():
+            self._deadlines.unset(key)
+        self.known.clear()
 
     def _wake(self, key: Key, when: float) -> None:
         if when < inf:
@@ -110,6 +120,6 @@ class Keys(dict[Hashable, Key]):
             return
         if key.alarm is not None:
             self._deadlines.unset(key)
-        del self[key.name]
-        if not self:
-            self.clear()  # a dict keeps its table otherwise
+        del self.known[key.name]
+        if not self.known:
+            self.known.clear()  # a dict keeps its table otherwise

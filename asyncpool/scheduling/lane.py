@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import Any
 
+from asyncpool.native import Number
 from asyncpool.scheduling.adaptive import AdaptiveLimit
 from asyncpool.scheduling.deadlines import Deadlines
 from asyncpool.scheduling.entry import SUSPENDED, Entry
@@ -11,7 +12,7 @@ from asyncpool.scheduling.gate import Gate
 from asyncpool.scheduling.heap import Heap
 from asyncpool.scheduling.keys import AWAITED, Keys
 from asyncpool.scheduling.queue import IN_FIFO, ReadyQueue
-from asyncpool.scheduling.room import WaitingRoom
+from asyncpool.scheduling.room import UNBOUNDED, WaitingRoom
 from asyncpool.settings import Adaptive, Lane, rate_list
 
 
@@ -59,14 +60,14 @@ class LaneState(Gate):
         self.settings = settings
         self.reserved = settings.reserved
         self.weight = settings.weight
-        self.room.size = settings.queue_size if isinstance(settings.queue_size, int) else inf
+        self.room.size = settings.queue_size if isinstance(settings.queue_size, int) else UNBOUNDED
         if isinstance(settings.limit, Adaptive):
             if self.adaptive is None or self.adaptive.settings != settings.limit:
                 self.adaptive = AdaptiveLimit(settings.limit)
             self.limit = int(self.adaptive.value)
         else:
             self.adaptive = None
-            self.limit = settings.limit or 1 << 29  # no bound, yet quick to compare
+            self.limit = settings.limit or UNBOUNDED
 
     def adapt(self, overloaded: bool, began: float, now: float) -> None:
         assert self.adaptive is not None
@@ -76,7 +77,7 @@ class LaneState(Gate):
             self.adaptive.succeeded()
         self.limit = int(self.adaptive.value)
 
-    def rank(self, entry: Entry) -> float:
+    def rank(self, entry: Entry) -> Number:
         """Lower starts first. Jobs age at one pace, so their order never needs recomputing."""
         if self.aging is None:
             return entry.rank
@@ -84,14 +85,13 @@ class LaneState(Gate):
 
     def enqueue(self, entry: Entry, now: float) -> None:
         extras = entry.extras
+        order, tie = self.rank(entry), entry.sequence
         if extras is not None and extras.awaited_by:
             order, tie = AWAITED, -extras.wait_number
-        else:
-            order, tie = self.rank(entry), entry.sequence
         if entry.key is None or entry.phase == SUSPENDED:
             entry.place = self.ready.heap.add(order, tie, entry)
         else:
-            key = self.keys[entry.key]
+            key = self.keys.known[entry.key]
             entry.place = key.ready.add(order, tie, entry)
             self.keys.refresh(key, now)
         cohort = int(entry.ready_since() * 1000)
@@ -108,7 +108,7 @@ class LaneState(Gate):
         if entry.key is None or entry.phase == SUSPENDED:
             self.ready.heap.discard(place)
         else:
-            self.keys[entry.key].ready.discard(place)
+            self.keys.known[entry.key].ready.discard(place)
         cohort = int(entry.ready_since() * 1000)
         if self._cohorts[cohort] > 1:
             self._cohorts[cohort] -= 1
@@ -124,7 +124,7 @@ class LaneState(Gate):
         for entry in self.ready.heap.items():
             if entry.key is None or entry.phase == SUSPENDED:
                 yield entry
-        for key in self.keys.values():
+        for key in self.keys.known.values():
             yield from key.ready.items()
 
     def oldest_wait(self, now: float) -> float:

@@ -17,10 +17,9 @@ def victims(capacity: Capacity, now: float) -> list[Any]:
     """
     found = []
     for lane in capacity.lanes:
-        if lane.preemptible:
+        if lane.preemptible.live:
             waiters = _lacking_only_a_worker(capacity, lane, now)
-            lowest = (job for _, _, job in lane.preemptible.in_order() if not job.is_awaited())
-            for waiter, victim in zip(waiters, lowest, strict=False):
+            for waiter, victim in zip(waiters, _lowest_first(lane), strict=False):
                 if lane.rank(waiter) >= lane.rank(victim):
                     break
                 found.append(victim)
@@ -34,6 +33,12 @@ def should_give_way(capacity: Capacity, entry: Entry, now: float) -> bool:
         return True
     waiter = next(_lacking_only_a_worker(capacity, lane, now), None)
     return waiter is not None and not entry.is_awaited() and lane.rank(waiter) < lane.rank(entry)
+
+
+def _lowest_first(lane: LaneState) -> Iterator[Entry]:
+    for _, _, entry in lane.preemptible.in_order():
+        if not entry.is_awaited():
+            yield entry
 
 
 def _lacking_only_a_worker(capacity: Capacity, lane: LaneState, now: float) -> Iterator[Entry]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from heapq import merge
 from typing import Final
 
+from asyncpool.native import Number
 from asyncpool.scheduling.entry import Entry
 from asyncpool.scheduling.heap import Handle, Heap
 
@@ -21,7 +22,7 @@ class ReadyQueue:
         # The first one is never such a leftover.
         self.fifo: deque[Entry] = deque()
         self.fifo_live = 0
-        self.fifo_rank: float = 0
+        self.fifo_rank: Number = 0
         self.heap = Heap()
 
     def __len__(self) -> int:
@@ -51,13 +52,18 @@ class ReadyQueue:
             fifo.popleft()
 
     def first(self) -> Entry | None:
-        if not self.heap:
+        if not self.heap.live:
             return self.fifo[0] if self.fifo else None
-        order, tie, entry = self.heap[0]
+        order, tie, entry = self.heap.handles[0]
         if self.fifo and (self.fifo_rank, self.fifo[0].sequence) < (order, tie):
             return self.fifo[0]
         return entry  # type: ignore[no-any-return]
 
     def in_order(self) -> Iterator[Entry]:
-        in_fifo = ([e.rank, e.sequence, e] for e in self.fifo if e.place is IN_FIFO)
-        return (handle[2] for handle in merge(self.heap.in_order(), in_fifo))
+        for handle in merge(self.heap.in_order(), self._fifo_handles()):
+            yield handle[2]
+
+    def _fifo_handles(self) -> Iterator[Handle]:
+        for entry in self.fifo:
+            if entry.place is IN_FIFO:
+                yield [entry.rank, entry.sequence, entry]

@@ -1,13 +1,15 @@
 """The bound on a lane's waiting jobs, and the line of submitters behind it."""
 
 from collections.abc import Callable
-from math import inf
-from typing import Any
+from typing import Any, Final
 
+from asyncpool.native import Number
 from asyncpool.scheduling.entry import Entry
 from asyncpool.scheduling.heap import Heap
 from asyncpool.scheduling.keys import Key, Keys
 from asyncpool.settings import Lane
+
+UNBOUNDED: Final = 1 << 29  # more jobs than memory holds, and quicker to compare than infinity
 
 
 class WaitingRoom:
@@ -30,9 +32,9 @@ class WaitingRoom:
         "_rank",
     )
 
-    def __init__(self, settings: Lane, keys: Keys, rank: Callable[[Entry], float]) -> None:
-        self.size: float = inf
-        self.key_size = settings.key_queue_size or inf
+    def __init__(self, settings: Lane, keys: Keys, rank: Callable[[Entry], Number]) -> None:
+        self.size: int = UNBOUNDED
+        self.key_size = settings.key_queue_size or UNBOUNDED
         self.waiting = 0
         self.blocked = 0
         self.accepted = 0  # ever
@@ -45,13 +47,13 @@ class WaitingRoom:
 
     def full_key(self, entry: Entry) -> Key | None:
         """The job's key, if that has used up `key_queue_size`."""
-        key = self._keys.get(entry.key)
+        key = self._keys.known.get(entry.key)
         return key if key is not None and key.waiting >= self.key_size else None
 
     def enter(self, entry: Entry) -> None:
         self.waiting += 1
         if entry.key is not None:
-            self._keys[entry.key].waiting += 1
+            self._keys.known[entry.key].waiting += 1
         if self.droppable is not None and entry.started_at is None:
             self._list_droppable(entry, self.droppable)
 
@@ -60,9 +62,9 @@ class WaitingRoom:
         if self.droppable is not None:
             self._unlist_droppable(entry)
         if entry.key is not None:
-            key = self._keys[entry.key]
+            key = self._keys.known[entry.key]
             key.waiting -= 1
-            if key.line:
+            if key.line is not None:
                 self._call_forward(key)
 
     def block(self, entry: Entry, from_job: bool) -> None:
@@ -76,12 +78,12 @@ class WaitingRoom:
         self._stand_in(None, entry)
         self.from_jobs.pop(entry, None)
         if entry.key is not None:
-            self._call_forward(self._keys[entry.key])
+            self._call_forward(self._keys.known[entry.key])
 
     def next_in_line(self) -> Any:
         """The best blocked job that there is room for, or None."""
-        while self.line and self.waiting < self.size:
-            entry = self.line[0][2]
+        while self.line.live and self.waiting < self.size:
+            entry = self.line.first()
             key = self.full_key(entry)
             if key is None:
                 return entry
@@ -92,8 +94,8 @@ class WaitingRoom:
 
     def lowest(self, full_key: Key | None) -> Any:
         heap = self.droppable if full_key is None else full_key.droppable
-        assert heap
-        return heap[0][2]
+        assert heap is not None
+        return heap.first()
 
     def rerank(self, entry: Entry) -> None:
         if entry.is_blocked():
@@ -103,8 +105,8 @@ class WaitingRoom:
             self._list_droppable(entry, self.droppable)
 
     def _call_forward(self, key: Key) -> None:
-        if key.line and key.waiting < self.key_size:
-            self._stand_in(self.line, key.line[0][2])
+        if key.line is not None and key.line.live and key.waiting < self.key_size:
+            self._stand_in(self.line, key.line.first())
 
     def _stand_in(self, line: Heap | None, entry: Entry) -> None:
         extras = entry.extend()
@@ -117,8 +119,8 @@ class WaitingRoom:
 
     def _list_droppable(self, entry: Entry, droppable: Heap) -> None:
         heaps = [droppable]
-        if entry.key is not None and self.key_size < inf:
-            key = self._keys[entry.key]
+        if entry.key is not None and self.key_size < UNBOUNDED:
+            key = self._keys.known[entry.key]
             if key.droppable is None:
                 key.droppable = Heap()
             heaps.append(key.droppable)

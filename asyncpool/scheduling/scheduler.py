@@ -1,8 +1,9 @@
 """Moves jobs between phases, and keeps every count true as it does."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
+from asyncpool.native import Number
 from asyncpool.scheduling import admission
 from asyncpool.scheduling.capacity import Capacity
 from asyncpool.scheduling.deadlines import Deadlines
@@ -51,7 +52,7 @@ class Scheduler(Generic[E]):
         self.unfinished += 1
         self.sequence = entry.sequence = self.sequence + 1
         if entry.key is not None:
-            lane.keys[entry.key].members += 1
+            lane.keys.named(entry.key).members += 1
         if blocked:
             lane.room.block(entry, from_job)
         else:
@@ -116,7 +117,7 @@ class Scheduler(Generic[E]):
         if lane.adaptive is not None:
             lane.adaptive.in_use = lane.running
         if entry.key is not None:
-            key = lane.keys[entry.key]
+            key = lane.keys.known[entry.key]
             if resuming:
                 key.parked -= 1
             else:
@@ -158,7 +159,7 @@ class Scheduler(Generic[E]):
         self._vacate(entry, now)
         lane.owed += 1
         if entry.key is not None:
-            key = lane.keys[entry.key]
+            key = lane.keys.known[entry.key]
             key.parked += 1
             lane.keys.refresh(key, now)
         entry.phase = SUSPENDED
@@ -173,7 +174,7 @@ class Scheduler(Generic[E]):
         extras.passes = 0
         extras.pinned = False
         if entry.key is not None:
-            key = lane.keys[entry.key]
+            key = lane.keys.known[entry.key]
             key.running -= 1
             lane.keys.refresh(key, now)
         lane.room.enter(entry)
@@ -197,7 +198,7 @@ class Scheduler(Generic[E]):
             else:
                 lane.room.leave(entry)
         if entry.key is not None:
-            key = lane.keys[entry.key]
+            key = lane.keys.known[entry.key]
             key.members -= 1
             key.running -= was_running
             lane.keys.refresh(key, now)
@@ -205,7 +206,7 @@ class Scheduler(Generic[E]):
 
     # Order, parking and time
 
-    def reprioritise(self, entry: E, priority: float, now: float) -> None:
+    def reprioritise(self, entry: E, priority: Number, now: float) -> None:
         entry.rank = -priority
         if entry.phase < RUNNING:
             entry.terms.lane.room.rerank(entry)
@@ -230,37 +231,6 @@ class Scheduler(Generic[E]):
             self.sequence = extras.wait_number = self.sequence + 1
         if change > 0 or not extras.awaited_by:
             self._reorder(entry, now)
-
-    def pause(self, lane: LaneState | None, key: Hashable, until: float | None, now: float) -> None:
-        """Pause the pool, a lane or a key until then, or resume it if `until` is None."""
-        lanes = self.capacity.lanes if lane is None else [lane]
-        gates: list[Gate] = [self.capacity if lane is None else lane]
-        if key is not None:
-            gates = [each.keys[key] for each in lanes]
-        for gate in gates:
-            if until is None:
-                gate.resume()
-            else:
-                gate.pause(until)
-            if isinstance(gate, Key):
-                gate.table.refresh(gate, now)
-        self.capacity.review()
-
-    def lift_pauses(self, now: float) -> None:
-        self.capacity.resume()
-        for lane in self.capacity.lanes:
-            lane.resume()
-            for key in [key for key in lane.keys.values() if key.is_paused(now)]:
-                key.resume()
-                lane.keys.refresh(key, now)
-        self.capacity.review()
-
-    def forget_keys(self) -> None:
-        """Drop the idle keys that are kept only until their rates have rested."""
-        for lane in self.capacity.lanes:
-            for key in [key for key in lane.keys.values() if not key.members]:
-                self.deadlines.unset(key)
-                del lane.keys[key.name]
 
     def ring(self, due: float, target: E | Gate, now: float) -> E | None:
         """Act on a deadline. Returns the job, if it has now expired or timed out."""
@@ -325,7 +295,7 @@ class Scheduler(Generic[E]):
         self.capacity.parked += change
         lane.parked += change
         if entry.key is not None:
-            key = lane.keys[entry.key]
+            key = lane.keys.known[entry.key]
             key.parked += change
             lane.keys.refresh(key, now)
 
