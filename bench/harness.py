@@ -3,20 +3,27 @@
 import gc
 import importlib
 import json
-import resource
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import uvloop
 
 import asyncpool
 
+ROOT = Path(__file__).parent.parent
 
-def measure(target, *args, collector="paced", time_limit=120):
+
+def measure(target, *args, collector="paced", package=ROOT, time_limit=60):
     """The dict that `await target(*args)` returns, with the peak memory; None if out of time."""
-    command = [sys.executable, "-m", "bench.harness", target, collector, json.dumps(args)]
+    command = [sys.executable, "-P", "-m", "bench.harness", target, collector, json.dumps(args)]
+    environment = {**os.environ, "PYTHONPATH": f"{package}{os.pathsep}{ROOT}"}
     try:
-        result = subprocess.run(command, stdout=subprocess.PIPE, timeout=time_limit, check=True)
+        result = subprocess.run(
+            command, stdout=subprocess.PIPE, env=environment, timeout=time_limit, check=True
+        )
     except subprocess.TimeoutExpired:
         return None
     return json.loads(result.stdout)
@@ -27,8 +34,8 @@ def median(runs, by="seconds"):
 
 
 def peak_megabytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    # Not getrusage, whose figure a process inherits from its parent.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def print_table(title, header, rows):
