@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import pickle
 import signal
+import sys
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial, wraps
@@ -49,8 +50,11 @@ def in_process(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 
     @wraps(fn, updated=())
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        # As a decorator, we have taken the name that pickle would find `fn` by.
+        decorates = getattr(sys.modules.get(call.__module__), name, None) is call
+        target = partial(_call_undecorated, call) if decorates else fn
         request = _pickled(
-            partial(fn, *args, **kwargs),
+            partial(target, *args, **kwargs),
             f"{name}() or its arguments, to send to a process "
             "(use a function defined at the top of a module, and plain data)",
         )
@@ -101,6 +105,10 @@ def _without_stop_iteration(work: Callable[[], T]) -> T:
         return work()
     except StopIteration as error:  # a future cannot carry it
         raise RuntimeError("the function raised StopIteration") from error
+
+
+def _call_undecorated(decorated: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return decorated.__wrapped__(*args, **kwargs)
 
 
 def _pickled(value: object, what: str) -> bytes:

@@ -113,9 +113,15 @@ class Job(Entry, Generic[T_co]):
 
     @property
     def name(self) -> str:
+        if self.extras is not None and self.extras.name is not None:
+            return self.extras.name
         if self.plan.name is not None:
             return self.plan.name
         return self._fn if self.done() else name_of(self._fn)
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.extend().name = str(name)
 
     @property
     def lane(self) -> str:

@@ -86,6 +86,16 @@ async def test_a_cancelled_process_is_killed(tmp_path):
         os.kill(int(pids[0]), 0)
 
 
+@in_process
+def decorated(number):
+    return number, os.getpid()
+
+
+async def test_in_process_works_as_a_decorator():
+    number, pid = await decorated(5)
+    assert (number, pid == os.getpid()) == (5, False)
+
+
 class TwoArguments(Exception):
     def __init__(self, one, two):
         super().__init__(one)

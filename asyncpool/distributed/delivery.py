@@ -1,6 +1,7 @@
 """What a worker does with one message: run it, then record the outcome or hand it back."""
 
 import asyncio
+import random
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -15,7 +16,7 @@ import nats.errors
 from nats.aio.msg import Msg
 from nats.js.errors import APIError
 
-from asyncpool import JobTimeout, Retry
+from asyncpool import JobTimeout, Retry, current_job
 from asyncpool.distributed import wire
 from asyncpool.distributed.broker import Broker
 from asyncpool.distributed.errors import BrokerError
@@ -23,8 +24,9 @@ from asyncpool.distributed.ledger import Ledger
 from asyncpool.distributed.task import encode_failure
 from asyncpool.log import guarded, logger
 
-# A crash gives a strike to every redelivered job that was running. Suspects then run one at a
-# time, so that only the job that kills its worker goes on to the limit.
+# A job that comes back for no known reason is marked before it runs, and a crash leaves that mark
+# as a strike. Suspects run one at a time, so that a job that kills its worker does not take
+# those that were running beside it to the limit too.
 SUSPECT_FROM: Final = 2
 MAX_STRIKES: Final = 4
 LONGEST_NAK: Final = 365 * 86_400.0  # the server counts it in 64-bit nanoseconds
@@ -40,7 +42,7 @@ class Desk:
         self.solitary = asyncio.Lock()
         self.stopping = False
 
-    async def handle(self, lane: str, message: Msg) -> None:
+    async def handle(self, lane: str, message: Msg, on_start: Callable[[], None]) -> None:
         """Ends as the task did, or as cancelled if none ran, which an adaptive limit reads."""
         job_id = message.subject.rpartition(".")[2]
         if not re.fullmatch("[0-9a-f]{32}", job_id):  # not ours, but it still needs a record
@@ -49,7 +51,7 @@ class Desk:
         self.held[job_id] = message
         if running_here:
             raise asyncio.CancelledError
-        delivery = Delivery(self, lane, job_id, message)
+        delivery = Delivery(self, lane, job_id, message, on_start)
         try:
             await delivery.process()
         except Exception as error:
@@ -62,25 +64,27 @@ class Desk:
         if delivery.error is not None:
             raise delivery.error
 
-    async def keep_leases(self, lease: float) -> None:
-        while True:
-            await asyncio.sleep(lease / 3)
-            for job_id in list(self.held):
-                if job_id in self.held and self.broker.link.client.is_connected:
-                    with suppress(nats.errors.Error):
-                        await self.held[job_id].in_progress()
+    async def renew_leases(self) -> None:
+        for job_id in list(self.held):
+            if job_id in self.held and self.broker.link.client.is_connected:
+                with suppress(nats.errors.Error):
+                    await self.held[job_id].in_progress()
 
 
 class Delivery:
-    def __init__(self, desk: Desk, lane: str, job_id: str, message: Msg) -> None:
+    def __init__(
+        self, desk: Desk, lane: str, job_id: str, message: Msg, on_start: Callable[[], None]
+    ) -> None:
         self.ran = False
+        self._on_start = on_start
         self.error: Exception | None = None
         self._desk = desk
         self._broker = desk.broker
         self._lane = lane
         self._id = job_id
         self._data = message.data
-        self._redelivered = message.metadata.num_delivered > 1
+        self._deliveries = message.metadata.num_delivered
+        self._redelivered = self._deliveries > 1
         self._progress = wire.Progress(1)
         self._released = False
         self._task_name = ""
@@ -100,15 +104,10 @@ class Delivery:
             return await self.hand_back(wait)
         if self._progress.strikes < SUSPECT_FROM:
             return await self._attempt(job)
-        try:
-            async with asyncio.timeout(1):
-                await self._desk.solitary.acquire()
-        except TimeoutError:
-            return await self.hand_back(1)
-        try:
+        if self._desk.solitary.locked():
+            return await self.hand_back(random.uniform(1, 5))
+        async with self._desk.solitary:
             await self._attempt(job)
-        finally:
-            self._desk.solitary.release()
 
     async def hand_back(self, delay: float) -> None:
         if (message := self._release()) is not None:
@@ -143,13 +142,14 @@ class Delivery:
         task, progress = self._broker.app.tasks[job.task], self._progress
         if self._desk.stopping:
             return
+        unexplained = self._deliveries > 1 + progress.attempts + bool(job.not_before)
         try:
-            if self._redelivered:
+            if unexplained:
                 await self._save(wire.Progress(1, progress.attempts, progress.strikes + 1))
-            self.ran = True
+            self._begin(job.task)
             value = await self._call(task.fn)
         except asyncio.CancelledError:
-            if self._redelivered:  # a hand-back is no crash
+            if unexplained:  # a hand-back is no crash
                 with suppress(TimeoutError, BrokerError, APIError):
                     async with asyncio.timeout(1):
                         await self._save(progress)
@@ -167,6 +167,13 @@ class Delivery:
             return await self._fail(self.error)
         await self._save(progress)
         await self.hand_back(wait)
+
+    def _begin(self, name: str) -> None:
+        self.ran = True
+        self._on_start()
+        slot = current_job()
+        assert slot is not None
+        slot.name, slot.attempts = name, self._progress.attempts + 1  # for the task's logs
 
     async def _call(self, fn: Callable[..., Awaitable[object]]) -> object:
         """Run the task. Whatever it raises is its failure, unless this worker cancelled it."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any, Final
 
+from nats.aio.msg import Msg
+from nats.errors import NoRespondersError
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 from nats.js.kv import KeyValue
@@ -51,11 +54,8 @@ class Layout:
             current = info.config.ack_wait or 0
             if abs(current - lease) < 0.001:
                 return
-            if lease < current and info.num_ack_pending:
-                # Other workers time their heartbeats by the longer lease.
-                logger().warning(
-                    "kept the longer lease, as jobs are in flight", lane=lane, lease=current
-                )
+            if lease < current and (info.num_ack_pending or await self._is_defended(lane, lease)):
+                logger().warning("kept the longer lease, which is in use", lane=lane, lease=current)
                 return
         config = api.ConsumerConfig(
             durable_name=CONSUMER,
@@ -65,6 +65,22 @@ class Layout:
             max_ack_pending=-1,  # delayed jobs would count against this
         )
         await self._link.ask(partial(self._js.add_consumer, stream, config))
+
+    async def defend_lease(self, lane: str, lease: float) -> None:
+        """Object when a new worker proposes a lease that our heartbeats are too slow for."""
+
+        async def consider(proposal: Msg) -> None:
+            if float(proposal.data) < lease:
+                await proposal.respond(b"")
+
+        await self._link.client.subscribe(self._names.leases(lane), cb=consider)
+
+    async def _is_defended(self, lane: str, lease: float) -> bool:
+        try:
+            await self._link.client.request(self._names.leases(lane), str(lease).encode(), 1)
+        except (NoRespondersError, TimeoutError):
+            return False
+        return True
 
     async def consumer(self, lane: str) -> api.ConsumerInfo | None:
         request = partial(self._js.consumer_info, self._names.stream("jobs", lane), CONSUMER)
@@ -127,13 +143,16 @@ class Layout:
 
     async def _bucket(self, name: str, ttl: float) -> KeyValue:
         try:
-            config = (await self._js.stream_info(f"KV_{name}")).config
+            info = await self._js.stream_info(f"KV_{name}")
         except NotFoundError:
             # Not `direct`, which lets a replica that lags behind answer a read.
             return await self._js.create_key_value(
                 bucket=name, ttl=ttl or None, replicas=self._app.replicas, direct=False
             )
-        if abs((config.max_age or 0) - ttl) > 0.001:
+        current = info.config.max_age or 0
+        if ttl and ttl < (current or inf) - 0.001 and info.state.messages:
+            logger().warning("kept the longer result_ttl, as results are stored under it")
+        elif abs(current - ttl) > 0.001:
             window = min(ttl or 120, 120)
-            await self._js.update_stream(config.evolve(max_age=ttl, duplicate_window=window))
+            await self._js.update_stream(info.config.evolve(max_age=ttl, duplicate_window=window))
         return await self._js.key_value(name)

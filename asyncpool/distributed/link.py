@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from math import inf
 from typing import Any, Final, TypeVar
 
 import nats.errors
@@ -30,19 +30,15 @@ class Link:
         self.on_change: set[Callable[[], None]] = set()  # called on a reconnect, and on closing
         self._last_error: Exception | None = None
         self._connected = False
+        self.reconnected_at = -inf
 
     async def open(self, url: str, options: Mapping[str, Any]) -> None:
         servers = [server.strip() for server in url.split(",")]
-        secrets = [match[1] for s in servers if (match := re.search(r"^(?:\w+://)?(.*)@", s))]
-
-        def without_secrets(text: str) -> str:
-            for secret in secrets:
-                text = text.replace(secret, "***")
-            return text
 
         async def reconnected() -> None:
             logger().info("reconnected to NATS")
             self._last_error = None
+            self.reconnected_at = asyncio.get_running_loop().time()
             self._notify()
             if "reconnected_cb" in options:
                 await options["reconnected_cb"]()
@@ -54,10 +50,11 @@ class Link:
             await self.client.connect(servers if len(servers) > 1 else servers[0], **settings)
         except (nats.errors.Error, OSError, ValueError) as error:
             cause = self._last_error or error
-            # The cause is not chained: a URL parser's message can quote part of a password.
+            # Credentials end at an @. The cause is not chained, as a URL parser may quote them.
+            where = url.rpartition("@")[2]
             reason = "not a valid URL" if isinstance(cause, ValueError) else str(cause)
-            text = f"cannot connect to NATS at {url!r}: {reason or type(cause).__name__}"
-            raise BrokerError(without_secrets(text)) from None
+            text = f"cannot connect to NATS at {where!r}: {reason or type(cause).__name__}"
+            raise BrokerError(text) from None
         # A first connection should fail quickly; a lost one is worth waiting for.
         self.client.options["max_reconnect_attempts"] = options.get("max_reconnect_attempts", -1)
         self._connected = True

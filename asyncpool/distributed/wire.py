@@ -109,5 +109,8 @@ class Names:
     def subject(self, kind: Literal["jobs", "failed"], lane: str, job_id: str = "*") -> str:
         return f"asyncpool.{self._app}.{kind}.{token(lane)}.{job_id}"
 
+    def leases(self, lane: str) -> str:
+        return f"asyncpool.{self._app}.leases.{token(lane)}"
+
     def done(self, job_id: str) -> str:
         return f"asyncpool.{self._app}.done.{job_id}"

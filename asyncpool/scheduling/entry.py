@@ -57,6 +57,7 @@ class Extras:
     pinned = False  # this attempt has used its own pool, so it is not preempted
     unique: Hashable = None
     callers = 1
+    name: str | None = None  # if it was renamed
 
 
 class Entry(Alarmed):

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncpool import Adaptive, Lane, Rate, Retry
+from asyncpool import Adaptive, Lane, Rate, Retry, current_job
 from asyncpool.distributed import App
 
 clusters = []
@@ -16,6 +16,9 @@ clusters = []
 
 @asynccontextmanager
 async def lifespan(cluster):
+    if path := os.environ.get("HANG_AT_START"):
+        note(path)
+        await asyncio.Event().wait()
     clusters.append(cluster)
     yield
     clusters.remove(cluster)
@@ -26,9 +29,11 @@ LANES = {
     "premium": Lane(weight=4),
     "small": Lane(queue_size=2, limit=1),
     "strict": Lane(queue_size=2, overflow="reject", limit=Adaptive(max=4)),
+    "slow": Lane(rate=Rate(1, per=3600, burst=2)),
     "a.b *>ü": Lane(rate=Rate(5)),
 }
 app = App("mail", lanes=LANES, lifespan=lifespan)
+impatient = App("mail", nats_options={"max_reconnect_attempts": 1})
 replicated = App("mail", replicas=3)
 
 
@@ -76,7 +81,7 @@ async def wait_for_file(path: str, release: str) -> int:
 
 @app.task(retry=Retry(attempts=3, backoff=0.3, jitter=False, on=ConnectionError))
 async def flaky(path: str, failures: int) -> int:
-    note(path)
+    note(path, f"{current_job().name} {current_job().attempts}")
     if len(notes(path)) <= failures:
         raise ConnectionError(len(notes(path)))
     return len(notes(path))

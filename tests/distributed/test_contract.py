@@ -66,6 +66,7 @@ async def test_timeouts_retries_and_delays(cluster, tmp_path):
     )
     assert (results[0].type, len(notes(slow)), results[1]) == ("JobTimeout", 2, 3)
     assert [str(error) for error in results[2:4]] == ["ConnectionError: 3", "ConnectionError: 1"]
+    assert [label for label, _, _ in notes(recovers)] == ["flaky 1", "flaky 2", "flaky 3"]
     gaps = [b[2] - a[2] for a, b in itertools.pairwise(notes(recovers))]
     assert gaps[0] > 0.29 and gaps[1] > 0.59
     assert notes(late)[0][2] > submitted + 0.99

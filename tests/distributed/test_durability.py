@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 from collections import Counter
 
@@ -10,7 +11,7 @@ import pytest
 
 from asyncpool.distributed import RemoteError
 from tests.distributed.conftest import command, status, until
-from tests.distributed.mail import misbehave, notes, replicated, send, wait_for_file, work
+from tests.distributed.mail import app, misbehave, notes, replicated, send, wait_for_file, work
 from tests.helpers import free_port
 
 pytestmark = pytest.mark.one_real_loop
@@ -52,6 +53,66 @@ async def test_jobs_and_waiters_survive_a_killed_server(
     server.start()
     assert len(await waiting) == 30
     assert (await late).to == "while it was down"
+
+
+async def test_a_worker_renews_its_leases_as_it_reconnects(server, start_worker, cluster, path):
+    await start_worker(server.url, "--lease=500")  # no ordinary heartbeat will be due
+    await cluster.submit(work, path, "", 500)
+    await until(lambda: notes(path))
+    server.kill()
+    server.start()
+    async with await nats.connect(server.url) as client:
+        acks = await client.subscribe("$JS.ACK.>")
+        assert (await acks.next_msg(timeout=30)).data == b"+WPI"
+
+
+async def test_a_worker_outlives_a_server_that_lost_its_store(server, start_worker, tmp_path):
+    await start_worker(server.url)
+    server.kill()
+    shutil.rmtree(tmp_path / "store")
+    server.start()
+    async with app.connect(server.url) as cluster:
+        assert (await cluster.run(send, "a")).to == "a"
+
+
+async def test_a_worker_exits_once_its_connection_is_closed_for_good(server, start_worker):
+    worker = await start_worker(server.url, app="tests.distributed.mail:impatient")
+    server.kill()
+    assert await asyncio.to_thread(worker.wait) == 1
+    assert "connection to NATS is closed" in worker.log.read_text()
+
+
+async def test_suspects_run_one_at_a_time_and_hold_up_nothing(server, cluster, start_worker, path):
+    first = await start_worker(server.url, "--grace=0")
+    jobs = [await cluster.submit(work, path, "", 500) for _ in range(20)]
+    await until(lambda: len(notes(path)) == 20)
+    first.terminate()
+    await asyncio.to_thread(first.wait)
+    async with await nats.connect(server.url) as client:
+        progress = await client.jetstream().key_value("asyncpool_mail_progress")
+        for job in jobs:
+            await progress.put(job.id, b'{"v":1,"strikes":2}')
+    await start_worker(server.url, "--workers=3")
+    assert (await cluster.run(send, "a")).to == "a"
+    await until(lambda: len(notes(path)) > 20)
+    assert len(notes(path)) == 21
+
+
+async def test_only_jobs_that_run_count_against_a_rate(server, cluster, start_worker, path):
+    await start_worker(server.url)
+    for _ in range(3):
+        await cluster.submit(send, "a", lane="slow", delay=3600)
+    await asyncio.sleep(0.6)  # past a few polls
+    jobs = [await cluster.submit(work, path, "", 0, lane="slow") for _ in range(3)]
+    await asyncio.gather(*jobs[:2])
+    assert await status(server.url, "slow") == {"backlog": 1, "in_flight": 3, "failed": 0}
+
+
+async def test_many_large_jobs_do_not_overrun_the_connection(server, cluster, start_worker):
+    jobs = [await cluster.submit(work, os.devnull, "x" * 900_000, 0) for _ in range(120)]
+    worker = await start_worker(server.url, "--workers=1000", "--lease=500")
+    assert await asyncio.gather(*jobs) == [worker.pid] * 120
+    assert "trouble" not in worker.log.read_text()
 
 
 async def test_a_result_arrives_though_its_announcement_was_missed(server, cluster):

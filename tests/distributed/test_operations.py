@@ -14,7 +14,7 @@ import pytest
 
 from asyncpool import Retry
 from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
-from tests.distributed.conftest import APP, command, status
+from tests.distributed.conftest import APP, command, status, until
 from tests.distributed.mail import Receipt, app, flaky, misbehave, notes, send
 from tests.helpers import ROOT, echo, free_port, logged, python
 
@@ -142,6 +142,33 @@ async def test_a_smaller_queue_size_deletes_no_job(server, js, caplog):
     assert await connect_with(None) == (-1, 4)
 
 
+async def test_a_shorter_result_ttl_deletes_no_result(server, cluster, js):
+    await js.publish(f"$KV.asyncpool_mail_results.{'a' * 32}", sample("result"))
+    async with App("mail", result_ttl=1).connect(server.url):
+        assert (await js.stream_info("KV_asyncpool_mail_results")).config.max_age == 86_400
+
+
+async def test_the_lease_is_shortened_only_when_no_worker_counts_on_it(server, start_worker, js):
+    async def lease():
+        return (await js.consumer_info("asyncpool_mail_jobs_default", "workers")).config.ack_wait
+
+    workers = [await start_worker(server.url, f"--lease={n}", "--lanes=default") for n in (30, 2)]
+    assert await lease() == 30
+    workers[0].terminate()
+    await asyncio.to_thread(workers[0].wait)
+    await start_worker(server.url, "--lease=2", "--lanes=default")
+    assert await lease() == 2
+
+
+async def test_a_worker_that_is_stuck_starting_can_be_stopped(server, tmp_path):
+    arguments = [sys.executable, "-m", "asyncpool", "worker", APP, "--url", server.url]
+    environment = {**os.environ, "HANG_AT_START": str(tmp_path / "notes")}
+    with subprocess.Popen(arguments, cwd=ROOT, env=environment) as worker:
+        await until(lambda: notes(tmp_path / "notes"))
+        worker.terminate()
+    assert worker.returncode == 0
+
+
 async def test_a_stream_that_could_lose_jobs_is_refused(server, js):
     await js.add_stream(name="asyncpool_x_jobs_default", subjects=["asyncpool.x.jobs.default.*"])
     with pytest.raises(BrokerError, match="could lose jobs"):
@@ -175,7 +202,8 @@ async def test_connection_errors_are_clear_and_show_no_credentials(
     guarded = start_server(tmp_path / "store", "--user", "ann", "--pass", secret)
     good = guarded.url.replace("//", f"//ann:{secret}@")
     for url, text in [
-        (f"nats://ann:{secret}@127.0.0.1:{free_port()}", r"cannot connect.*\*\*\*@127"),
+        (f"nats://ann:{secret}@127.0.0.1:{free_port()}", "cannot connect to NATS at '127"),
+        (f"nats://ann:{secret}\\'\"@127.0.0.1:{free_port()}", "cannot connect"),
         (good.replace("ann", "bob"), "Authorization"),
         (f"nats://ann:{secret}/x@127.0.0.1:1", "cannot connect"),
         (start_server(None).url, "-js"),
