@@ -15,7 +15,7 @@ import anyio
 import anyio.to_process
 import anyio.to_thread
 
-from asyncpool.job import name_of
+from asyncpool.job import current_job, name_of
 from asyncpool.waiting import Signal
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def in_thread(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         work = partial(_without_stop_iteration, partial(fn, *args, **kwargs))
         unlimited = anyio.CapacityLimiter(inf)
-        return await _to_the_end(partial(anyio.to_thread.run_sync, work, limiter=unlimited))
+        return await _to_the_end(partial(anyio.to_thread.run_sync, work, limiter=unlimited), call)
 
     call.__qualname__ = name_of(fn)
     return call
@@ -60,7 +60,7 @@ def in_process(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         )
         run = partial(anyio.to_process.run_sync, _serve, request, name, cancellable=True)
         try:
-            result, error = pickle.loads(await _to_the_end(run))
+            result, error = pickle.loads(await _to_the_end(run, call))
         except anyio.BrokenWorkerProcess as broken:
             raise anyio.BrokenWorkerProcess(f"the process that ran {name}() died") from broken
         if error is not None:
@@ -78,7 +78,7 @@ def _check_blocking(adapter: str, fn: object) -> None:
         raise TypeError(f"{adapter}() takes a function: write submit({adapter}(fn), arg)")
 
 
-async def _to_the_end(run: Callable[[], Awaitable[T]]) -> T:
+async def _to_the_end(run: Callable[[], Awaitable[T]], caller: object) -> T:
     """Turn a native cancellation into anyio's kind, and wait for `run` to act on it.
 
     Older anyio abandons a thread whose task is cancelled natively, which would free the worker
@@ -96,8 +96,16 @@ async def _to_the_end(run: Callable[[], Awaitable[T]]) -> T:
         await finished.wait_out(task.done, scope.cancel)
     except asyncio.CancelledError:
         task.result()  # an error of the function's own is not lost to the cancellation
-        raise
+        # Work that was done counts, unless more of the job follows, which must not go on.
+        if scope.cancelled_caught or not _is_the_whole_job(caller):
+            raise
     return task.result()  # type: ignore[no-any-return]
+
+
+def _is_the_whole_job(caller: object) -> bool:
+    job = current_job()
+    fn = None if job is None or job._task is not asyncio.current_task() else job._fn
+    return (fn.func if isinstance(fn, partial) else fn) is caller
 
 
 def _without_stop_iteration(work: Callable[[], T]) -> T:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Final
 from asyncpool import pacing
 from asyncpool.job import Job
 from asyncpool.log import logger
-from asyncpool.scheduling import express, preemption
+from asyncpool.scheduling import deadlock, express, preemption
 from asyncpool.scheduling.entry import PREEMPTED
 from asyncpool.timer import Timer
 from asyncpool.worker import Inbox, dismiss, hire
@@ -71,7 +71,7 @@ class Dispatcher:
             engine.intake.burst = 0  # jobs that were started eagerly may have begun one
             await self._bell
 
-    # Each of these three returns True if it has more to do after the loop has had a turn.
+    # Each of these returns True if it has more to do after the loop has had a turn.
 
     def _ring_deadlines(self, now: float) -> bool:
         scheduler = self._engine.scheduler
@@ -105,11 +105,25 @@ class Dispatcher:
             return True
         if engine.intake.tickets:
             engine.intake.admit_blocked()
-            engine.intake.break_deadlock(now)
         if engine.preempts:
             for victim in preemption.victims(scheduler.capacity, now):
                 engine.interrupt(victim, PREEMPTED)
-        return False
+        return scheduler.capacity.parked > 0 and self._break_deadlocks(now)
+
+    def _break_deadlocks(self, now: float) -> bool:
+        engine, scheduler = self._engine, self._engine.scheduler
+        if engine.suspended:
+            job = deadlock.job_to_resume(scheduler.capacity, engine.suspended, now)
+            if job is not None:
+                scheduler.occupy(job, now)
+                engine.resume(job)
+                return True
+        for _ in range(BATCH):
+            if (job := deadlock.submission_to_admit(scheduler.capacity, now)) is None:
+                return False
+            scheduler.admit(job)
+            engine.intake.wake_admitted()
+        return True
 
     def _send(self, jobs: Sequence[Job[Any]]) -> None:
         idle = self._idle

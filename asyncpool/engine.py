@@ -13,7 +13,7 @@ from asyncpool.dispatcher import Dispatcher
 from asyncpool.errors import JobExpired
 from asyncpool.failure import Failure, Failures
 from asyncpool.intake import Intake
-from asyncpool.job import CURRENT, Job, name_of
+from asyncpool.job import CURRENT, Job, name_of, waits_for_itself
 from asyncpool.log import guarded
 from asyncpool.meter import Meter
 from asyncpool.native import Number
@@ -130,7 +130,7 @@ class Engine:
 
     async def refuse_inside_job(self, awaited: str) -> None:
         if await self.is_own_task():
-            raise RuntimeError(f"a job cannot await {awaited}: it would wait for its own end")
+            raise waits_for_itself(awaited)
 
     # Changing a job
 
@@ -144,10 +144,15 @@ class Engine:
     def resume(self, job: Job[Any]) -> None:
         wake(self.suspended.pop(job))
 
+    def hold(self, job: Job[Any], change: int) -> None:
+        """Count a share that `job.cancel()` must not use up, as taken (+1) or dropped (-1)."""
+        if job.extras is not None and job.extras.unique is not None:
+            job.extras.held += change
+
     def leave(self, job: Job[Any]) -> bool:
         """One caller no longer wants this job. It is cancelled if that was the last."""
         if job.extras is not None and job.extras.callers > 1:
-            job.extras.callers -= 1
+            job.extras.callers = max(job.extras.callers - 1, job.extras.held)
             return False
         self.cancel(job, None)
         return True

@@ -10,11 +10,9 @@ from asyncpool.engine import Engine
 from asyncpool.errors import JobCancelled
 from asyncpool.job import Job
 from asyncpool.options import JobOptions
-from asyncpool.parking import Parking
 from asyncpool.planning import Planner
 from asyncpool.scheduling.entry import CANCELLED, SUCCEEDED
 from asyncpool.scope import Scope
-from asyncpool.ticket import Ticket
 
 if TYPE_CHECKING:
     from asyncpool.progress import ProgressBar
@@ -33,9 +31,6 @@ class Group(Scope):
         self._fail_fast = fail_fast
         self._failed: list[Job[Any]] = []
         self._submitting = 0
-        self._tickets: set[Ticket] = set()
-        self._waiting_job: Job[Any] | None = None  # set while a job of the pool leaves the block
-        self._parkings: list[Parking] = []
 
     async def __aenter__(self) -> Self:
         self._enter()
@@ -52,10 +47,7 @@ class Group(Scope):
         job = self._prepare(fn, args, options)
         self._submitting += 1
         try:
-            return self._add(await self._engine.intake.submit(job, None, self._tickets))
-        except BaseException:
-            self._see_out(job)
-            raise
+            return self._add(await self._submit_to_pool(job, "obey"))
         finally:
             self._submitting -= 1
             if self._changed.waiters:
@@ -76,19 +68,9 @@ class Group(Scope):
     ) -> None:
         if error is not None:
             self._abandon()
-        self._waiting_job = self._engine.caller()
-        if self._waiting_job is not None:
-            # The newest wait is served first, so the most urgent job is awaited last.
-            for job in sorted(self._pending, key=lambda j: (j.rank, j.sequence), reverse=True):
-                self._park_on(job)
         try:
-            await self._changed.wait_out(
-                lambda: not self._pending and not self._submitting, self._abandon
-            )
+            await self._leave(lambda: not self._pending and not self._submitting)
         finally:
-            for unpark in self._parkings:
-                unpark()
-            self._leave()
             failed, self._failed = self._failed, []
         # On cancellation or Ctrl-C the failures stay unread, and so are logged.
         if failed and (error is None or isinstance(error, Exception)):
@@ -101,8 +83,7 @@ class Group(Scope):
         job = self._engine.planning.prepare(fn, args, options, self._lane)
         if not self._entered or self._left:
             raise RuntimeError("a group takes jobs only inside `async with pool.group() as group`")
-        if self._abandoned:
-            raise _stopped()
+        self._check_not_stopping()
         return job
 
     def _add(self, job: Job[T]) -> Job[T]:
@@ -110,16 +91,10 @@ class Group(Scope):
             self._progress.expect_one_more()
         was_abandoned = self._abandoned
         self._adopt(job)
-        if was_abandoned:  # while the submitter waited
+        if was_abandoned:  # just as the submitter was let in
             self._give_up(job, 1)
-            raise _stopped()
-        if self._waiting_job is not None and not job.done():
-            self._park_on(job)
+            self._check_not_stopping()
         return job
-
-    def _park_on(self, job: Job[Any]) -> None:
-        if (parking := self._engine.park(job, self._waiting_job)) is not None:
-            self._parkings.append(parking)
 
     def _finished(self, job: Job[Any], times: int) -> None:
         # A cancellation that a caller asked for is no failure. Any other is work not done.
@@ -134,12 +109,3 @@ class Group(Scope):
     def _is_echo(self, job: Job[Any]) -> bool:
         """Whether the job failed only because we cancelled a sibling that it awaited."""
         return isinstance(job._outcome.error, JobCancelled) and job.exception() is not None
-
-    def _abandon(self) -> None:
-        super()._abandon()
-        for ticket in self._tickets:
-            ticket.refuse(_stopped())
-
-
-def _stopped() -> JobCancelled:
-    return JobCancelled("the group is stopping, and takes no more jobs")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
 
 from asyncpool.errors import JobDropped, PoolClosed, QueueFull
 from asyncpool.job import CURRENT, Job
@@ -14,6 +14,10 @@ from asyncpool.ticket import Ticket
 
 if TYPE_CHECKING:
     from asyncpool.engine import Engine
+    from asyncpool.scope import Scope
+
+# Follow the lane's `overflow`; follow it but refuse where it would wait; wait whatever it says.
+WhenFull: TypeAlias = Literal["obey", "nowait", "wait"]
 
 # A producer yields to the loop after this many submissions, or this many seconds of them.
 BURST: Final = 256
@@ -45,12 +49,8 @@ class Intake:
             return True
         return False
 
-    def accept(self, job: Job[Any], now: float, overflow: str | None) -> Job[Any]:
-        """Accept, block, refuse or drop a job. Returns it, or the unfinished job it duplicates.
-
-        `overflow` is "wait" to override the lane's policy, None to follow it, and "nowait" to
-        follow it but refuse where it would wait.
-        """
+    def accept(self, job: Job[Any], now: float, when_full: WhenFull) -> Job[Any]:
+        """Accept, block, refuse or drop a job. Returns it, or the unfinished job it duplicates."""
         engine = self._engine
         scheduler = engine.scheduler
         parent = None if CURRENT.get() is None else engine.caller()
@@ -59,13 +59,13 @@ class Intake:
         if parent is not None:
             scheduler.pin(parent)
         if job.extras is not None and (twin := self.uniques.get(job.extras.unique)) is not None:
-            return self._share(twin, job, parent, overflow)
+            return self._share(twin, job, parent, when_full)
 
         dropped = None
         if scheduler.has_room(job, parent, now):
             scheduler.add(job, now)
         else:
-            dropped = self._overflow(job, parent, now, overflow)
+            dropped = self._overflow(job, parent, now, when_full)
         if job.extras is not None and job.extras.unique is not None:
             self.uniques[job.extras.unique] = job
         if not engine.dispatcher.awake:
@@ -78,16 +78,18 @@ class Intake:
         return job
 
     async def submit(
-        self, job: Job[Any], overflow: str | None = None, tickets: set[Ticket] | None = None
+        self, job: Job[Any], when_full: WhenFull = "obey", scope: Scope | None = None
     ) -> Job[Any]:
-        """`accept`, plus the wait for room. While it waits, its ticket is listed in `tickets`."""
+        """`accept`, plus the wait for room, which a `scope` can call off."""
         now = job.submitted_at
         if self.hogs_the_loop(now):
             await asyncio.sleep(0)
             now = self._engine.now()
-        job = self.accept(job, now, overflow)
+            if scope is not None:
+                scope._check_not_stopping()
+        job = self.accept(job, now, when_full)
         if job.extras is not None and job.is_blocked():
-            await self._wait_for_room(job, set() if tickets is None else tickets)
+            await self._wait_for_room(job, set() if scope is None else scope._tickets)
         return job
 
     def hogs_the_loop(self, now: float) -> bool:
@@ -103,14 +105,6 @@ class Intake:
         for lane in self._engine.scheduler.capacity.lanes:
             self._engine.scheduler.admit_blocked(lane)
         self.wake_admitted()
-
-    def break_deadlock(self, now: float) -> None:
-        scheduler = self._engine.scheduler
-        while scheduler.capacity.parked and (
-            job := admission.deadlocked_submission(scheduler.capacity, now)
-        ):
-            scheduler.admit(job)
-            self.wake_admitted()
 
     def wake_admitted(self) -> None:
         admitted = self._engine.scheduler.admitted
@@ -142,9 +136,9 @@ class Intake:
             if not self.uniques:
                 self.uniques.clear()  # a dict keeps its table otherwise
 
-    def _policy(self, job: Job[Any], overflow: str | None) -> str:
-        policy = "wait" if overflow == "wait" else job.terms.lane.settings.overflow
-        if policy == "reject" or (policy == "wait" and overflow == "nowait"):
+    def _policy(self, job: Job[Any], when_full: WhenFull) -> str:
+        policy = "wait" if when_full == "wait" else job.terms.lane.settings.overflow
+        if policy == "reject" or (policy == "wait" and when_full == "nowait"):
             job.plan.meter.rejected += 1
             self.wake_admitted()
             bound = "key_queue_size" if job.terms.lane.room.full_key(job) else "queue_size"
@@ -152,24 +146,24 @@ class Intake:
         return str(policy)
 
     def _overflow(
-        self, job: Job[Any], parent: Job[Any] | None, now: float, overflow: str | None
+        self, job: Job[Any], parent: Job[Any] | None, now: float, when_full: WhenFull
     ) -> Job[Any] | None:
         """Apply the policy for a full queue. Returns the job to drop, if there is one."""
         scheduler, room = self._engine.scheduler, job.terms.lane.room
-        if self._policy(job, overflow) == "wait":
+        if self._policy(job, when_full) == "wait":
             scheduler.add(job, now, blocked=True, from_job=parent is not None)
             return None
         full_key = room.full_key(job)
         scheduler.add(job, now)
-        return room.lowest(full_key)  # type: ignore[no-any-return]
+        return admission.lowest_to_drop(scheduler.capacity, job.terms.lane, full_key, now)  # type: ignore[no-any-return]
 
     def _share(
-        self, twin: Job[Any], job: Job[Any], parent: Job[Any] | None, overflow: str | None
+        self, twin: Job[Any], job: Job[Any], parent: Job[Any] | None, when_full: WhenFull
     ) -> Job[Any]:
         if twin.is_blocked():
-            if overflow == "nowait" and twin.terms.lane.settings.overflow == "drop_lowest":
+            if when_full == "nowait" and twin.terms.lane.settings.overflow == "drop_lowest":
                 raise QueueFull(f"lane {twin.lane!r} has reached its queue_size")
-            self._policy(twin, overflow)
+            self._policy(twin, when_full)
             if parent is not None:
                 twin.terms.lane.room.from_jobs[twin] = None
         twin.extend().callers += 1

@@ -48,6 +48,10 @@ def current_job() -> Job[Any] | None:
     return job if job is not None and SUSPENDED <= job.phase < SUCCEEDED else None
 
 
+def waits_for_itself(awaited: str) -> RuntimeError:
+    return RuntimeError(f"a job cannot await {awaited}: it would wait for its own end")
+
+
 def name_of(fn: object) -> str:
     """Never the repr, which could show a partial's arguments."""
     while isinstance(fn, partial):
@@ -183,9 +187,12 @@ class Job(Entry, Generic[T_co]):
         if self.done():
             watcher(self)
             return
-        self._watch(watcher)
         # This is all that we see of a job that waits with asyncio.wait or as_completed.
-        if getattr(callback, "__module__", None) == "asyncio.tasks":
+        is_a_wait = getattr(callback, "__module__", None) == "asyncio.tasks"
+        if is_a_wait and self._task is not None and self._task is asyncio.current_task():
+            raise waits_for_itself("itself")
+        self._watch(watcher)
+        if is_a_wait:
             watcher.unpark = engine.park(self)
 
     def remove_done_callback(self, callback: Callable[[Job[T_co]], object]) -> int:

@@ -84,9 +84,8 @@ class Stream(Scope, Generic[T]):
     ) -> None:
         self._abandon()
         try:
-            await self._changed.wait_out(lambda: self._fed and not self._pending, self._abandon)
+            await self._leave(lambda: self._fed and not self._pending)
         finally:
-            self._leave()
             self._out.clear()
         if not isinstance(self._feed_error, PoolClosed | JobCancelled | None):
             logger().error("map's input failed and nobody read it", exc_info=self._feed_error)
@@ -123,14 +122,20 @@ class Stream(Scope, Generic[T]):
             self._feed_error = None
             self._abandon()
             raise error
-        unpark = None
-        if self._pending and self._engine.caller() is not None:
-            unpark = self._engine.park(self._out[0] if self._ordered else next(iter(self._pending)))
+        if self._owner is not None and self._pending:
+            self._park_reader()
         try:
             await self._changed.wait()
         finally:
-            if unpark is not None:
-                unpark()
+            self._unpark()
+
+    def _park_reader(self) -> None:
+        """Await the oldest job. Awaiting all would put a long map ahead of urgent work."""
+        oldest = self._out[0] if self._ordered else next(iter(self._pending))
+        self._park_on(oldest)
+        capacity = self._engine.scheduler.capacity
+        if capacity.is_stuck(oldest.terms.lane) and capacity.next_job(self._engine.now()) is None:
+            self._park_on_all()  # something else holds that one back, and no other could start
 
     async def _feed(self) -> None:
         try:
@@ -158,22 +163,17 @@ class Stream(Scope, Generic[T]):
         return None if self._take(job) else self._wait_for_buffer()
 
     async def _submit_slowly(self, job: Job[Any]) -> None:
-        try:
-            job = await self._engine.intake.submit(job, "wait")
-        except BaseException:
-            self._see_out(job)
-            raise
-        if not self._take(job):
+        if not self._take(await self._submit_to_pool(job, "wait")):
             await self._wait_for_buffer()
 
     def _take(self, job: Job[Any]) -> bool:
         """Returns whether the buffer has room for another."""
         self._unconsumed += 1
+        self._adopt(job)
         if self._ordered:
             self._out.append(job)
-        self._adopt(job)
-        if self._changed.waiters and len(self._pending) == 1:
-            self._changed.notify()  # a reader that is a job now has something to park on
+        if self._owner is not None or job.phase >= SUCCEEDED:
+            self._changed.notify()  # the reader may have something new to park on, or to read
         return self._unconsumed < (self._buffer or 2 * self._engine.scheduler.capacity.workers)
 
     async def _wait_for_buffer(self) -> None:

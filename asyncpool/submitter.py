@@ -49,10 +49,12 @@ class Submitter:
     ) -> T:
         """Submit a job and return its result. Cancelling this cancels the job."""
         job = await self.submit(fn, *args, **options)
+        self._engine.hold(job, 1)
         try:
             return await job
         finally:
             if not job.done():
+                self._engine.hold(job, -1)
                 self._engine.leave(job)
 
     def map(

@@ -127,3 +127,13 @@ async def test_a_producer_never_starves_the_loop(settings):
             except QueueFull:
                 pass
         assert beats
+
+
+async def test_a_job_that_is_about_to_start_is_not_dropped():
+    async with Pool(9, 1, overflow="drop_lowest", key_limit=1) as pool:
+        hot = [pool.submit_nowait(nap, key="hot", priority=5) for _ in range(2)]
+        await quiet()
+        cold = [pool.submit_nowait(nap, key="cold"), pool.submit_nowait(nap)]
+        pool.submit_nowait(nap, key="hot", priority=9)
+        assert isinstance(hot[1].exception(), JobDropped)
+    assert [job.state for job in cold] == [JobState.SUCCEEDED] * 2

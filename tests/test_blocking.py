@@ -26,25 +26,30 @@ async def test_only_the_pool_limits_threads():
     assert sorted(arrivals) == list(range(60))
 
 
-@pytest.mark.parametrize("raises", [False, True])
-async def test_a_cancelled_thread_holds_its_worker_until_it_returns(raises):
+@pytest.mark.parametrize("outcome", [KeyError, JobCancelled, type(None)])
+async def test_a_cancelled_thread_holds_its_worker_until_it_returns(outcome):
     started, release = threading.Event(), threading.Event()
 
     def block():
         started.set()
         release.wait(60)
-        if raises:
+        if outcome is KeyError:
             raise KeyError
 
+    async def more_follows():
+        await in_thread(block)()
+        raise AssertionError("the cancellation was swallowed")
+
+    fn = more_follows if outcome is JobCancelled else in_thread(block)
+
     async with Pool(1) as pool:
-        job, following = await pool.submit(in_thread(block)), await pool.submit(echo)
+        job, following = await pool.submit(fn), await pool.submit(echo)
         await asyncio.to_thread(started.wait)
         job.cancel()
         await asyncio.wait([job], timeout=0.05)
         assert (job.done(), following.started_at) == (False, None)
         release.set()
-        with pytest.raises(KeyError if raises else JobCancelled):
-            await job
+    assert type(job.exception()) is outcome
 
 
 async def test_a_thread_can_notice_its_timeout():

@@ -110,3 +110,15 @@ async def test_jobs_that_the_pool_cancels_do_not_pass_for_done():
             await quiet()
             await pool.close(0)
     assert caught.group_contains(JobCancelled, match="pool closed")
+
+
+async def test_a_failure_during_a_submitters_yield_ends_its_wait():
+    async with Pool(1, 300) as pool:
+        pool.pause(100)
+        with pytest.raises(ExceptionGroup):
+            async with pool.group() as group:
+                group.submit_nowait(echo, expires=1)
+                await asyncio.sleep(1)
+                for _ in range(1000):
+                    await (group if pool.stats().queued >= 256 else pool).submit(echo)
+        assert now() == 1

@@ -135,3 +135,14 @@ async def test_blocked_submitters_share_one_job():
         callers.pop(0).cancel()
         assert await asyncio.gather(*callers) == [0, 0]
     assert trace.order == [0]
+
+
+async def test_one_caller_cannot_leave_twice():
+    async with Pool() as pool:
+        other = asyncio.create_task(pool.run(nap, 5, "kept", unique="u"))
+        await quiet()
+        with pytest.raises(TimeoutError):
+            async with pool.group() as group:
+                job = await group.submit(echo, unique="u")
+                await asyncio.wait_for(job.as_future(), 1)
+        assert await other == "kept"

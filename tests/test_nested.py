@@ -1,6 +1,8 @@
 """Jobs that use their own pool."""
 
 import asyncio
+import itertools
+import weakref
 
 import pytest
 
@@ -189,3 +191,80 @@ async def test_a_job_may_run_a_pool_of_its_own():
 
     async with Pool(1) as pool:
         assert await pool.run(job) == 1
+
+
+@pytest.mark.parametrize("wait", [by_await, by_wait, by_group, by_map])
+async def test_a_job_cannot_wait_for_itself_through_unique(wait):
+    async def job(_):
+        await wait(pool, job, ["u"], unique=str if wait is by_map else "u")
+
+    async with Pool() as pool:
+        with pytest.raises(RuntimeError, match="its own end"):
+            await pool.run(job, "u", unique="u")
+
+
+async def test_a_job_that_leaves_a_map_lets_its_children_clean_up_through_the_pool():
+    async def child(_):
+        try:
+            await asyncio.sleep(100)
+        finally:
+            await pool.run(echo)
+
+    async def parent():
+        async with pool.map(child, [1]):
+            await asyncio.sleep(1)
+
+    async with Pool(2) as pool:
+        await pool.run(parent)
+    assert now() == 1
+
+
+async def test_a_paused_key_holds_up_no_other_item_of_a_nested_map():
+    trace = Trace()
+    async with Pool(1) as pool:
+        pool.pause(100, key="a")
+        await pool.run(lambda: by_as_completed(pool, trace, "abc", key=str, buffer=3))
+    assert trace.started == {"b": 0, "c": 1, "a": 100}
+
+
+async def test_a_nested_map_does_not_starve_urgent_work():
+    async with Pool(4) as pool:
+        await pool.submit(by_as_completed, pool, nap, [1] * 100)
+        await asyncio.sleep(5.5)
+        await pool.run(echo, priority=1)
+        assert now() == 6
+
+
+async def test_a_nested_group_keeps_no_finished_result():
+    class Result:
+        pass
+
+    alive, counts = weakref.WeakSet(), []
+
+    async def link(group, left):
+        counts.append(len(alive))
+        if left:
+            await group.submit(link, group, left - 1)
+        alive.add(result := Result())
+        return result
+
+    async def parent():
+        async with pool.group() as group:
+            await group.submit(link, group, 50)
+
+    async with Pool(1) as pool:
+        await pool.run(parent)
+    assert max(counts) < 3
+
+
+async def test_blocked_submissions_of_a_job_are_released_in_batches():
+    async def parent():
+        await asyncio.gather(*(pool.submit(echo) for _ in range(3000)))
+
+    accepted = [0]
+    async with Pool(1, 1) as pool:
+        job = await pool.submit(parent)
+        while not job.done():
+            await asyncio.sleep(0)
+            accepted.append(pool.stats().submitted)
+    assert max(b - a for a, b in itertools.pairwise(accepted)) < 1000

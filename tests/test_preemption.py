@@ -160,3 +160,16 @@ async def test_outside_a_job_a_checkpoint_only_yields():
     asyncio.get_running_loop().call_soon(ran.append, 1)
     await checkpoint()
     assert ran == [1]
+
+
+async def test_a_suspended_job_keeps_its_key_even_from_an_awaited_job():
+    log = []
+
+    async def parent():
+        await pool.run(lambda: echo(log.append("same key")), key="k")
+
+    async with Pool(1, key_limit=1) as pool:
+        await pool.submit(long_job, log, 2, key="k")
+        await quiet()
+        await pool.run(parent, priority=1)
+    assert log == [(0, 1), (1, 2), "same key"]

@@ -71,7 +71,7 @@ class BruteForce:
         lane = self.lanes[job.lane]
         rivals = self.having("waiting", lane=job.lane, key=job.key)
         holders = self.having("running", "suspended", lane=job.lane, key=job.key)
-        parked = all(holder.awaits or holder.state == "suspended" for holder in holders)
+        parked = all(holder.awaits for holder in holders)
         return (
             job is min((r for r in rivals if r.ready_at <= self.now), key=self.order)
             and (len(holders) < (lane.key_limit or inf) or (parked and self.is_awaited(job)))

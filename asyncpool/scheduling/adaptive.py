@@ -9,7 +9,7 @@ from asyncpool.settings import Adaptive
 CUT_TO: Final = 0.8
 PLATEAU: Final = 0.94
 # A round is as many successes as the limit.
-ROUNDS_TO_PLATEAU: Final = 14
+ROUNDS_TO_PLATEAU: Final = 24
 
 
 class AdaptiveLimit:

@@ -1,9 +1,12 @@
 """When a full queue takes a job all the same."""
 
+from itertools import islice
 from typing import Any
 
 from asyncpool.scheduling.capacity import Capacity
-from asyncpool.scheduling.entry import Entry
+from asyncpool.scheduling.entry import READY, Entry
+from asyncpool.scheduling.keys import Key
+from asyncpool.scheduling.lane import LaneState
 
 
 def fits_once_started(capacity: Capacity, entry: Entry, now: float) -> bool:
@@ -13,13 +16,9 @@ def fits_once_started(capacity: Capacity, entry: Entry, now: float) -> bool:
     """
     lane, cost = entry.terms.lane, entry.terms.cost
     room, startable = lane.room, lane.startable()
-    starts = float(capacity.free_for(lane))
+    starts = _starts_now(capacity, entry, now)
     if starts <= 0:
         return False
-    if len(capacity.lanes) > 1:
-        starts = min(starts, _left_by_other_lanes(capacity, entry, now))
-    if capacity.restricts or lane.restricts:
-        starts = min(starts, capacity.gates_allow(lane, cost, now))
     if (
         starts > startable
         and not entry.terms.delay
@@ -33,6 +32,17 @@ def fits_once_started(capacity: Capacity, entry: Entry, now: float) -> bool:
         if key.waiting - leaving >= room.key_size:
             return False
     return room.waiting - min(starts, startable) < room.size
+
+
+def _starts_now(capacity: Capacity, entry: Entry, now: float) -> float:
+    """How many jobs like this one its lane could start, keys aside."""
+    lane = entry.terms.lane
+    starts = float(capacity.free_for(lane))
+    if starts > 0 and len(capacity.lanes) > 1:
+        starts = min(starts, _left_by_other_lanes(capacity, entry, now))
+    if starts > 0 and (capacity.restricts or lane.restricts):
+        starts = min(starts, capacity.gates_allow(lane, entry.terms.cost, now))
+    return starts
 
 
 def _left_by_other_lanes(capacity: Capacity, entry: Entry, now: float) -> float:
@@ -55,18 +65,22 @@ def uses_a_pass(parent: Entry, entry: Entry) -> bool:
     return True
 
 
-def deadlocked_submission(capacity: Capacity, now: float) -> Any:
-    """A running job's blocked submission that no start could ever make room for, or None."""
-    if capacity.is_paused(now):
-        return None
-    for lane in capacity.lanes:
-        room, stuck_keys = lane.room, lane.keys.stuck
-        if not room.from_jobs or lane.is_paused(now):
-            continue
-        if capacity.is_stuck(lane) or sum(key.waiting for key in stuck_keys) >= room.size:
-            return next(iter(room.from_jobs))
-        if any(key.waiting >= room.key_size for key in stuck_keys):
-            for entry in room.from_jobs:
-                if room.full_key(entry) in stuck_keys:
-                    return entry
+def lowest_to_drop(capacity: Capacity, lane: LaneState, full_key: Key | None, now: float) -> Any:
+    """The lowest job that never started and is not about to, or None."""
+    droppable = lane.room.droppable if full_key is None else full_key.droppable
+    assert droppable is not None
+    for _, _, entry in droppable.in_order():
+        if not _about_to_start(capacity, entry, now):
+            return entry
     return None
+
+
+def _about_to_start(capacity: Capacity, lowest: Entry, now: float) -> bool:
+    lane = lowest.terms.lane
+    if lowest.phase != READY or _starts_now(capacity, lowest, now) < lane.startable():
+        return False
+    if lowest.key is None:
+        return True
+    key = lane.keys.known[lowest.key]
+    startable = 0 if key.offer is None else int(key.surplus) + 1
+    return any(handle is lowest.place for handle in islice(key.ready.in_order(), startable))

@@ -56,7 +56,8 @@ class Extras:
     time_left: float | None = None  # of its timeout, while it is suspended
     pinned = False  # this attempt has used its own pool, so it is not preempted
     unique: Hashable = None
-    callers = 1
+    callers = 1  # above 1 if it is shared through `unique`
+    held = 0  # callers that will leave by themselves: a `run`, a group or a map
     name: str | None = None  # if it was renamed
 
 

@@ -41,7 +41,7 @@ class Key(Gate):
         self.surplus = 0.0  # how many more of `ready` could start as well
         self.members = 0  # unfinished jobs, blocked ones too
         self.waiting = 0
-        self.running = 0  # with suspended jobs, which also count as parked
+        self.running = 0  # with suspended jobs
         self.parked = 0
         self.line: Heap | None = None  # submitters that wait for room under `key_queue_size`
         self.droppable: Heap | None = None

@@ -1,5 +1,6 @@
 """The bound on a lane's waiting jobs, and the line of submitters behind it."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -39,7 +40,8 @@ class WaitingRoom:
         self.blocked = 0
         self.accepted = 0  # ever
         self.line = Heap()  # one whose key is full steps aside, into the key's own line
-        self.from_jobs: dict[Entry, None] = {}  # the blocked ones that running jobs submitted
+        # The blocked ones that running jobs submitted. A dict is slow to empty from the front.
+        self.from_jobs: OrderedDict[Entry, None] = OrderedDict()
         # Jobs that never started, lowest-ranked first.
         self.droppable = Heap() if settings.overflow == "drop_lowest" else None
         self._keys = keys
@@ -91,11 +93,6 @@ class WaitingRoom:
                 key.line = Heap()
             self._stand_in(key.line, entry)
         return None
-
-    def lowest(self, full_key: Key | None) -> Any:
-        heap = self.droppable if full_key is None else full_key.droppable
-        assert heap is not None
-        return heap.first()
 
     def rerank(self, entry: Entry) -> None:
         if entry.is_blocked():

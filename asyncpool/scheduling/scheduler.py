@@ -118,9 +118,7 @@ class Scheduler(Generic[E]):
             lane.adaptive.in_use = lane.running
         if entry.key is not None:
             key = lane.keys.known[entry.key]
-            if resuming:
-                key.parked -= 1
-            else:
+            if not resuming:
                 key.running += 1
                 if key.restricts:
                     key.take(terms.cost, now)
@@ -158,10 +156,6 @@ class Scheduler(Generic[E]):
         extras.time_left = None if entry.alarm is None else entry.alarm[0] - now
         self._vacate(entry, now)
         lane.owed += 1
-        if entry.key is not None:
-            key = lane.keys.known[entry.key]
-            key.parked += 1
-            lane.keys.refresh(key, now)
         entry.phase = SUSPENDED
         extras.ready_at = now
         lane.room.enter(entry)
