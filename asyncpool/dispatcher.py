@@ -68,7 +68,6 @@ class Dispatcher:
             self._timer.ring_by(engine.loop, wake_at)
             self._bell = engine.loop.create_future()
             self.awake = False
-            engine.intake.burst = 0  # jobs that were started eagerly may have begun one
             await self._bell
 
     # Each of these returns True if it has more to do after the loop has had a turn.
@@ -88,7 +87,8 @@ class Dispatcher:
         engine, scheduler = self._engine, self._engine.scheduler
         engine.attempts.prepare(now)
         jobs = express.start(scheduler, BATCH, now) if engine.attempts.direct else []
-        self._send(jobs)
+        if jobs:
+            self._send(jobs)
         for _ in range(BATCH - len(jobs)):
             if (job := scheduler.start_next(now)) is None:
                 break
@@ -158,7 +158,6 @@ class Dispatcher:
             engine.shutdown.abort("its pool's dispatcher stopped", spare_cancelling=True)
         else:
             self.awake = False
-            engine.intake.burst = 0
             if engine.scheduler.unfinished:
                 self.wake()  # work came in between its return and this callback
         engine.changed.notify()

@@ -41,6 +41,7 @@ class Intake:
             0 < self.burst < BURST
             and job.submitted_at <= self._burst_ends
             and job.extras is None
+            and self._engine.dispatcher.awake
             and not self._engine.closing
             and CURRENT.get() is None
             and express.add(self._engine.scheduler, job)
@@ -69,7 +70,10 @@ class Intake:
         if job.extras is not None and job.extras.unique is not None:
             self.uniques[job.extras.unique] = job
         if not engine.dispatcher.awake:
-            engine.dispatcher.wake()
+            if parent is None and self._changes_nothing(job):
+                self.burst = 0  # its submitter is about to wait
+            else:
+                engine.dispatcher.wake()
         if scheduler.admitted:
             self.wake_admitted()
         if dropped is not None:
@@ -82,7 +86,7 @@ class Intake:
     ) -> Job[Any]:
         """`accept`, plus the wait for room, which a `scope` can call off."""
         now = job.submitted_at
-        if self.hogs_the_loop(now):
+        if self._hogs_the_loop(now):
             await asyncio.sleep(0)
             now = self._engine.now()
             if scope is not None:
@@ -92,13 +96,14 @@ class Intake:
             await self._wait_for_room(job, set() if scope is None else scope._tickets)
         return job
 
-    def hogs_the_loop(self, now: float) -> bool:
+    def _hogs_the_loop(self, now: float) -> bool:
         self.burst += 1
-        if self.burst > 1:
-            return self.burst > BURST or now > self._burst_ends
-        self._burst_ends = now + BURST_SECONDS
-        if not self._engine.closing:
-            self._engine.dispatcher.wake()  # its next round ends the burst
+        if self.burst == 1:
+            self._burst_ends = now + BURST_SECONDS
+        elif self.burst > BURST or now > self._burst_ends:
+            if not self._engine.closing:
+                self._engine.dispatcher.wake()  # its next round ends the burst
+            return True
         return False
 
     def admit_blocked(self) -> None:
@@ -135,6 +140,16 @@ class Intake:
             del self.uniques[unique]
             if not self.uniques:
                 self.uniques.clear()  # a dict keeps its table otherwise
+
+    def _changes_nothing(self, job: Job[Any]) -> bool:
+        """Whether a new job gives the dispatcher nothing to do until some other job ends."""
+        capacity = self._engine.scheduler.capacity
+        return (
+            job.is_blocked()
+            and job.alarm is None
+            and capacity.running >= capacity.workers
+            and not (capacity.parked or self._engine.preempts)
+        )
 
     def _policy(self, job: Job[Any], when_full: WhenFull) -> str:
         policy = "wait" if when_full == "wait" else job.terms.lane.settings.overflow

@@ -79,6 +79,9 @@ class Capacity(Gate):
 
     def next_job(self, now: float) -> Any:
         """The job that should start now, or None. A closed gate gets an alarm for its opening."""
+        if self.running >= self.workers and not self.parked:
+            self._rate_bound = False
+            return None
         lanes = self.lanes
         entry = self._head(lanes[0], now) if len(lanes) == 1 else self._fairest_head(now)
         if self.restricts:
@@ -110,8 +113,6 @@ class Capacity(Gate):
         """Awaited jobs first, then lanes owed a worker, then the fewest workers for the weight."""
         if self.parked and (awaited := self._newest_awaited(now)) is not None:
             return awaited
-        if self.running >= self.workers and not self.parked:
-            return None
         best, least, earliest = None, inf, inf
         for lane in self.lanes:
             if lane.owed:

@@ -39,7 +39,7 @@ def start(scheduler: Scheduler[Any], most: int, now: float) -> list[Any]:
     capacity = scheduler.capacity
     lane = capacity.plain_lane
     started: list[Entry] = []
-    if lane is None or lane.ready.heap.live:
+    if lane is None or lane.ready.heap.live or capacity.running >= capacity.workers:
         return started
     fifo, holders = lane.ready.fifo, scheduler.holders
     for _ in range(min(most, capacity.workers - capacity.running, len(fifo))):
