@@ -19,7 +19,7 @@ class ProgressBar:
     """Counts in plain integers, and is drawn from a loop timer."""
 
     def __init__(self, label: str, total: int | None) -> None:
-        self._label = printable(label)
+        self._label = printable(label.rpartition("<locals>.")[2])
         self._total = total
         self._done = self._failed = 0
         self._stopped = False
@@ -46,8 +46,8 @@ class ProgressBar:
             return Text(f"{self._label}: {self._status()}")
         total = self._done if self._stopped and self._total is None else self._total
         row = Table.grid(padding=(0, 1))
-        bar = progress_bar.ProgressBar(total, self._done, width=20)
-        row.add_row(Text(f"{self._label:10}"), bar, Text(self._status()))
+        bar = progress_bar.ProgressBar(total, self._done, width=16)
+        row.add_row(Text(f"{self._label:10}"), bar, Text(self._status(), no_wrap=True))
         return row
 
     def _status(self) -> str:
