@@ -8,7 +8,7 @@ from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
-from asyncpool.calling import call, call_wrapped, cancellation, error_for_phase
+from asyncpool.calling import NotAwaitable, call, call_wrapped, cancellation, error_for_phase
 from asyncpool.hooks import Attempt, AttemptReport, Observer, Wrapper
 from asyncpool.job import CURRENT, Job
 from asyncpool.log import guarded
@@ -114,6 +114,8 @@ class Attempts:
     def _backoff(self, job: Job[Any], error: BaseException) -> float | None:
         retry = job.plan.retry
         if retry is None or job.phase == CANCELLING or not self._engine.draining:
+            return None
+        if isinstance(error, NotAwaitable):
             return None
         wait = guarded("retry", retry.wait_after, error, job.attempts)
         return None if job.phase == CANCELLING else wait  # the predicate may have cancelled it

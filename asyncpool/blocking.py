@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import os
 import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from math import inf
 from typing import Any, ParamSpec, TypeVar
@@ -62,7 +64,10 @@ def in_process(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         try:
             result, error = pickle.loads(await _to_the_end(run, call))
         except anyio.BrokenWorkerProcess as broken:
-            raise anyio.BrokenWorkerProcess(f"the process that ran {name}() died") from broken
+            raise anyio.BrokenWorkerProcess(
+                f"the process that ran {name}() died. If every call does this: it imports "
+                "your script with no arguments: move the work under if __name__ == '__main__'"
+            ) from broken
         if error is not None:
             raise error
         return result  # type: ignore[no-any-return]
@@ -131,12 +136,27 @@ def _serve(request: bytes, name: str) -> bytes:
     # Ctrl-C reaches the whole process group, but what to stop is the parent's decision.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        result = _without_stop_iteration(pickle.loads(request))
+        with _output_discarded():
+            result = _without_stop_iteration(pickle.loads(request))
         return _pickled((result, None), f"the result of {name}()")
     except BaseException as error:
         portable = _portable(error, name)
         portable.add_note("In the worker process:\n" + traceback.format_exc().rstrip())
         return pickle.dumps((None, portable))
+
+
+@contextmanager
+def _output_discarded() -> Iterator[None]:
+    """Keep C code and subprocesses off anyio's pipes, which they would garble or fill."""
+    results = os.dup(1)
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), 1)
+        os.dup2(null.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(results, 1)
+        os.close(results)
 
 
 def _portable(error: BaseException, name: str) -> Exception:

@@ -12,6 +12,11 @@ from asyncpool.job import CURRENT, Job, name_of
 from asyncpool.log import guarded
 from asyncpool.scheduling.entry import PREEMPTED, TIMED_OUT
 
+
+class NotAwaitable(TypeError):
+    """A mistake in the program, which a retry would only repeat, side effects and all."""
+
+
 # These two frames end up in tracebacks, so they must not refer to the job: that cycle would put
 # off logging an unread failure.
 
@@ -19,9 +24,9 @@ from asyncpool.scheduling.entry import PREEMPTED, TIMED_OUT
 async def call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     awaitable = fn(*args)
     if not isawaitable(awaitable):
-        raise TypeError(
+        raise NotAwaitable(
             f"{name_of(fn)}() returned {type(awaitable).__name__}, which cannot be awaited: "
-            "make it an async def, or submit asyncpool.in_thread(fn)"
+            "a job is an async def with no yield, or asyncpool.in_thread(fn)"
         )
     return await awaitable
 

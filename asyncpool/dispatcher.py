@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
 from contextvars import Context
 from math import inf
 from typing import TYPE_CHECKING, Any, Final
@@ -12,6 +11,7 @@ from asyncpool import pacing
 from asyncpool.job import Job
 from asyncpool.log import logger
 from asyncpool.scheduling import deadlock, express, preemption
+from asyncpool.scheduling.deadlines import EPSILON
 from asyncpool.scheduling.entry import PREEMPTED
 from asyncpool.timer import Timer
 from asyncpool.worker import Inbox, dismiss, hire
@@ -32,6 +32,7 @@ class Dispatcher:
         self._engine = engine
         self._idle: asyncio.Queue[Inbox] = asyncio.Queue()
         self._bell: asyncio.Future[None] | None = None
+        self._retire_at = inf
         self._timer = Timer(self.wake)
         self._pacer = pacing.Pacer()
 
@@ -47,28 +48,40 @@ class Dispatcher:
             self._bell.set_result(None)
 
     async def _run(self) -> None:
-        engine, scheduler = self._engine, self._engine.scheduler
+        engine = self._engine
         if self.task is None:
             await asyncio.sleep(0)  # an eager task factory started us inside `submit`
-        last_busy = engine.loop.time()
         while True:
-            now = engine.loop.time()
-            if scheduler.unfinished or engine.intake.burst:
-                last_busy = now
+            now = engine.now()
             engine.intake.burst = 0
-            self._pacer.report(scheduler.unfinished)
-            if self._ring_deadlines(now) or self._hand_out(now) or self._trim():
+            self._pacer.report(engine.scheduler.unfinished)
+            if (
+                self._ring_deadlines(now)
+                or self._hand_out(now)
+                or self._make_way(now)
+                or self._trim()
+            ):
                 await asyncio.sleep(0)
-                continue
-            wake_at = scheduler.deadlines.earliest()
-            if not scheduler.unfinished:
-                if engine.closing or (wake_at == inf and now >= last_busy + LINGER - 1e-6):
-                    return
-                wake_at = wake_at if wake_at < inf else last_busy + LINGER
-            self._timer.ring_by(engine.loop, wake_at)
-            self._bell = engine.loop.create_future()
-            self.awake = False
-            await self._bell
+            elif (bell := self._fall_asleep(now)) is not None:
+                await bell
+            else:
+                return
+
+    def _fall_asleep(self, now: float) -> asyncio.Future[None] | None:
+        """Set the timer, and return what to wait on. None means that it is time to retire."""
+        engine = self._engine
+        wake_at = engine.scheduler.deadlines.earliest()
+        if engine.scheduler.unfinished:
+            self._retire_at = inf
+        elif engine.closing or (wake_at == inf and now + EPSILON >= self._retire_at):
+            return None
+        elif wake_at == inf:
+            wake_at = self._retire_at = min(self._retire_at, now + LINGER)
+        self._timer.ring_by(engine.loop, wake_at)
+        self.awake = False
+        bell: asyncio.Future[None] = engine.loop.create_future()
+        self._bell = bell
+        return bell
 
     # Each of these returns True if it has more to do after the loop has had a turn.
 
@@ -84,34 +97,31 @@ class Dispatcher:
         return True
 
     def _hand_out(self, now: float) -> bool:
-        engine, scheduler = self._engine, self._engine.scheduler
-        engine.attempts.prepare(now)
-        jobs = express.start(scheduler, BATCH, now) if engine.attempts.direct else []
-        if jobs:
-            self._send(jobs)
-        for _ in range(BATCH - len(jobs)):
-            if (job := scheduler.start_next(now)) is None:
-                break
+        engine, scheduler, attempts = self._engine, self._engine.scheduler, self._engine.attempts
+        attempts.prepare(now)
+        started = self._send(express.start(scheduler, BATCH, now)) if attempts.direct else 0
+        while started < BATCH and (job := scheduler.start_next(now)) is not None:
+            started += 1
             if scheduler.admitted:
                 engine.intake.wake_admitted()
             if job._task is None:
-                self._send((job,))
+                self._send([job])
             else:
                 engine.resume(job)  # it is at a checkpoint, and its worker is still with it
-            if not engine.attempts.direct:
-                engine.attempts.prepare(now := engine.now())  # the job may have run already
-        else:
-            engine.intake.admit_blocked()
-            return True
+            if not attempts.direct:
+                attempts.prepare(now := engine.now())  # the job may have run already
         if engine.intake.tickets:
             engine.intake.admit_blocked()
+        return started == BATCH
+
+    def _make_way(self, now: float) -> bool:
+        """Preempt for urgent jobs, and break the deadlocks of jobs that wait on their own pool."""
+        engine, scheduler = self._engine, self._engine.scheduler
         if engine.preempts:
             for victim in preemption.victims(scheduler.capacity, now):
                 engine.interrupt(victim, PREEMPTED)
-        return scheduler.capacity.parked > 0 and self._break_deadlocks(now)
-
-    def _break_deadlocks(self, now: float) -> bool:
-        engine, scheduler = self._engine, self._engine.scheduler
+        if not scheduler.capacity.parked:
+            return False
         if engine.suspended:
             job = deadlock.job_to_resume(scheduler.capacity, engine.suspended, now)
             if job is not None:
@@ -125,29 +135,29 @@ class Dispatcher:
             engine.intake.wake_admitted()
         return True
 
-    def _send(self, jobs: Sequence[Job[Any]]) -> None:
+    def _trim(self) -> bool:
+        surplus = self._idle.qsize() - self._engine.scheduler.capacity.running - SPARE_WORKERS
+        if surplus > 0:
+            dismiss(self._idle, min(surplus, 4 * BATCH))
+        return surplus > 4 * BATCH
+
+    def _send(self, jobs: list[Job[Any]]) -> int:
         idle = self._idle
         for _ in range(len(jobs) - idle.qsize()):
             hire(idle, self._engine.attempts)
         for job in jobs:
             inbox = idle.get_nowait()
             inbox(job)
-
-    def _trim(self) -> bool:
-        surplus = self._idle.qsize() - self._engine.scheduler.capacity.running - SPARE_WORKERS
-        if surplus > 0:
-            for _ in range(min(surplus, 4 * BATCH)):
-                dismiss(self._idle.get_nowait())
-        return surplus > 4 * BATCH
+        return len(jobs)
 
     def dismiss_idle(self) -> None:
-        while not self._idle.empty():
-            dismiss(self._idle.get_nowait())
+        dismiss(self._idle, self._idle.qsize())
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         # A callback, since a task that is cancelled before its first step runs no `finally`.
         engine = self._engine
         self.task = self._bell = None
+        self._retire_at = inf
         self._timer.cancel()
         self._pacer.report(0)
         self.dismiss_idle()

@@ -9,6 +9,7 @@ from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeAlias, TypeVar
 
+from asyncpool import checks
 from asyncpool.errors import JobCancelled
 from asyncpool.native import Number, mypyc_attr
 from asyncpool.scheduling.entry import CANCELLED, RUNNING, SUCCEEDED, SUSPENDED, Entry, Terms
@@ -183,6 +184,7 @@ class Job(Entry, Generic[T_co]):
         """Have the loop call `callback(job)` soon after the job finishes."""
         engine = self.plan.engine
         engine.bind()
+        checks.plain_function("a done callback", callback)
         watcher = _Callback(callback, copy_context() if context is None else context)
         if self.done():
             watcher(self)

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from asyncpool import checks
 from asyncpool.engine import Engine
 from asyncpool.errors import JobCancelled, PoolClosed
 from asyncpool.job import Job
@@ -60,7 +59,7 @@ class Stream(Scope, Generic[T]):
         ]
         self._options = options
         engine.planning.prepare(fn, (), options.copy(), lane)  # so that bad options raise here
-        self._buffer = None if buffer is None else checks.count("buffer", buffer)
+        self._buffer = buffer
         self._ordered = ordered
         self._yields_jobs = yields_jobs
         self._out: deque[Job[Any]] = deque()  # in input order, or else in order of finishing

@@ -122,6 +122,8 @@ def _apply(options: dict[str, Any], job: Job[Any], planner: Planner) -> None:
     if "key" in options:
         job.key = checks.hashable("key", options.pop("key"))
     if "unique" in options and (unique := options.pop("unique")) is not None:
+        if isinstance(unique, bool) or callable(unique):  # every job would share this one id
+            raise TypeError("unique is the id that duplicates share: write unique=url")
         job.extend().unique = checks.hashable("unique", unique)
     if "context" in options and (context := options.pop("context")) is not None:
         job._context = checks.instance("context", context, Context, "a contextvars.Context").copy()

@@ -99,6 +99,11 @@ class Pool(Submitter):
         return self._engine.name
 
     @property
+    def workers(self) -> int:
+        """Read-only: `resize` changes it."""
+        return self._engine.scheduler.capacity.workers
+
+    @property
     def lanes(self) -> Mapping[str, PoolLane]:
         return self._lanes
 
@@ -142,7 +147,7 @@ class Pool(Submitter):
         grace = _check_grace(grace)
         self._engine.bind()
         await self._engine.refuse_inside_job("its pool's close()")
-        await self._engine.shutdown.close(grace, drain)
+        await self._engine.shutdown.close(grace, bool(drain))
 
     def resize(self, workers: int) -> None:
         """Change the number of workers. No running job is interrupted."""

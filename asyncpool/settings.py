@@ -60,7 +60,7 @@ class Retry:
             return None
         if callable(self.backoff):
             return checks.not_negative("the result of backoff", self.backoff(error, attempt))
-        wait = min(self.backoff * 2.0 ** min(attempt - 1, 100), self.max_backoff)
+        wait = min(self.backoff * 2.0 ** min(attempt - 1, 100), max(self.backoff, self.max_backoff))
         return wait * _jitter.uniform(0.5, 1) if self.jitter else wait
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Sized
 from math import inf
-from typing import TYPE_CHECKING, TypeVar, TypeVarTuple, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool import checks
 from asyncpool.engine import Engine
@@ -72,18 +72,7 @@ class Submitter:
 
         At most `buffer` items (twice the workers by default) are read but not yet consumed.
         """
-        bar = _progress_bar(name_of(fn), items) if progress else None
-        return Stream(
-            self._engine,
-            self._lane,
-            bar,
-            fn,
-            items,
-            options,
-            buffer=buffer,
-            ordered=ordered,
-            yields_jobs=False,
-        )
+        return self._stream(fn, items, options, buffer, progress, ordered=ordered, jobs=False)
 
     def as_completed(
         self,
@@ -96,18 +85,7 @@ class Submitter:
         **options: Unpack[MapOptions],
     ) -> Stream[Job[T]]:
         """Like `map`, but gives each `Job` as it finishes, failed ones too."""
-        bar = _progress_bar(name_of(fn), items) if progress else None
-        return Stream(
-            self._engine,
-            self._lane,
-            bar,
-            fn,
-            items,
-            options,
-            buffer=buffer,
-            ordered=False,
-            yields_jobs=True,
-        )
+        return self._stream(fn, items, options, buffer, progress, ordered=False, jobs=True)
 
     def group(self, *, fail_fast: bool = True, progress: bool = False) -> Group:
         """A block that waits for the jobs submitted through it, and raises an `ExceptionGroup`.
@@ -115,7 +93,7 @@ class Submitter:
         The first failure cancels the others, unless `fail_fast` is False.
         """
         bar = _progress_bar("group", None) if progress else None
-        return Group(self._engine, self._lane, bar, fail_fast)
+        return Group(self._engine, self._lane, bar, bool(fail_fast))
 
     def pause(self, seconds: float | None = None, *, key: Hashable = None) -> None:
         """Start no jobs, or none of one key, for `seconds` or until `resume`."""
@@ -124,17 +102,43 @@ class Submitter:
                 self._pause_until(inf, key)
         else:
             seconds = checks.not_negative("seconds", seconds)
-            self._pause_until(self._engine.bind().time() + seconds, key)
+            # A job is passing on a server's Retry-After, which the end of a batch must not lift.
+            firm = self._engine.caller() is not None
+            self._pause_until(self._engine.bind().time() + seconds, key, firm)
 
     def resume(self, *, key: Hashable = None) -> None:
         """End the pause that `pause` began on this same pool, lane or key."""
         self._pause_until(None, key)
 
-    def _pause_until(self, until: float | None, key: Hashable) -> None:
+    def _stream(
+        self,
+        fn: Any,
+        items: Any,
+        options: MapOptions,
+        buffer: int | None,
+        progress: bool,
+        *,
+        ordered: bool,
+        jobs: bool,
+    ) -> Stream[Any]:
+        bar = _progress_bar(name_of(fn), items) if progress else None
+        return Stream(
+            self._engine,
+            self._lane,
+            bar,
+            fn,
+            items,
+            options,
+            buffer=None if buffer is None else checks.count("buffer", buffer),
+            ordered=bool(ordered),
+            yields_jobs=jobs,
+        )
+
+    def _pause_until(self, until: float | None, key: Hashable, firm: bool = False) -> None:
         checks.hashable("key", key)
         lane = None if self._lane is None else self._lane.lane
         with self._engine.adjusting() as now:
-            pauses.pause(self._engine.scheduler.capacity, lane, key, until, now)
+            pauses.pause(self._engine.scheduler.capacity, lane, key, until, now, firm)
 
 
 def _progress_bar(label: str, items: object) -> ProgressBar:

@@ -38,9 +38,10 @@ def hire(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
     inbox(inbox)
 
 
-def dismiss(inbox: Inbox) -> None:
-    """Tell an idle worker to quit."""
-    try:
-        inbox(None)
-    except StopIteration:
-        pass
+def dismiss(idle: asyncio.Queue[Inbox], count: int) -> None:
+    """Tell this many idle workers to quit."""
+    for _ in range(count):
+        try:
+            idle.get_nowait()(None)
+        except StopIteration:
+            pass

@@ -1,4 +1,4 @@
-"""One no-op task in each distributed queue: `python -m bench.brokers NAME enqueue|work URL ARG`."""
+"""One no-op task in each distributed queue: `python -m bench.brokers NAME ROLE URL ARG`."""
 
 import asyncio
 import mmap

@@ -101,6 +101,12 @@ async def test_in_process_works_as_a_decorator():
     assert (number, pid == os.getpid()) == (5, False)
 
 
+@pytest.mark.parametrize("descriptor", [1, 2])
+async def test_a_process_may_write_any_amount_of_output(descriptor):
+    async with Pool(timeout=60) as pool:
+        assert await pool.run(in_process(os.write), descriptor, bytes(9_000_000)) == 9_000_000
+
+
 class TwoArguments(Exception):
     def __init__(self, one, two):
         super().__init__(one)

@@ -59,7 +59,8 @@ async def test_any_callable_that_returns_an_awaitable():
 async def test_a_plain_function_or_wrong_arguments_fail_only_their_job():
     async with Pool(1) as pool:
         with pytest.raises(TypeError, match=r"returned int.*in_thread"):
-            await pool.run(len, "abc")
+            await pool.run(len, "abc", retry=Retry())
+        assert pool.stats().retried == 0
         with pytest.raises(TypeError, match="positional argument"):
             await pool.run(echo, 1, 2)
         assert await pool.run(echo, 1) == 1

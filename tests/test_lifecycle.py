@@ -131,6 +131,18 @@ async def test_close_lifts_pauses_drains_and_refuses():
     assert_no_tasks()
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_close_keeps_a_timed_pause_that_a_job_asked_for(key):
+    async def told_to_wait():
+        pool.pause(5, key=key)
+
+    async with Pool() as pool:
+        await pool.run(told_to_wait)
+        pool.pause(key=key)
+        job = await pool.submit(echo, key=key)
+    assert job.started_at == 5
+
+
 async def test_grace_cancels_what_is_left_and_a_later_close_shortens_it():
     pool = Pool(1)
     quick, stuck, queued = [await pool.submit(fn) for fn in (nap, forever, echo)]

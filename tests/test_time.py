@@ -112,6 +112,7 @@ async def test_jitter_takes_up_to_half_off():
         (Retry(3, on=(KeyError, ValueError), backoff=0), [0, 0, 0]),
         (Retry(9, on=lambda error: error.args[0] < 2, backoff=0), [0, 0]),
         (Retry(3, backoff=lambda error, attempt: 100 * attempt), [0, 100, 300]),
+        (Retry(3, backoff=60, jitter=False), [0, 60, 120]),
         (None, [0]),
     ],
 )

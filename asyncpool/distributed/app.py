@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any, Final, TypeVar, overload
 
 import msgspec
@@ -136,6 +137,8 @@ class App:
 
     def task_for(self, fn: Callable[..., object]) -> Task:
         checks.job_function(fn)
+        if isinstance(fn, partial):
+            raise TypeError("a partial cannot be sent: pass the task and its arguments by position")
         if (task := self._by_function.get(fn)) is None:
             raise ValueError(
                 f"{name_of(fn)} is no task of {self.name!r}: decorate it with @app.task"

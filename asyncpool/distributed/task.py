@@ -66,11 +66,13 @@ class Task:
     def decode_args(self, encoded: Sequence[msgspec.Raw]) -> list[Any]:
         codecs, args = self.codecs, []
         if len(encoded) < codecs.required:
-            raise TypeError(f"{self.name!r} needs {codecs.required} arguments, not {len(encoded)}")
+            raise TypeError(
+                f"{self.name!r} needs {codecs.required} argument(s), not {len(encoded)}"
+            )
         for index, raw in enumerate(encoded):
             decoder = codecs.positional[index] if index < len(codecs.positional) else codecs.rest
             if decoder is None:
-                raise TypeError(f"{self.name!r} takes {index} arguments, not {len(encoded)}")
+                raise TypeError(f"{self.name!r} takes {index} argument(s), not {len(encoded)}")
             try:
                 args.append(decoder.decode(raw))
             except msgspec.MsgspecError as error:

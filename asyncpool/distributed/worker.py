@@ -65,7 +65,7 @@ class Worker:
             await broker.layout.ensure_consumer(lane, self._lease)
 
     async def _work(self, broker: Broker) -> None:
-        pool, desk, workers = self._pool, Desk(broker), self._pool.stats().workers
+        pool, desk, workers = self._pool, Desk(broker), self._pool.workers
         feeders = [Feeder(broker, lane, workers, desk.handle) for lane in pool.lanes.values()]
         feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
         helpers = [

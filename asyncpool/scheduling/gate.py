@@ -59,22 +59,29 @@ class Bucket:
 class Gate(Alarmed):
     """The pause and the rates of a pool, a lane or a key."""
 
-    __slots__ = ("buckets", "paused_until", "restricts", "catch_up_until")
+    __slots__ = ("buckets", "paused_until", "firm_until", "restricts", "catch_up_until")
 
     def __init__(self, rates: tuple[Rate, ...]) -> None:
         self.buckets = tuple(map(Bucket, rates)) if rates else ()
         self.paused_until = -inf
+        self.firm_until = -inf  # the part of the pause that closing does not lift
         self.restricts = bool(rates)  # False lets callers skip the gate
         self.catch_up_until = -inf
         self.alarm = None
 
-    def pause(self, until: float) -> None:
+    def pause(self, until: float, firm: bool) -> None:
+        if firm:
+            self.firm_until = max(self.firm_until, until)
         self.paused_until = max(self.paused_until, until)
         self.restricts = True
 
     def resume(self) -> None:
-        self.paused_until = -inf
-        self.restricts = bool(self.buckets)
+        self.firm_until = -inf
+        self.lift()
+
+    def lift(self) -> None:
+        self.paused_until = self.firm_until
+        self.restricts = bool(self.buckets) or self.firm_until > -inf
 
     def is_paused(self, now: float) -> bool:
         return self.paused_until > now + EPSILON

@@ -9,7 +9,12 @@ from asyncpool.scheduling.lane import LaneState
 
 
 def pause(
-    capacity: Capacity, lane: LaneState | None, key: Hashable, until: float | None, now: float
+    capacity: Capacity,
+    lane: LaneState | None,
+    key: Hashable,
+    until: float | None,
+    now: float,
+    firm: bool = False,
 ) -> None:
     """Pause until then, or resume if `until` is None. With no lane, this is for the pool."""
     gates: list[Gate] = [capacity if lane is None else lane]
@@ -19,17 +24,17 @@ def pause(
         if until is None:
             gate.resume()
         else:
-            gate.pause(until)
+            gate.pause(until, firm)
         if isinstance(gate, Key):
             gate.table.refresh(gate, now)
     capacity.review()
 
 
 def lift_all(capacity: Capacity, now: float) -> None:
-    capacity.resume()
+    capacity.lift()
     for lane in capacity.lanes:
-        lane.resume()
+        lane.lift()
         for key in [key for key in lane.keys.known.values() if key.is_paused(now)]:
-            key.resume()
+            key.lift()
             lane.keys.refresh(key, now)
     capacity.review()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from functools import partial
 
 import pytest
 
@@ -95,6 +96,7 @@ async def test_what_cannot_work_is_refused_at_submit(cluster):
         ((send,), {}, TypeError, "needs 1"),
         ((send, "a", 1, 1), {}, TypeError, "takes 2"),
         ((send, "x" * 1_048_000), {}, ValueError, "limit is 1,044,480"),
+        ((partial(send, "a"),), {}, TypeError, "partial"),
         ((echo,), {}, ValueError, "@app.task"),
     ]:
         with pytest.raises(kind, match=text):
