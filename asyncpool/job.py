@@ -191,7 +191,7 @@ class Job(Entry, Generic[T_co]):
             return
         # This is all that we see of a job that waits with asyncio.wait or as_completed.
         is_a_wait = getattr(callback, "__module__", None) == "asyncio.tasks"
-        if is_a_wait and self._task is not None and self._task is asyncio.current_task():
+        if is_a_wait and CURRENT.get() is self and self._task in (None, asyncio.current_task()):
             raise waits_for_itself("itself")
         self._watch(watcher)
         if is_a_wait:

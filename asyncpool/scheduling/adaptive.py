@@ -8,6 +8,7 @@ from asyncpool.settings import Adaptive
 # As shares of the limit at which overload was last seen.
 CUT_TO: Final = 0.8
 PLATEAU: Final = 0.94
+OUTGROWN: Final = 1.05  # past this the service has grown, so climb by a tenth a round
 # A round is as many successes as the limit.
 ROUNDS_TO_PLATEAU: Final = 24
 
@@ -16,7 +17,7 @@ class AdaptiveLimit:
     """Doubles each round until the first overload, then follows a cubic, as TCP does.
 
     The cubic climbs back quickly, lingers just below the known ceiling, and then probes
-    above it ever faster.
+    above it.
     """
 
     __slots__ = ("settings", "value", "in_use", "_ceiling", "_rounds", "_cut_at")
@@ -34,6 +35,8 @@ class AdaptiveLimit:
             return  # success under a light load says nothing about a heavier one
         if self._ceiling is None:
             value = self.value + 1
+        elif self.value > OUTGROWN * self._ceiling + 1:
+            value = self.value + 0.1
         else:
             self._rounds += 1 / self.value
             curve = (self._rounds / ROUNDS_TO_PLATEAU - 1) ** 3
