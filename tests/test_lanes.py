@@ -115,7 +115,7 @@ async def test_an_adaptive_limit_follows_a_capacity_that_halves_and_doubles():
         overloaded = Service.active > Service.capacity
         await asyncio.sleep(1)
         Service.active -= 1
-        served[int(now() // 150), overloaded] += 1
+        served[int(now() // 300), overloaded] += 1
         if overloaded:
             raise ConnectionError
 
@@ -123,12 +123,13 @@ async def test_an_adaptive_limit_follows_a_capacity_that_halves_and_doubles():
         async with pool.as_completed(call, iter(int, 1)) as jobs:
             async for job in jobs:
                 job.exception()
-                if now() >= 450:
+                if now() >= 900:
                     break
-                Service.capacity = (40, 20, 40)[int(now() // 150)]
+                Service.capacity = (40, 20, 40)[int(now() // 300)]
     for period, capacity in enumerate((40, 20, 40)):
-        assert served[period, False] > 0.8 * capacity * 150
+        assert served[period, False] > 0.83 * capacity * 300
         assert served[period, True] < 0.05 * served[period, False]
+    assert sum(served[period, False] for period in range(3)) > 0.85 * 100 * 300
 
 
 async def test_an_adaptive_limit_keeps_to_its_bounds_and_ignores_other_errors():
