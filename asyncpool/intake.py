@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 WhenFull: TypeAlias = Literal["obey", "nowait", "wait"]
 
 # A producer yields to the loop after this many submissions, or this many seconds of them.
-BURST: Final = 256
+# With the one that yields, that makes a dispatcher's batch: more would pile up in the queue.
+BURST: Final = 255
 BURST_SECONDS: Final = 0.02
 
 

@@ -137,3 +137,13 @@ async def test_a_job_that_is_about_to_start_is_not_dropped():
         pool.submit_nowait(nap, key="hot", priority=9)
         assert isinstance(hot[1].exception(), JobDropped)
     assert [job.state for job in cold] == [JobState.SUCCEEDED] * 2
+
+
+async def test_a_producer_does_not_outrun_the_dispatcher():
+    queued = []
+    async with Pool(10_000, 1) as pool:
+        for number in range(10_000):
+            await pool.submit(nap)
+            if number > 9_500:
+                queued.append(pool.stats().queued)
+    assert max(queued) <= 260
