@@ -13,12 +13,13 @@ from asyncpool.dispatcher import Dispatcher
 from asyncpool.errors import JobExpired
 from asyncpool.failure import Failure, Failures
 from asyncpool.intake import Intake
-from asyncpool.job import CURRENT, Job, name_of, waits_for_itself
+from asyncpool.job import Job, current_job, name_of, waits_for_itself
 from asyncpool.log import guarded
 from asyncpool.meter import Meter
 from asyncpool.native import Number
 from asyncpool.parking import Parking
 from asyncpool.planning import Planning
+from asyncpool.scheduling.deadlines import EPSILON
 from asyncpool.scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -26,7 +27,6 @@ from asyncpool.scheduling.entry import (
     FAILED,
     NEW,
     RUNNING,
-    SUCCEEDED,
     SUSPENDED,
     TIMED_OUT,
 )
@@ -110,10 +110,8 @@ class Engine:
 
     def caller(self) -> Job[Any] | None:
         """The running job of this pool that the current code belongs to."""
-        job = CURRENT.get()
-        if job is not None and job.plan.engine is self and SUSPENDED <= job.phase < SUCCEEDED:
-            return job
-        return None
+        job = current_job()
+        return job if job is not None and job.plan.engine is self else None
 
     def park(self, awaited: Job[Any] | None, parent: Job[Any] | None = None) -> Parking | None:
         parent = parent or self.caller()
@@ -218,7 +216,7 @@ class Engine:
         meter.ended[phase] += 1
         if meter.target is not None and phase != CANCELLED:
             took = now - job.submitted_at - job.terms.delay
-            meter.judge(phase <= FAILED and took <= meter.target + 1e-9, now)
+            meter.judge(phase <= FAILED and took <= meter.target + EPSILON, now)
 
         if not self.dispatcher.awake:
             self.dispatcher.wake()

@@ -159,24 +159,26 @@ class Stream(Scope, Generic[T]):
         job = self._engine.planning.prepare(self._fn, (item,), options, self._lane)
         if not intake.accept_in_burst(job):
             return self._submit_slowly(job)
-        return None if self._take(job) else self._wait_for_buffer()
+        self._take(job)
+        return self._wait_for_buffer() if self._buffer_is_full() else None
 
     async def _submit_slowly(self, job: Job[Any]) -> None:
-        if not self._take(await self._submit_to_pool(job, "wait")):
-            await self._wait_for_buffer()
+        self._take(await self._submit_to_pool(job, "wait"))
+        await self._wait_for_buffer()
 
-    def _take(self, job: Job[Any]) -> bool:
-        """Returns whether the buffer has room for another."""
+    def _take(self, job: Job[Any]) -> None:
         self._unconsumed += 1
         self._adopt(job)
         if self._ordered:
             self._out.append(job)
         if self._owner is not None or job.phase >= SUCCEEDED:
             self._changed.notify()  # the reader may have something new to park on, or to read
-        return self._unconsumed < (self._buffer or 2 * self._engine.scheduler.capacity.workers)
+
+    def _buffer_is_full(self) -> bool:
+        return self._unconsumed >= (self._buffer or 2 * self._engine.scheduler.capacity.workers)
 
     async def _wait_for_buffer(self) -> None:
-        while self._unconsumed >= (self._buffer or 2 * self._engine.scheduler.capacity.workers):
+        while self._buffer_is_full():
             await self._consumed.wait()
 
     def _on_fed(self, feeder: asyncio.Task[None]) -> None:

@@ -8,6 +8,7 @@ from typing import Final
 
 from asyncpool import LaneStats, Pool, checks
 from asyncpool.extras import needs_extra
+from asyncpool.meter import MISSING_BELOW
 from asyncpool.terminal import printable
 
 with needs_extra("rich", "asyncpool.monitor"):
@@ -74,5 +75,5 @@ def _duration(seconds: float) -> str:
 def _target(lane: LaneStats) -> Text:
     if lane.target is None:
         return Text("-")
-    colour = "green" if lane.within_target >= 0.95 else "red"
+    colour = "green" if lane.within_target >= MISSING_BELOW else "red"
     return Text(f"{lane.within_target:.0%} <{lane.target:g}s", colour)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Generator, Iterable
@@ -96,7 +95,7 @@ class Cluster:
 
 
 def check_id(job_id: str) -> str:
-    if not re.fullmatch("[0-9a-f]{32}", checks.instance("a job's id", job_id, str, "a str")):
+    if not wire.JOB_ID.fullmatch(checks.instance("a job's id", job_id, str, "a str")):
         raise ValueError(f"a job's id is the 32 hex digits of job.id, not {job_id!r}")
     return job_id
 

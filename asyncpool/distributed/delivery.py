@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -45,7 +44,7 @@ class Desk:
     async def handle(self, lane: str, message: Msg, on_start: Callable[[], None]) -> None:
         """Ends as the task did, or as cancelled if none ran, which an adaptive limit reads."""
         job_id = message.subject.rpartition(".")[2]
-        if not re.fullmatch("[0-9a-f]{32}", job_id):  # not ours, but it still needs a record
+        if not wire.JOB_ID.fullmatch(job_id):  # not ours, but it still needs a record
             job_id = blake2s(message.subject.encode(), digest_size=16).hexdigest()
         running_here = job_id in self.held  # its lease ran out while the server was away
         self.held[job_id] = message

@@ -91,21 +91,16 @@ class Feeder:
         if self._hungry:
             await self._fetch(min(len(self._hungry), MAX_BATCH))
         elif self._unspent:
-            await self._await_change(POLL_EVERY)
+            await _wait_at_most(self._changed, POLL_EVERY)
         else:
             opens_at = self._rate.opens_at(1)
-            await self._await_change(max(opens_at - now, 0.001))
+            await _wait_at_most(self._changed, max(opens_at - now, 0.001))
             self._rate.ring(opens_at, asyncio.get_running_loop().time())
-
-    async def _await_change(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._changed.wait()
 
     async def _await_sign_of_work(self) -> None:
         """A job being published, or the next poll."""
         if self._listening or not self._client.is_connected:
-            return await self._await_change(POLL_EVERY)
+            return await _wait_at_most(self._changed, POLL_EVERY)
         # For one message only: a busy lane would send us every job twice.
         subject = self._broker.names.subject("jobs", self._lane.name)
         self._listening = True
@@ -125,9 +120,7 @@ class Feeder:
             json.dumps({"batch": count, "max_bytes": most_bytes, **wait}).encode(),
             reply=f"{self._inbox}.{self._fetch_number}",
         )
-        with suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await self._fetched.wait()
+        await _wait_at_most(self._fetched, 1)
         if self._received < count and not self._cut_short:
             self._backlog = 0
 
@@ -195,3 +188,9 @@ class Feeder:
             slot.cancel()
         while self._hungry:
             self._hungry.pop().cancel()
+
+
+async def _wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

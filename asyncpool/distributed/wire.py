@@ -13,7 +13,7 @@ import msgspec
 
 from asyncpool.distributed.errors import RemoteError
 
-VERSION: Final = 1
+JOB_ID: Final = re.compile("[0-9a-f]{32}")
 HEADROOM: Final = 4096  # bytes of a server's max_payload that are kept for headers
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
 FAILURE_HEADER: Final = "Asyncpool-Failure"

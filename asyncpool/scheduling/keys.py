@@ -34,9 +34,7 @@ class Key(Gate):
         self.name = name
         self.table = table
         self.ready = Heap()
-        self.offered: Handle | None = (
-            None  # the first of `ready`, while the key's limits let it start
-        )
+        self.offered: Handle | None = None  # the first of `ready`, while it may start
         self.offer: Handle | None = None  # its twin in the lane's heap
         self.surplus = 0.0  # how many more of `ready` could start as well
         self.members = 0  # unfinished jobs, blocked ones too
