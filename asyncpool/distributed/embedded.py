@@ -59,13 +59,13 @@ class Embedded:
         return await task.fn(*task.decode_args(message.args))
 
     def _store(self, job: Job[Any]) -> None:
-        job_id, _ = job.args
+        job_id, message = job.args
         try:
-            data = self._app.tasks[job.name].encode_result(job.result(), self.size_limit)
+            data = self._app.tasks[message.task].encode_result(job.result(), self.size_limit)
         except BaseException as error:
             if not job.cancelled():
                 logger().error("job failed", job=job.name, id=job_id, exc_info=error)
-            data = encode_failure(job.name, error, self.size_limit)
+            data = encode_failure(message.task, error, self.size_limit)
         self._unfinished.pop(job_id, None)
         self._results[job_id] = (time.monotonic() + self._app.result_ttl, data)
         self._expire()

@@ -60,6 +60,7 @@ async def send(to: str, copies: int = 1) -> Receipt:
 
 @app.task
 async def forward(*receipts: Receipt) -> list[Receipt]:
+    current_job().name = "renamed"  # which must not change the task that its result belongs to
     return [await clusters[-1].run(send, receipt.to.upper()) for receipt in receipts]
 
 
