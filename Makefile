@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench chaos
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/million.py $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/has-test
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m bench $(ARGS)
+
+chaos: $(VENV)/has-test
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 $(VENV)/has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -1,0 +1,54 @@
+import argparse
+import asyncio
+import random
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.chaos.nats_store import NatsStore
+from tests.chaos.run import run
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.chaos", description="Check that faults lose no accepted job."
+    )
+    add = parser.add_argument
+    add("--seed", type=int, default=random.randrange(10**6), help="of faults and jobs (random)")
+    add("--seconds", type=float, default=60, help="how long the faults go on (60)")
+    add("--nodes", type=int, choices=(1, 3), default=1, help="servers, and replicas (1)")
+    add("--server", metavar="PATH", help="the server's binary ($NATS_SERVER, or that on PATH)")
+    add("--released", action="store_true", help="test the released code, not the working tree")
+    add("--keep", metavar="FOLDER", type=Path, help="keep the logs, store and ledger here")
+    options = parser.parse_args()
+    if options.server and not shutil.which(options.server):
+        parser.error(f"--server: cannot run {options.server}")
+    if options.keep and options.keep.exists() and any(options.keep.iterdir()):
+        parser.error(f"--keep: {options.keep} is not empty")
+    return options
+
+
+async def main(options, folder):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
+    async with NatsStore(folder / "servers", options.nodes, options.server) as store:
+        return await run(store, folder, options)
+
+
+if __name__ == "__main__":
+    options = parse_options()
+    folder = Path(options.keep or tempfile.mkdtemp(prefix="asyncpool-chaos-")).absolute()
+    sys.stdout.reconfigure(line_buffering=True)
+    passed = False
+    try:
+        passed = asyncio.run(main(options, folder))
+    except asyncio.CancelledError:
+        print("FAILED: interrupted")
+    finally:
+        if passed and not options.keep:
+            shutil.rmtree(folder)
+        else:
+            print(f"The logs, store and ledger are in {folder}")
+    sys.exit(0 if passed else 1)

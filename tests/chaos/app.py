@@ -1,0 +1,54 @@
+"""The app that every child process loads. They all run in the folder of their run."""
+
+import asyncio
+import json
+import os
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from asyncpool import Retry, current_job
+from asyncpool.distributed import App, RemoteError
+from tests.chaos import load
+from tests.chaos.ledger import Ledger
+
+ledger = Ledger(Path.cwd())
+
+
+class PlannedFailure(Exception):
+    pass
+
+
+@asynccontextmanager
+async def announce_ready(cluster):
+    ledger.append("ready", pid=os.getpid())
+    yield
+
+
+app = App(
+    load.APP_NAME,
+    queue_size=load.QUEUE_SIZE,
+    lifespan=announce_ready,
+    **json.loads(os.environ["CHAOS_APP_OPTIONS"]),
+)
+
+
+@app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))
+async def work(label: str, failures: int) -> int:
+    attempt = current_job().attempts
+    ledger.append("runs", label=label, attempt=attempt, time=time.time(), pid=os.getpid())
+    await asyncio.sleep(load.JOB_SECONDS)
+    if attempt <= failures or failures >= load.ATTEMPTS:
+        raise PlannedFailure(label)
+    return load.value_of(label)
+
+
+async def answer_of(handle, time_limit=None):
+    """What awaiting a job comes to, in the form of `load.right_answer`."""
+    try:
+        async with asyncio.timeout(time_limit):
+            return {"value": await handle}
+    except RemoteError as error:
+        return {"error": error.type, "message": error.message}
+    except Exception as error:
+        return {"missing": type(error).__name__, "message": str(error)}
