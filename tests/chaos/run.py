@@ -11,7 +11,7 @@ from tests.chaos.verdict import LEAST_PACE, Findings, judge
 from tests.chaos.waiting import within
 
 PATIENCE = 60  # seconds, for each stage after the faults
-PACE_WINDOW = 5
+PACE_WINDOW = 10  # seconds, so that one lucky burst is no recovery
 
 
 async def run(store, folder, options):
