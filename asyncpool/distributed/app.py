@@ -12,9 +12,9 @@ import msgspec
 
 from asyncpool import Lane, Retry, checks
 from asyncpool.distributed import wire
-from asyncpool.distributed.broker import Broker
 from asyncpool.distributed.cluster import Cluster, refuse_options
 from asyncpool.distributed.embedded import Embedded
+from asyncpool.distributed.jetstream import NatsStore
 from asyncpool.distributed.task import Task
 from asyncpool.job import name_of
 from asyncpool.settings import UNSET, Overflow, Unset, check_retry, with_defaults
@@ -30,7 +30,8 @@ _LOCAL_ONLY: Final = (
 class App:
     """`lifespan(cluster)` is entered around each worker process, and around embedded mode.
 
-    `nats_options` go to `nats.connect`, for the `asyncpool` command too.
+    `nats_options` go to `nats.connect`, for the `asyncpool` command too. Among them, `domain`
+    names a JetStream domain.
     """
 
     def __init__(
@@ -127,9 +128,9 @@ class App:
             async with self.lifespan(cluster), embedded.pool:
                 yield cluster
         else:
-            async with Broker.connect(self, url, nats_options) as broker:
-                await broker.layout.ensure()
-                yield Cluster(self, broker)
+            async with NatsStore.connect(self, url, self.nats_options | nats_options) as store:
+                await store.layout.ensure()
+                yield Cluster(self, store)
 
     def check_tasks(self) -> None:
         for task in self.tasks.values():

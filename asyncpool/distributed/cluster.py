@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypedDict, TypeVar, TypeVarTuple, Unpack
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
 
 import msgspec
 
 from asyncpool import JobOptions, Retry, checks
 from asyncpool.distributed import wire
+from asyncpool.distributed.store import Store
 from asyncpool.distributed.task import decode_result
 from asyncpool.settings import check_retry
 
@@ -28,15 +29,6 @@ class RemoteOptions(TypedDict, total=False):
     delay: float
 
 
-class Backend(Protocol):
-    @property
-    def size_limit(self) -> int: ...
-
-    async def publish(self, lane: str, job_id: str, data: bytes) -> None: ...
-
-    async def result(self, job_id: str, known_to_exist: bool) -> bytes: ...
-
-
 class RemoteJob(Generic[T]):
     """Await it for the result. Cancelling that wait leaves the job alone."""
 
@@ -50,14 +42,14 @@ class RemoteJob(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         cluster = self._cluster
-        data = yield from cluster._backend.result(self.id, self._known_to_exist).__await__()
+        data = yield from cluster._store.result(self.id, self._known_to_exist).__await__()
         return decode_result(data, cluster._app.tasks)  # type: ignore[no-any-return]
 
 
 class Cluster:
-    def __init__(self, app: App, backend: Backend) -> None:
+    def __init__(self, app: App, store: Store) -> None:
         self._app = app
-        self._backend = backend
+        self._store = store
 
     async def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
@@ -74,13 +66,13 @@ class Cluster:
         if delay := checks.not_negative("delay", options.get("delay", 0)):
             message.not_before = time.time() + delay
         data = msgspec.json.encode(message)
-        if len(data) > self._backend.size_limit:
+        if len(data) > self._store.size_limit:
             raise ValueError(
                 f"the arguments of {task.name!r} take {len(data):,} bytes and the limit is "
-                f"{self._backend.size_limit:,}: store the data elsewhere and pass a reference"
+                f"{self._store.size_limit:,}: store the data elsewhere and pass a reference"
             )
         job_id = uuid.uuid4().hex
-        await self._backend.publish(lane, job_id, data)
+        await self._store.submit(lane, job_id, data, delayed=delay > 0)
         return RemoteJob(self, job_id, known_to_exist=True)
 
     async def run(

@@ -13,9 +13,8 @@ from datetime import UTC, datetime
 import asyncpool
 from asyncpool import PoolError
 from asyncpool.distributed.app import App
-from asyncpool.distributed.broker import Broker
 from asyncpool.distributed.cluster import check_id
-from asyncpool.distributed.ledger import Ledger
+from asyncpool.distributed.jetstream import NatsStore
 from asyncpool.distributed.supervisor import Supervisor, stop_with_supervisor
 from asyncpool.distributed.worker import Worker, local_pool
 from asyncpool.terminal import printable
@@ -77,10 +76,9 @@ async def _worker(app: App, options: Namespace) -> None:
 
 async def _status(app: App, options: Namespace) -> None:
     width = max(len("lane"), *(len(printable(lane)) for lane in app.lanes))
-    async with Broker.connect(app, options.url, {}) as broker:
-        await broker.layout.check_jetstream()
+    async with NatsStore.connect(app, options.url, app.nats_options) as store:
         while True:
-            lanes = await Ledger(broker).status()
+            lanes = await store.status()
             if options.json:
                 print(json.dumps(lanes), flush=True)
             else:
@@ -102,18 +100,16 @@ async def _failed(app: App, options: Namespace) -> None:
             check_id(job_id)
     except ValueError as error:
         raise UsageError(error) from None
-    async with Broker.connect(app, options.url, {}) as broker:
-        await broker.layout.check_jetstream()
-        ledger = Ledger(broker)
+    async with NatsStore.connect(app, options.url, app.nats_options) as store:
         if options.retry:
-            await broker.layout.ensure()
-            await ledger.retry(options.retry)
+            await store.layout.ensure()
+            await store.retry(options.retry)
             print(f"queued {options.retry} again")
         elif options.discard:
-            await ledger.discard(options.discard)
+            await store.failed.discard(options.discard)
             print(f"discarded {options.discard}")
         else:
-            async for lane, job_id, failure in ledger.failures():
+            async for lane, job_id, failure in store.failed.list():
                 when = f"{datetime.fromtimestamp(failure.failed_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
                 error_text = f"{failure.type}: {failure.message}"
                 print(printable("  ".join((job_id, when, lane, failure.task or "?", error_text))))

@@ -27,12 +27,17 @@ class Embedded:
     def __init__(self, app: App, workers: int) -> None:
         self.pool = Pool(workers, lanes=app.lanes, name=app.name, on_done=self._store)
         self._app = app
+        self._places = {name: lane.queue_size for name, lane in app.lanes.items()}
         self._unfinished: dict[str, Job[Any]] = {}
         self._results: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
 
-    async def publish(self, lane: str, job_id: str, data: bytes) -> None:
+    async def submit(self, lane: str, job_id: str, data: bytes, delayed: bool) -> None:
         message = msgspec.json.decode(data, type=wire.Message)
         timeout, retry = self._app.limits(message, lane)
+        delay = max(0, message.not_before - time.time())
+        if delayed:  # it brings its own place, for as long as it is not due
+            self._add_places(lane, 1)
+            asyncio.get_running_loop().call_later(delay, self._add_places, lane, -1)
         job = await self.pool.submit(
             self._attempt,
             job_id,
@@ -41,7 +46,7 @@ class Embedded:
             lane=lane,
             timeout=timeout,
             retry=retry,
-            delay=max(0, message.not_before - time.time()),
+            delay=delay,
         )
         if not job.done():
             self._unfinished[job_id] = job
@@ -53,6 +58,11 @@ class Embedded:
         if job_id not in self._results:
             raise JobNotFound(f"no job {job_id} here: the id is wrong, or its result has expired")
         return self._results[job_id][1]
+
+    def _add_places(self, lane: str, count: int) -> None:
+        if isinstance(size := self._places[lane], int):
+            self._places[lane] = size + count
+            self.pool.lanes[lane].resize(queue_size=size + count)
 
     async def _attempt(self, job_id: str, message: wire.Message) -> object:
         task = self._app.tasks[message.task]

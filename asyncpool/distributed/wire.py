@@ -1,10 +1,11 @@
-"""Format 1: everything that is stored in the broker, and the names it is stored under.
+"""The records that are stored: jobs, results and failures, each in version 1.
 
 What a release has stored must open in every later one. Add only optional fields; any other
 change needs a new version and a migration. The samples are in `tests/fixtures/format1/`.
 """
 
 import re
+import time
 import traceback
 from functools import cache
 from typing import Final, Literal
@@ -16,7 +17,6 @@ from asyncpool.distributed.errors import RemoteError
 JOB_ID: Final = re.compile("[0-9a-f]{32}")
 HEADROOM: Final = 4096  # bytes of a server's max_payload that are kept for headers
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
-FAILURE_HEADER: Final = "Asyncpool-Failure"
 
 
 class Backoff(msgspec.Struct):
@@ -39,6 +39,18 @@ class Message(msgspec.Struct, omit_defaults=True):
     not_before: float = 0  # Unix time
 
 
+class _Timing(msgspec.Struct):
+    not_before: float = 0
+
+
+def seconds_until_due(message: bytes) -> float:
+    """A message that cannot be read is due, so that a worker records it as malformed."""
+    try:
+        return msgspec.json.decode(message, type=_Timing).not_before - time.time()
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return 0
+
+
 class Error(msgspec.Struct):
     type: str
     message: str
@@ -50,6 +62,10 @@ class Result(msgspec.Struct, omit_defaults=True):
     task: str
     value: msgspec.Raw = msgspec.Raw(b"null")
     error: Error | None = None
+
+
+def failure_in(result: bytes) -> Error | None:
+    return msgspec.json.decode(result, type=Result).error
 
 
 class Progress(msgspec.Struct):
@@ -95,22 +111,3 @@ def storable(text: str) -> str:
 def token(name: str) -> str:
     """A user's name as one token of a subject or stream name. No two names share a token."""
     return re.sub(rb"[^a-zA-Z0-9]", lambda byte: b"-%02x" % byte[0][0], name.encode()).decode()
-
-
-class Names:
-    def __init__(self, app: str) -> None:
-        self._app = token(app)
-        self.results = f"asyncpool_{self._app}_results"
-        self.progress = f"asyncpool_{self._app}_progress"
-
-    def stream(self, kind: Literal["jobs", "failed"], lane: str) -> str:
-        return f"asyncpool_{self._app}_{kind}_{token(lane)}"
-
-    def subject(self, kind: Literal["jobs", "failed"], lane: str, job_id: str = "*") -> str:
-        return f"asyncpool.{self._app}.{kind}.{token(lane)}.{job_id}"
-
-    def leases(self, lane: str) -> str:
-        return f"asyncpool.{self._app}.leases.{token(lane)}"
-
-    def done(self, job_id: str) -> str:
-        return f"asyncpool.{self._app}.done.{job_id}"

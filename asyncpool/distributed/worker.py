@@ -1,23 +1,22 @@
-"""One worker process: a local pool, fed from the broker."""
+"""One worker process: a local pool, fed from the store."""
 
 import asyncio
 from collections.abc import Collection
 from dataclasses import replace
 
-from nats.js.errors import APIError
-
 from asyncpool import Job, Pool
 from asyncpool.distributed.app import App
-from asyncpool.distributed.broker import Broker
 from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.delivery import Desk
-from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.feeder import Feeder
+from asyncpool.distributed.jetstream import NatsSession, NatsStore
+from asyncpool.distributed.waiting import wait_at_most
 from asyncpool.log import logger
+from asyncpool.settings import rate_list
 
 
 def local_pool(app: App, workers: int, lanes: Collection[str] | None) -> Pool:
-    """The broker bounds the queues, feeders apply rates, and deliveries timeouts and retries."""
+    """The store bounds the queues, feeders apply rates, and deliveries timeouts and retries."""
     served = {
         name: replace(
             app.lanes[app.lane_named(name)], queue_size=None, timeout=None, retry=None, rate=None
@@ -45,69 +44,55 @@ class Worker:
         (self._hurry if self._stop.is_set() else self._stop).set()
 
     async def serve(self, url: str) -> None:
+        app, lanes = self._app, list(self._pool.lanes)
         self._starting = asyncio.current_task()
         try:
-            async with Broker.connect(self._app, url, {}) as broker:
-                for lane in self._pool.lanes:
-                    await broker.layout.defend_lease(lane, self._lease)
-                await self._set_up(broker)
-                async with self._app.lifespan(Cluster(self._app, broker)):
+            async with NatsStore.connect(app, url, app.nats_options, self._lease) as store:
+                session = await store.open_session(lanes, self._lease)
+                async with app.lifespan(Cluster(app, store)):
                     self._starting = None
-                    logger().info("worker ready", app=self._app.name, lanes=list(self._pool.lanes))
-                    await self._work(broker)
+                    logger().info("worker ready", app=app.name, lanes=lanes)
+                    await self._work(Desk(app, store), session)
         except asyncio.CancelledError:
             if not self._stop.is_set():
                 raise
 
-    async def _set_up(self, broker: Broker) -> None:
-        await broker.layout.ensure()
-        for lane in self._pool.lanes:
-            await broker.layout.ensure_consumer(lane, self._lease)
-
-    async def _work(self, broker: Broker) -> None:
-        pool, desk, workers = self._pool, Desk(broker), self._pool.workers
-        feeders = [Feeder(broker, lane, workers, desk.handle) for lane in pool.lanes.values()]
-        feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
-        helpers = [
-            asyncio.create_task(self._stop.wait()),
-            asyncio.create_task(self._keep_leases(desk)),
-            asyncio.create_task(self._recover_after_outages(desk)),
-            asyncio.create_task(self._close_when_hurried()),
+    async def _work(self, desk: Desk, session: NatsSession) -> None:
+        pool = self._pool
+        feeders = [
+            Feeder(
+                session.sources[name],
+                lane,
+                pool.workers,
+                rate_list("rate", self._app.lanes[name].rate),
+                desk.handle,
+            )
+            for name, lane in pool.lanes.items()
         ]
+        feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
+        tasks = [*feeding, *map(asyncio.create_task, (*session.chores(), self._stop.wait()))]
+        hurrying = asyncio.create_task(self._close_when_hurried())
         try:
-            await asyncio.wait([*feeding, helpers[0]], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             logger().info("worker stopping", grace=self._grace)
+            grace_ends = asyncio.get_running_loop().time() + self._grace
             desk.stopping = True
             for feeder in feeders:
                 feeder.stop()
             await pool.close(self._grace, drain=False)
             await asyncio.wait(feeding, timeout=1.5)  # for a last fetch, whose jobs go back
-            for task in feeding + helpers:
+            while session.has_unstored and asyncio.get_running_loop().time() < grace_ends:
+                if await wait_at_most(self._hurry, 0.05):
+                    break
+            for task in (*tasks, hurrying):
                 task.cancel()
-            await asyncio.wait(feeding + helpers)
-        for task in feeding:
-            if not task.cancelled():
-                task.result()
+            await asyncio.wait((*tasks, hurrying))
+            await session.close()
+        for error in [task.exception() for task in tasks if not task.cancelled()]:
+            if error is not None:
+                raise error
 
     async def _close_when_hurried(self) -> None:
         await self._hurry.wait()
         await self._pool.close(0)
-
-    async def _keep_leases(self, desk: Desk) -> None:
-        while True:
-            await asyncio.sleep(self._lease / 3)
-            await desk.renew_leases()
-
-    async def _recover_after_outages(self, desk: Desk) -> None:
-        reconnected = asyncio.Event()
-        desk.broker.link.on_change.add(reconnected.set)
-        while await reconnected.wait():
-            reconnected.clear()
-            await desk.renew_leases()
-            try:
-                await self._set_up(desk.broker)  # the server may be back with an empty store
-            except (BrokerError, APIError) as error:
-                logger().warning("cannot check the app's streams", error=str(error))
-                await asyncio.sleep(5)
-                reconnected.set()

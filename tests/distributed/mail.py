@@ -1,6 +1,7 @@
 """The app that the tests' workers run. Tasks leave their traces in files."""
 
 import asyncio
+import json
 import os
 import signal
 import time
@@ -34,7 +35,10 @@ LANES = {
 }
 app = App("mail", lanes=LANES, lifespan=lifespan)
 impatient = App("mail", nats_options={"max_reconnect_attempts": 1})
-replicated = App("mail", replicas=3)
+NATS_OPTIONS = json.loads(os.environ.get("NATS_OPTIONS", "{}"))
+replicated = App("mail", replicas=3, queue_size=50, nats_options=NATS_OPTIONS)
+plain = App("mail", queue_size=50, nats_options=NATS_OPTIONS)
+roomy = App("mail")
 
 
 @dataclass
@@ -64,6 +68,8 @@ async def forward(*receipts: Receipt) -> list[Receipt]:
     return [await clusters[-1].run(send, receipt.to.upper()) for receipt in receipts]
 
 
+@roomy.task
+@plain.task
 @replicated.task
 @app.task
 async def work(path: str, label: str, seconds: float) -> int:
@@ -72,6 +78,14 @@ async def work(path: str, label: str, seconds: float) -> int:
     return os.getpid()
 
 
+@roomy.task
+@plain.task
+async def inflate(path: str, size: int, padding: str = "") -> str:
+    note(path)
+    return "x" * size
+
+
+@plain.task
 @app.task
 async def wait_for_file(path: str, release: str) -> int:
     note(path)
@@ -80,6 +94,7 @@ async def wait_for_file(path: str, release: str) -> int:
     return os.getpid()
 
 
+@roomy.task(retry=Retry(attempts=3, backoff=0.3))
 @app.task(retry=Retry(attempts=3, backoff=0.3, jitter=False, on=ConnectionError))
 async def flaky(path: str, failures: int) -> int:
     note(path, f"{current_job().name} {current_job().attempts}")

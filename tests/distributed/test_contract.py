@@ -77,10 +77,15 @@ async def test_a_full_lane_waits_or_rejects(cluster, tmp_path):
     path = str(tmp_path / "notes")
     await asyncio.gather(*(cluster.run(work, path, str(n), 0.02, lane="small") for n in range(8)))
     assert sorted(label for label, _, _ in notes(path)) == list("01234567")
-    for _ in range(2):
-        await cluster.submit(send, "a", lane="strict", delay=1)
     with pytest.raises(QueueFull, match="strict"):
-        await cluster.submit(send, "a", lane="strict", delay=1)
+        for _ in range(10):
+            await cluster.submit(work, path, "", 0.3, lane="strict")
+
+
+async def test_delayed_jobs_take_no_place(cluster):
+    later = [await cluster.submit(send, "later", lane="strict", delay=1) for _ in range(10)]
+    assert await cluster.run(send, "now", lane="strict") == Receipt("now", 1)
+    assert await asyncio.gather(*later) == [Receipt("later", 1)] * 10
 
 
 async def test_what_cannot_work_is_refused_at_submit(cluster):

@@ -11,20 +11,9 @@ import pytest
 
 from asyncpool.distributed import RemoteError
 from tests.distributed.conftest import command, status, until
-from tests.distributed.mail import app, misbehave, notes, replicated, send, wait_for_file, work
-from tests.helpers import free_port
+from tests.distributed.mail import app, misbehave, notes, send, wait_for_file, work
 
 pytestmark = pytest.mark.one_real_loop
-
-
-@pytest.fixture
-def path(tmp_path):
-    return str(tmp_path / "notes")
-
-
-@pytest.fixture
-def release(tmp_path):
-    return tmp_path / "release"
 
 
 async def test_jobs_survive_a_killed_worker(server, cluster, start_worker, path, release):
@@ -66,10 +55,10 @@ async def test_a_worker_renews_its_leases_as_it_reconnects(server, start_worker,
         assert (await acks.next_msg(timeout=30)).data == b"+WPI"
 
 
-async def test_a_worker_outlives_a_server_that_lost_its_store(server, start_worker, tmp_path):
+async def test_a_worker_outlives_a_server_that_lost_its_store(server, start_worker):
     await start_worker(server.url)
     server.kill()
-    shutil.rmtree(tmp_path / "store")
+    shutil.rmtree(server.store)
     server.start()
     async with app.connect(server.url) as cluster:
         assert (await cluster.run(send, "a")).to == "a"
@@ -217,25 +206,3 @@ async def test_lanes_share_a_worker_by_weight(server, cluster, start_worker, pat
     await start_worker(server.url, "--workers=5")
     await asyncio.gather(*jobs)
     assert 70 <= Counter(label for label, _, _ in notes(path)[:100])["premium"] <= 88
-
-
-async def test_a_three_node_cluster_loses_its_leader(start_server, start_worker, tmp_path, path):
-    routes = [f"nats://127.0.0.1:{free_port()}" for _ in range(3)]
-    nodes = {
-        name: start_server(
-            *(tmp_path / name, "--name", name, "--cluster_name", "test"),
-            *("--cluster", route, "--routes", ",".join(routes)),
-        )
-        for name, route in zip("abc", routes, strict=True)
-    }
-    url = ",".join(node.url for node in nodes.values())
-    async with replicated.connect(url) as cluster:
-        await start_worker(url, "--workers=4", "--lease=3", app="tests.distributed.mail:replicated")
-        jobs = [await cluster.submit(work, path, str(n), 0.1) for n in range(40)]
-        async with await nats.connect(url.split(",")) as client:
-            info = await client.jetstream().stream_info("asyncpool_mail_jobs_default")
-        assert len(info.cluster.replicas) == 2
-        nodes[info.cluster.leader].kill()
-        jobs += [await cluster.submit(work, path, str(n), 0) for n in range(40, 60)]
-        await asyncio.gather(*jobs)
-    assert {int(label) for label, _, _ in notes(path)} == set(range(60))

@@ -9,22 +9,15 @@ import sys
 import time
 import traceback
 
-import nats
 import pytest
 
 from asyncpool import Retry
 from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
 from tests.distributed.conftest import APP, command, status, until
-from tests.distributed.mail import Receipt, app, flaky, misbehave, notes, send
-from tests.helpers import ROOT, echo, free_port, logged, python
+from tests.distributed.mail import Receipt, app, flaky, misbehave, notes, send, work
+from tests.helpers import ROOT, echo, free_port, python
 
 pytestmark = pytest.mark.one_real_loop
-
-
-@pytest.fixture
-async def js(server):
-    async with await nats.connect(server.url) as client:
-        yield client.jetstream()
 
 
 def sample(name):
@@ -57,11 +50,11 @@ async def test_failed_jobs_are_listed_retried_and_discarded(
 
 
 async def test_a_retry_into_a_full_lane_keeps_the_failure(server, cluster, start_worker):
-    await start_worker(server.url)
+    await start_worker(server.url, "--grace=0")
     job = await cluster.submit(misbehave, "raise", lane="small")
     await asyncio.gather(job, return_exceptions=True)
     for _ in range(2):
-        await cluster.submit(send, "a", lane="small", delay=100)
+        await cluster.submit(work, os.devnull, "", 500, lane="small")
     assert "is full" in (await command("failed", server.url, "--retry", job.id)).stderr
     with pytest.raises(RemoteError):
         await cluster.job(job.id)
@@ -112,10 +105,10 @@ async def test_format_1_opens(server, cluster, start_worker, js, tmp_path):
     assert (await js.stream_info("KV_asyncpool_mail_progress")).state.messages == 0
 
 
-async def test_format_1_is_what_is_written(server, cluster, start_worker, js):
+async def test_records_are_written_as_in_format_1(server, cluster, start_worker, js):
     job = await cluster.submit(send, "a@example.com", 2, timeout=30, retry=Retry(5), delay=0.01)
     stored = await js.get_last_msg(
-        "asyncpool_mail_jobs_default", f"asyncpool.mail.jobs.default.{job.id}"
+        "asyncpool_mail_delayed_default", f"asyncpool.mail.delayed.default.{job.id}"
     )
     assert json.loads(stored.data) | {"not_before": 1700000000.5} == json.loads(sample("message"))
     await start_worker(server.url)
@@ -123,23 +116,6 @@ async def test_format_1_is_what_is_written(server, cluster, start_worker, js):
     assert (await (await js.key_value("asyncpool_mail_results")).get(job.id)).value == sample(
         "result"
     )
-
-
-async def test_a_smaller_queue_size_deletes_no_job(server, js, caplog):
-    async def connect_with(queue_size, jobs=0):
-        sized = App("sized", queue_size=queue_size, result_ttl=queue_size or 9)
-        sized.task(echo)
-        async with sized.connect(server.url) as cluster:
-            for _ in range(jobs):
-                await cluster.submit(echo)
-        info = await js.stream_info("asyncpool_sized_jobs_default")
-        return info.config.max_msgs, info.state.messages
-
-    assert await connect_with(9) == (9, 0)
-    assert await connect_with(5, jobs=4) == (5, 4)
-    assert await connect_with(2) == (5, 4)
-    assert len(logged(caplog, "kept the larger queue_size")) == 1
-    assert await connect_with(None) == (-1, 4)
 
 
 async def test_a_shorter_result_ttl_deletes_no_result(server, cluster, js):
@@ -196,17 +172,17 @@ async def test_leaving_the_block_ends_a_wait(server):
 
 
 async def test_connection_errors_are_clear_and_show_no_credentials(
-    start_server, start_worker, tmp_path, caplog
+    start_server, start_worker, caplog
 ):
     secret = "hunter" + "2"
-    guarded = start_server(tmp_path / "store", "--user", "ann", "--pass", secret)
+    guarded = start_server("--user", "ann", "--pass", secret)
     good = guarded.url.replace("//", f"//ann:{secret}@")
     for url, text in [
         (f"nats://ann:{secret}@127.0.0.1:{free_port()}", "cannot connect to NATS at '127"),
         (f"nats://ann:{secret}\\'\"@127.0.0.1:{free_port()}", "cannot connect"),
         (good.replace("ann", "bob"), "Authorization"),
         (f"nats://ann:{secret}/x@127.0.0.1:1", "cannot connect"),
-        (start_server(None).url, "-js"),
+        (start_server(jetstream=None).url, "-js"),
     ]:
         with pytest.raises(BrokerError, match=text) as caught:
             async with app.connect(url):

@@ -1,0 +1,15 @@
+"""The store on NATS JetStream. Each module imports only from the rows above its own.
+
+names, client, then connection         subjects, and requests that outlast an outage
+api, rollcall                          questions to JetStream, and to other processes
+layout, room                           streams; queue_size
+consumers, jobs, records, failed       leases, and what is in the streams
+waiters, unstored, fetching, sweeper   awaiting results; a full store; pull requests; repairs
+claims, delays, then lanes, session    a worker's side
+store                                  puts them together
+"""
+
+from asyncpool.distributed.jetstream.session import NatsSession
+from asyncpool.distributed.jetstream.store import NatsStore
+
+__all__ = ["NatsSession", "NatsStore"]

@@ -1,0 +1,209 @@
+"""JetStream's requests.
+
+nats-py's own wrappers drop the settings that they do not know, so that an update would undo an
+operator's, and they cannot bound or repeat a request.
+"""
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
+from functools import partial
+from math import inf
+from typing import Any, Final
+
+import msgspec
+import nats.errors
+
+from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.jetstream.connection import PATIENCE, Connection, NotNow
+from asyncpool.distributed.jetstream.names import Stream
+
+Config = dict[str, Any]
+
+# The server's error codes.
+NOT_ENABLED: Final = frozenset({10039, 10076})
+NO_SPACE: Final = frozenset({10002, 10023})  # in the account, and on the server
+NOT_FOUND: Final = frozenset({10014, 10037, 10043, 10059})  # a consumer, a message, a stream
+# Besides every 429 and 503: no peers yet, no leader, offline, or the same id still in flight.
+PASSING: Final = frozenset({10005, 10009, 10118, 10119, 10158, 10194, 10195})
+
+BULKY: Final = 16 * 1024
+BULKY_BYTES_AT_ONCE: Final = 16 * 1024 * 1024  # a server hangs up on a client that is 64 MB behind
+
+
+class Refused(BrokerError):
+    def __init__(self, description: str, code: int = 0) -> None:
+        super().__init__(description)
+        self.code = code
+
+
+class StoreFull(Refused):
+    pass
+
+
+class Stored(msgspec.Struct):
+    subject: str
+    seq: int
+    data: bytes = b""
+    hdrs: bytes = b""
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return dict(re.findall(r"\n([\w-]+): *([^\r]*)", self.hdrs.decode(errors="replace")))
+
+
+class StreamState(msgspec.Struct):
+    messages: int
+    first_seq: int
+    last_seq: int
+
+
+class StreamInfo(msgspec.Struct):
+    config: Config
+    state: StreamState
+
+
+class Position(msgspec.Struct):
+    stream_seq: int
+
+
+class ConsumerInfo(msgspec.Struct):
+    config: Config
+    delivered: Position
+    ack_floor: Position
+    num_ack_pending: int
+    num_pending: int
+
+
+class _Error(msgspec.Struct):
+    code: int
+    err_code: int = 0
+    description: str = ""
+
+
+class _Reply(msgspec.Struct):
+    error: _Error | None = None
+    seq: int = 0  # of a message that was published
+    message: Stored | None = None
+
+
+_decode_reply: Final = msgspec.json.Decoder(_Reply).decode
+
+
+class JetStream:
+    def __init__(self, connection: Connection, domain: str | None) -> None:
+        self.prefix = "$JS.API" if domain is None else f"$JS.{domain}.API"
+        self._domain = domain
+        self._connection = connection
+        # For large writes and all reads, whose size is unknown until they arrive.
+        self._bulky = asyncio.Semaphore(max(1, BULKY_BYTES_AT_ONCE // connection.max_payload))
+
+    async def check_enabled(self) -> None:
+        async def attempt() -> None:
+            try:
+                await self._request(f"{self.prefix}.INFO", b"")
+            except NotNow as error:
+                cause = error.__cause__
+                if not isinstance(cause, nats.errors.NoRespondersError) and not (
+                    isinstance(cause, Refused) and cause.code in NOT_ENABLED
+                ):
+                    raise
+                raise BrokerError(
+                    f"no JetStream answers in the domain {self._domain!r}"
+                    if self._domain
+                    else "this NATS server or account has no JetStream: start it with -js or, "
+                    'behind a leaf node, pass nats_options={"domain": ...}'
+                ) from None
+
+        await self._connection.ask(attempt)
+
+    async def call(
+        self, verb: str, body: Config | None = None, patience: float = PATIENCE
+    ) -> bytes:
+        data = b"" if body is None else json.dumps(body).encode()
+        request = partial(self._request, f"{self.prefix}.{verb}", data)
+        return (await self._connection.ask(request, patience))[1]
+
+    async def stream(self, stream: Stream, patience: float = PATIENCE) -> StreamInfo | None:
+        data = await self._find(f"STREAM.INFO.{stream.name}", None, patience)
+        return None if data is None else msgspec.json.decode(data, type=StreamInfo)
+
+    async def consumer(self, stream: Stream, name: str) -> ConsumerInfo | None:
+        data = await self._find(f"CONSUMER.INFO.{stream.name}.{name}", None, PATIENCE)
+        return None if data is None else msgspec.json.decode(data, type=ConsumerInfo)
+
+    async def publish_once(
+        self, subject: str, data: bytes, headers: dict[str, str] | None = None
+    ) -> int:
+        """One try, for `Connection.ask`. Returns the message's sequence number."""
+        if self._domain and subject.startswith("$KV."):  # these do not cross a leaf node
+            subject = f"{self.prefix}.{subject}"
+        async with self._bulky if len(data) > BULKY else nullcontext():
+            return (await self._request(subject, data, headers))[0].seq
+
+    async def publish(
+        self, subject: str, data: bytes, headers: dict[str, str] | None = None
+    ) -> int:
+        return await self._connection.ask(partial(self.publish_once, subject, data, headers), inf)
+
+    async def last(self, stream: Stream, job_id: str) -> Stored | None:
+        return await self._get(stream, {"last_by_subj": stream.subject(job_id)})
+
+    async def at(self, stream: Stream, seq: int) -> Stored | None:
+        return await self._get(stream, {"seq": seq})
+
+    async def walk(
+        self, stream: Stream, after: int = 0, patience: float = inf
+    ) -> AsyncIterator[Stored]:
+        while found := await self._get(stream, {"seq": after + 1, "next_by_subj": ">"}, patience):
+            after = found.seq
+            yield found
+
+    async def delete(self, stream: Stream, seq: int) -> None:
+        """Not a purge of its subject: a 2.9 cluster replays that as a purge of the whole stream."""
+        try:
+            await self._find(f"STREAM.MSG.DELETE.{stream.name}", {"seq": seq, "no_erase": True})
+        except Refused:
+            if await self.at(stream, seq) is not None:  # the code for "already gone" varies
+                raise
+
+    async def _get(self, stream: Stream, query: Config, patience: float = inf) -> Stored | None:
+        # Not a direct get, which a replica that lags behind may answer.
+        subject, body = f"{self.prefix}.STREAM.MSG.GET.{stream.name}", json.dumps(query).encode()
+
+        async def attempt() -> Stored | None:
+            async with self._bulky:
+                return (await self._request(subject, body))[0].message
+
+        try:
+            return await self._connection.ask(attempt, patience)
+        except Refused as error:
+            if error.code in NOT_FOUND:
+                return None
+            raise
+
+    async def _find(
+        self, verb: str, body: Config | None, patience: float = PATIENCE
+    ) -> bytes | None:
+        try:
+            return await self.call(verb, body, patience)
+        except Refused as error:
+            if error.code in NOT_FOUND:
+                return None
+            raise
+
+    async def _request(
+        self, subject: str, data: bytes, headers: dict[str, str] | None = None
+    ) -> tuple[_Reply, bytes]:
+        answer = (await self._connection.request(subject, data, headers)).data
+        reply = _decode_reply(answer)
+        if (error := reply.error) is None:
+            return reply, answer
+        if error.err_code in NO_SPACE:
+            raise StoreFull(f"the storage of NATS is full: {error.description}", error.err_code)
+        refusal = Refused(error.description, error.err_code)
+        if error.code in (429, 503) or error.err_code in PASSING:
+            raise NotNow(error.description) from refusal
+        raise refusal

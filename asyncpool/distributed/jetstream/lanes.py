@@ -1,0 +1,91 @@
+"""One lane as a source of claims: what to ask the server for, and when."""
+
+import asyncio
+from collections import deque
+from typing import Final
+
+from nats.aio.msg import Msg
+
+from asyncpool.distributed.jetstream.claims import Claims, NatsClaim
+from asyncpool.distributed.jetstream.connection import Connection
+from asyncpool.distributed.jetstream.fetching import MakeFetcher
+from asyncpool.distributed.jetstream.names import Stream
+from asyncpool.distributed.store import Claim
+from asyncpool.distributed.waiting import wait_at_most
+
+# After an outage, other workers need a moment to renew the leases of the jobs that they hold.
+SETTLE_AFTER_RECONNECT: Final = 1.0
+POLL_EVERY: Final = 0.25  # nothing announces a retry that has fallen due
+# A job's announcement can outrun its storing, so a fetch that follows one lingers a moment.
+LINGER: Final = 0.02
+KEEP_SPARES_FOR: Final = 1.0
+
+
+class NatsLane:
+    def __init__(
+        self,
+        lane: str,
+        stream: Stream,
+        connection: Connection,
+        claims: Claims,
+        make_fetcher: MakeFetcher,
+    ) -> None:
+        self._lane = lane
+        self._stream = stream
+        self._connection = connection
+        self._claims = claims
+        self._fetcher = make_fetcher(stream, self._on_message)
+        self._arrived: deque[NatsClaim] = deque()
+        self._on_server = 0  # our guess at what it could deliver now
+        self._last_pending = 0
+        self._listening = self._announced = False
+        self._sign_of_work = asyncio.Event()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._arrived) + (self._on_server if self._may_fetch() else 0)
+
+    async def wait_for_work(self) -> None:
+        self._connection.check_open()
+        self._sign_of_work.clear()
+        if self._listening or not self._may_fetch():
+            await wait_at_most(self._sign_of_work, POLL_EVERY)
+        else:
+            # For one message only: a busy lane would send us every job twice.
+            self._listening = True
+            listener = await self._connection.subscribe(self._stream.subject("*"), self._on_publish)
+            await self._connection.unsubscribe(listener, after=1)
+        self._on_server = 1
+
+    async def claim(self, count: int) -> list[Claim]:
+        if not self._arrived and self._may_fetch():
+            wait, self._announced = LINGER if self._announced else 0, False
+            may_be_more = await self._fetcher.fetch(count, wait)
+            # The server's count leaves out redeliveries, so guess that as many again will follow.
+            guess = max(self._last_pending, 2 * len(self._arrived), 1)
+            self._on_server = guess if may_be_more else 0
+        return [self._arrived.popleft() for _ in range(min(count, len(self._arrived)))]
+
+    async def offer(self, stream: Stream, message: Msg, due: bool) -> None:
+        if claim := await self._claims.take(self._lane, stream, message, due):
+            self._arrived.append(claim)
+            self._sign_of_work.set()
+
+    async def hand_back_spares(self) -> None:
+        """Jobs that came after their fetch was given up, and that no worker has been free for."""
+        too_old = asyncio.get_running_loop().time() - KEEP_SPARES_FOR
+        while self._arrived and self._arrived[0].arrived_at < too_old:
+            await self._arrived.popleft().release()
+
+    def _may_fetch(self) -> bool:
+        settled_at = self._connection.reconnected_at + SETTLE_AFTER_RECONNECT
+        is_settled = asyncio.get_running_loop().time() > settled_at
+        return is_settled and self._connection.client.is_connected
+
+    async def _on_message(self, message: Msg) -> None:
+        self._last_pending = message.metadata.num_pending
+        await self.offer(self._stream, message, due=False)
+
+    async def _on_publish(self, _: Msg) -> None:
+        self._listening, self._announced = False, True
+        self._sign_of_work.set()

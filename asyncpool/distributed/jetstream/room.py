@@ -1,0 +1,123 @@
+"""Holds a lane to its `queue_size` in the client, since the server's own limit loses jobs.
+
+A stream holds its last sequence number less the messages that have left it. We measure the second
+now and then. Every answer to a publish tells the first, other producers' jobs included. So the
+estimate can only be too high, but for what others have sent since our last answer.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from copy import copy
+from math import ceil, inf
+from typing import Final
+
+from asyncpool import QueueFull
+from asyncpool.distributed.jetstream.api import StreamInfo
+from asyncpool.distributed.jetstream.connection import PATIENCE, NoAnswer
+
+MOST_IN_FLIGHT: Final = 256
+FRESH_FOR: Final = 1.0
+SHORTEST_POLL: Final = 0.005
+LONGEST_POLL: Final = 0.25
+
+
+class Room:
+    def __init__(
+        self,
+        lane: str,
+        size: float,
+        rejects: bool,
+        measure: Callable[[float], Awaitable[StreamInfo]],
+    ) -> None:
+        self._lane = lane
+        self._size = size
+        self._rejects = rejects
+        self._measure = measure  # takes its patience
+        self._window = ceil(min(size / 10, MOST_IN_FLIGHT))  # which bounds the overshoot
+        self._in_flight = self._last_seq = self._gone = 0
+        self._fresh_until = self._measured_at = self._answered_at = -inf
+        self._line: deque[tuple[float, asyncio.Future[None]]] = deque()  # with when each joined
+        self._landed = asyncio.Event()
+        self._usher: asyncio.Task[None] | None = None  # runs while there is a line
+
+    async def admit(self, publish: Callable[[], Awaitable[int]]) -> None:
+        """Wait for a place, then call `publish`, which returns a sequence number."""
+        loop = asyncio.get_running_loop()
+        if not self._line and self._is_open(loop.time()):
+            self._in_flight += 1
+        else:
+            await self._wait_in_line(loop)
+        try:
+            seq = await publish()
+            self._last_seq, self._answered_at = max(self._last_seq, seq), loop.time()
+        except BaseException:
+            self._fresh_until = -inf  # it may have been stored
+            raise
+        finally:
+            self._land()
+
+    def _is_open(self, now: float) -> bool:
+        return now < self._fresh_until and self._in_flight < self._window and not self._is_full()
+
+    def _is_full(self) -> bool:
+        return self._last_seq - self._gone + self._in_flight >= self._size
+
+    def _land(self) -> None:
+        self._in_flight -= 1
+        self._landed.set()
+
+    async def _wait_in_line(self, loop: asyncio.AbstractEventLoop) -> None:
+        turn: asyncio.Future[None] = loop.create_future()
+        self._line.append((loop.time(), turn))
+        if self._usher is None or self._usher.done():
+            self._usher = loop.create_task(self._serve_line(loop))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled() and turn.exception() is None:
+                self._land()
+            raise
+
+    async def _serve_line(self, loop: asyncio.AbstractEventLoop) -> None:
+        pause = SHORTEST_POLL
+        while self._line:
+            joined_at, turn = self._line[0]
+            now = loop.time()
+            fresh = now < self._fresh_until
+            if turn.done():
+                self._line.popleft()
+            elif self._is_open(now):
+                self._in_flight += 1
+                turn.set_result(None)
+                pause = SHORTEST_POLL
+            elif fresh and self._in_flight:  # their answers settle whether there is room
+                self._landed.clear()
+                await self._landed.wait()
+            elif fresh and self._rejects and self._measured_at >= joined_at:
+                turn.set_exception(QueueFull(f"lane {self._lane!r} has reached its queue_size"))
+            else:
+                if fresh and not self._rejects:
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, LONGEST_POLL)
+                await self._look(loop)
+
+    async def _look(self, loop: asyncio.AbstractEventLoop) -> None:
+        began = loop.time()
+        try:
+            state = (await self._measure(1)).state
+        except Exception as error:
+            # An outage fails only those who have sat through all of it.
+            too_long = loop.time() - PATIENCE
+            for joined_at, turn in self._line:
+                if isinstance(error, NoAnswer) and max(joined_at, self._answered_at) > too_long:
+                    break
+                if not turn.done():
+                    turn.set_exception(copy(error))
+        else:
+            # The last number may fall, if the stream was made anew, but not behind a newer answer.
+            overtaken = self._answered_at >= began
+            self._last_seq = max(state.last_seq, self._last_seq if overtaken else 0)
+            self._gone = state.last_seq - state.messages
+            self._measured_at = self._answered_at = loop.time()
+            self._fresh_until = self._measured_at + FRESH_FOR

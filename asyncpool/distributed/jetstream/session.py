@@ -1,0 +1,129 @@
+"""A worker process's dealings with NATS: its lanes, and the chores that keep them flowing."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, Final
+
+from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.jetstream.claims import Claims
+from asyncpool.distributed.jetstream.consumers import DELAYED_LEASE, Consumers
+from asyncpool.distributed.jetstream.delays import Delays
+from asyncpool.distributed.jetstream.fetching import Fetcher, Inbox
+from asyncpool.distributed.jetstream.lanes import KEEP_SPARES_FOR, NatsLane
+from asyncpool.distributed.jetstream.layout import Layout
+from asyncpool.distributed.jetstream.names import Stream
+from asyncpool.distributed.jetstream.sweeper import Sweeper
+from asyncpool.distributed.waiting import wait_at_most
+from asyncpool.log import logger
+
+CHECK_LAYOUT_EVERY: Final = 10.0
+SWEEP_EVERY: Final = 3.0
+SHORTEST_REST: Final = 1.0  # between checks that trouble asks for
+
+
+class NatsSession:
+    def __init__(
+        self,
+        lanes: Sequence[str],
+        lease: float,
+        layout: Layout,
+        consumers: Consumers,
+        claims: Claims,
+        sweeper: Sweeper,
+    ) -> None:
+        self._connection = connection = claims.connection
+        self._lease = lease
+        self._layout = layout
+        self._consumers = consumers
+        self._claims = claims
+        self._sweeper = sweeper
+        self._inbox = Inbox(connection)
+        self._layout_in_doubt = asyncio.Event()
+        connection.on_reconnect.append(self._layout_in_doubt.set)  # it may be back empty
+        make_fetcher = partial(
+            Fetcher, connection, claims.js.prefix, self._inbox, self._layout_in_doubt.set
+        )
+        self.sources: dict[str, NatsLane] = {}
+        self._delays = []
+        for lane in lanes:
+            jobs, delayed, _ = layout.lanes[lane]
+            source = self.sources[lane] = NatsLane(lane, jobs, connection, claims, make_fetcher)
+            run_here = partial(source.offer, delayed, due=True)
+            self._delays.append(
+                Delays(lane, delayed, connection, claims.jobs, make_fetcher, run_here)
+            )
+
+    @property
+    def has_unstored(self) -> bool:
+        return bool(self._claims.unstored) and not self._connection.client.is_closed
+
+    async def open(self) -> None:
+        await self._inbox.open()
+        await self._consumers.defend_lease(self.sources)
+        await self._layout.ensure()
+        for lane in self.sources:
+            await self._consumers.ensure(lane)
+
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        """To run for as long as this process holds jobs. None ends, but by failing."""
+        served = [self._layout.lanes[lane] for lane in self.sources]
+        return [
+            self._keep_leases({streams.jobs for streams in served}, self._lease),
+            self._keep_leases({streams.delayed for streams in served}, DELAYED_LEASE),
+            self._repeat(self._hand_back_spares, KEEP_SPARES_FOR / 2),
+            self._repeat(self._repair, CHECK_LAYOUT_EVERY, self._layout_in_doubt),
+            self._repeat(self._sweep, SWEEP_EVERY),
+            self._claims.unstored.run(),
+            *(delays.run() for delays in self._delays),
+        ]
+
+    async def close(self) -> None:
+        if ids := self._claims.unstored.only_here:
+            logger().error("these jobs ran, but NATS had no space for their results", ids=ids)
+        await self._claims.hand_back_all()
+
+    async def _keep_leases(self, streams: set[Stream], lease: float) -> None:
+        reconnected = asyncio.Event()
+        self._connection.on_reconnect.append(reconnected.set)
+        while True:
+            await wait_at_most(reconnected, lease / 3)
+            reconnected.clear()
+            await self._claims.renew(streams)
+
+    async def _repeat(
+        self,
+        chore: Callable[[], Awaitable[None]],
+        every: float,
+        sooner: asyncio.Event | None = None,
+    ) -> None:
+        sooner, complaint = sooner or asyncio.Event(), ""
+        while True:
+            sooner.clear()
+            try:
+                await chore()
+                complaint = ""
+            except BrokerError as error:
+                self._connection.check_open()
+                if complaint != (complaint := str(error)):
+                    logger().warning("cannot look after the app's streams", error=complaint)
+            await asyncio.sleep(rest := min(every, SHORTEST_REST))
+            await wait_at_most(sooner, every - rest)
+
+    async def _hand_back_spares(self) -> None:
+        for source in self.sources.values():
+            await source.hand_back_spares()
+
+    async def _repair(self) -> None:
+        await self._layout.repair()
+        for lane in self.sources:
+            await self._consumers.repair(lane)
+
+    async def _sweep(self) -> None:
+        for lane in self.sources:
+            jobs, delayed, _ = self._layout.lanes[lane]
+            await self._sweeper.inspect(lane, jobs)
+            await self._sweeper.inspect(lane, delayed)
+        await self._sweeper.sweep_notes()
+        for lane in self.sources:  # last, as a full store refuses it
+            await self._sweeper.migrate(lane)

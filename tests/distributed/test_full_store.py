@@ -1,0 +1,100 @@
+"""A server or an account that has no space left."""
+
+import asyncio
+import os
+
+import nats
+import pytest
+
+from asyncpool.distributed import BrokerError, RemoteError
+from tests.distributed.conftest import LANE, ROOMY, command, emptied, until
+from tests.distributed.mail import flaky, inflate, notes, roomy
+
+pytestmark = pytest.mark.one_real_loop
+
+ACCOUNT = """
+accounts { A { jetstream { max_file: 1MB }, users: [{user: a, password: a}] } }
+no_auth_user: a
+"""
+
+
+@pytest.fixture(
+    params=[{"jetstream": "max_file_store: 1MB"}, {"config": ACCOUNT}], ids=["server", "account"]
+)
+def server(request, start_server):
+    return start_server(**request.param)
+
+
+async def fill(cluster, path, **options):
+    jobs = []
+    with pytest.raises(BrokerError, match="storage of NATS is full"):
+        while True:
+            jobs.append(await cluster.submit(inflate, path, 1, "x" * 10_000, **options))
+    return jobs
+
+
+async def fill_with_other_data(js):
+    await js.add_stream(name="other", subjects=["other"])
+    for size in (50_000, 1000, 10):
+        with pytest.raises(Exception, match="resource"):
+            while True:
+                await js.publish("other", b"x" * size)
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+async def test_the_backlog_drains_and_no_job_runs_twice(server, js, start_worker, path, delay):
+    async with roomy.connect(server.url) as cluster:
+        jobs = await fill(cluster, path, delay=delay)
+        await fill_with_other_data(js)  # the last few bytes
+        worker = await start_worker(server.url, "--workers=1", app=ROOMY)
+        assert await asyncio.gather(*(cluster.job(job.id) for job in jobs)) == ["x"] * len(jobs)
+        assert await cluster.run(inflate, os.devnull, 1) == "x"
+    assert len(notes(path)) == len(jobs)
+    assert "holding results" in worker.log.read_text()
+
+
+async def test_outcomes_that_do_not_fit_wait_for_space(server, js, start_worker, path, tmp_path):
+    retried, failing = str(tmp_path / "retried"), str(tmp_path / "failing")
+    async with roomy.connect(server.url) as cluster:
+        jobs = [await cluster.submit(inflate, path, 20_000) for _ in range(5)]
+        jobs.append(await cluster.submit(flaky, retried, 1))
+        failure = await cluster.submit(flaky, failing, 9, retry=None)
+        await fill_with_other_data(js)
+        await start_worker(server.url, "--workers=2", "--lease=1", app=ROOMY)
+        await until(lambda: notes(failing))
+        await asyncio.sleep(1.5)  # past the lease
+        await js.delete_stream("other")
+        assert await asyncio.gather(*jobs) == ["x" * 20_000] * 5 + [2]
+        with pytest.raises(RemoteError, match="ConnectionError: 1"):
+            await failure
+    assert [len(notes(file)) for file in (path, retried, failing)] == [5, 2, 1]
+    assert failure.id in (await command("failed", server.url, app=ROOMY)).stdout
+
+
+async def test_a_job_whose_result_did_not_fit_outlives_its_worker(server, js, start_worker, path):
+    async with roomy.connect(server.url) as cluster:
+        job = await cluster.submit(inflate, path, 20_000)
+        await fill_with_other_data(js)
+        first = await start_worker(server.url, "--grace=0.2", "--lease=500", app=ROOMY)
+        await until(lambda: "holding results" in first.log.read_text())
+        first.terminate()
+        assert await asyncio.to_thread(first.wait) == 0
+        await js.delete_stream("other")
+        await start_worker(server.url, app=ROOMY)
+        assert len(await job) == 20_000
+
+
+async def test_a_result_that_is_only_in_a_worker_is_waited_for(start_server, start_worker, path):
+    server = start_server(jetstream="max_file_store: 1MB")
+    async with roomy.connect(server.url) as cluster, await nats.connect(server.url) as client:
+        job, js = await cluster.submit(inflate, path, 1), client.jetstream()
+        await fill_with_other_data(js)  # past the limit by more than this job takes
+        worker = await start_worker(server.url, app=ROOMY)
+        await emptied(client, LANE)
+        waiting = asyncio.ensure_future(cluster.job(job.id))
+        await asyncio.sleep(1)  # long enough to be told that there is no such job
+        worker.terminate()
+        await until(lambda: "worker stopping" in worker.log.read_text())
+        assert not waiting.done()
+        await js.delete_stream("other")
+        assert (await waiting, await asyncio.to_thread(worker.wait)) == ("x", 0)
