@@ -38,7 +38,7 @@ class Desk:
         try:
             await delivery.process()
         except Exception as error:
-            logger().error("cannot record a job's outcome", id=claim.id, exc_info=error)
+            logger().error("cannot handle a job", id=claim.id, exc_info=error)
             await claim.release(5)
         finally:
             await claim.release()

@@ -48,7 +48,7 @@ class Claim(Protocol):
         """Store this, if there is space, for whoever claims the job next."""
 
     async def finish(self, result: bytes) -> None:
-        """End the job with this result, unless it has one already."""
+        """End the job with this result, unless it has one already. It may be stored later."""
 
     async def retry(self, progress: wire.Progress, wait: float) -> None: ...
 

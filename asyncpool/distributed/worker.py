@@ -48,7 +48,7 @@ class Worker:
         self._starting = asyncio.current_task()
         try:
             async with NatsStore.connect(app, url, app.nats_options, self._lease) as store:
-                session = await store.open_session(lanes, self._lease)
+                session = await store.open_session(lanes, self._pool.workers, self._lease)
                 async with app.lifespan(Cluster(app, store)):
                     self._starting = None
                     logger().info("worker ready", app=app.name, lanes=lanes)
@@ -76,14 +76,14 @@ class Worker:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             logger().info("worker stopping", grace=self._grace)
-            grace_ends = asyncio.get_running_loop().time() + self._grace
+            grace_ends = asyncio.get_running_loop().time() + max(self._grace, 1)
             desk.stopping = True
             for feeder in feeders:
                 feeder.stop()
             await pool.close(self._grace, drain=False)
             await asyncio.wait(feeding, timeout=1.5)  # for a last fetch, whose jobs go back
-            while session.has_unstored and asyncio.get_running_loop().time() < grace_ends:
-                if await wait_at_most(self._hurry, 0.05):
+            while session.is_saving and asyncio.get_running_loop().time() < grace_ends:
+                if await wait_at_most(self._hurry, 0.01):
                     break
             for task in (*tasks, hurrying):
                 task.cancel()

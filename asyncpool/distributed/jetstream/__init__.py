@@ -4,7 +4,7 @@ names, client, then connection         subjects, and requests that outlast an ou
 api, rollcall                          questions to JetStream, and to other processes
 layout, room                           streams; queue_size
 consumers, jobs, records, failed       leases, and what is in the streams
-waiters, unstored, fetching, sweeper   awaiting results; a full store; pull requests; repairs
+waiters, outcomes, fetching, sweeper   awaiting results; saving them; pull requests; repairs
 claims, delays, then lanes, session    a worker's side
 store                                  puts them together
 """

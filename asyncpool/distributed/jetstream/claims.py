@@ -12,15 +12,14 @@ from typing import Final
 from nats.aio.msg import Msg
 
 from asyncpool.distributed import wire
-from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import JetStream, StoreFull
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.failed import FailedJobs
 from asyncpool.distributed.jetstream.fetching import hand_back
 from asyncpool.distributed.jetstream.jobs import COPY, Jobs
 from asyncpool.distributed.jetstream.names import Stream, job_id_in
+from asyncpool.distributed.jetstream.outcomes import Outcome, Outcomes
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
-from asyncpool.distributed.jetstream.unstored import Outcome, Unstored
 
 # An ack removes whatever has its number, and a stream that is made anew uses numbers again.
 CHECK_NUMBER_AFTER: Final = 1.0
@@ -34,7 +33,7 @@ class Claims:
     results: Results
     notes: ProgressNotes
     failed: FailedJobs
-    unstored: Unstored
+    outcomes: Outcomes
     held: dict[str, NatsClaim] = field(default_factory=dict)  # by job id; these get heartbeats
 
     async def take(self, lane: str, stream: Stream, message: Msg, due: bool) -> NatsClaim | None:
@@ -139,13 +138,9 @@ class NatsClaim:
         size: int,
         remove_job: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        try:
-            await save()
-        except BrokerError as refusal:
-            self._claims.connection.check_open()
-            self._has_outcome = True
-            outcome = Outcome(self.id, size + len(self.data), save, remove_job)
-            await self._claims.unstored.keep(outcome, refusal)
+        outcome = Outcome(self.id, size + len(self.data), save, remove_job, self.hand_back)
+        await self._claims.outcomes.add(outcome)
+        self._has_outcome = True
 
     async def _conclude(self, result: bytes) -> None:
         """Everything after the result is stored. A redelivery may do all of it again."""

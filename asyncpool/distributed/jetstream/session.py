@@ -55,8 +55,8 @@ class NatsSession:
             )
 
     @property
-    def has_unstored(self) -> bool:
-        return bool(self._claims.unstored) and not self._connection.client.is_closed
+    def is_saving(self) -> bool:
+        return bool(self._claims.outcomes) and not self._connection.client.is_closed
 
     async def open(self) -> None:
         await self._inbox.open()
@@ -74,13 +74,12 @@ class NatsSession:
             self._repeat(self._hand_back_spares, KEEP_SPARES_FOR / 2),
             self._repeat(self._repair, CHECK_LAYOUT_EVERY, self._layout_in_doubt),
             self._repeat(self._sweep, SWEEP_EVERY),
-            self._claims.unstored.run(),
+            self._claims.outcomes.run(),
             *(delays.run() for delays in self._delays),
         ]
 
     async def close(self) -> None:
-        if ids := self._claims.unstored.only_here:
-            logger().error("these jobs ran, but NATS had no space for their results", ids=ids)
+        await self._claims.outcomes.close()
         await self._claims.hand_back_all()
 
     async def _keep_leases(self, streams: set[Stream], lease: float) -> None:

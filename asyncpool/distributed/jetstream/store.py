@@ -16,11 +16,11 @@ from asyncpool.distributed.jetstream.failed import FailedJobs
 from asyncpool.distributed.jetstream.jobs import Jobs
 from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Names, Stream
+from asyncpool.distributed.jetstream.outcomes import Outcomes
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
 from asyncpool.distributed.jetstream.rollcall import RollCall
 from asyncpool.distributed.jetstream.session import NatsSession
 from asyncpool.distributed.jetstream.sweeper import Sweeper
-from asyncpool.distributed.jetstream.unstored import Unstored
 from asyncpool.distributed.jetstream.waiters import Waiters
 from asyncpool.distributed.store import StoreSettings
 
@@ -72,7 +72,7 @@ class NatsStore:
     async def result(self, job_id: str, known_to_exist: bool) -> bytes:
         return await self._waiters.result(job_id, known_to_exist)
 
-    async def open_session(self, lanes: Sequence[str], lease: float) -> NatsSession:
+    async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> NatsSession:
         js, names, roll_call = self._js, self._names, self._roll_call
         contents = self._jobs, self._results, self._notes, self.failed
         session = NatsSession(
@@ -80,7 +80,7 @@ class NatsStore:
             lease,
             self.layout,
             Consumers(js, names, roll_call, lease),
-            Claims(self._connection, js, *contents, Unstored(roll_call, names.unstored)),
+            Claims(self._connection, js, *contents, Outcomes(roll_call, names.unstored, workers)),
             Sweeper(js, names, self.layout, roll_call, *contents),
         )
         await session.open()

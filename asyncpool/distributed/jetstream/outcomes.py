@@ -1,0 +1,128 @@
+"""Saves the outcomes of attempts. Their jobs keep their leases meanwhile, and hold no worker.
+
+One that the store refuses is kept and tried again. A full store takes no write, yet only a stored
+result lets a job leave it. To break that circle, a job that is at least as large as its result is
+removed first. Until that result is stored it exists only here, so this is done for as few jobs as
+it takes.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Final
+
+from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.jetstream.api import StoreFull
+from asyncpool.distributed.jetstream.rollcall import RollCall
+from asyncpool.distributed.waiting import wait_at_most
+from asyncpool.log import logger
+
+MOST_BYTES_KEPT: Final = 64 * 1024 * 1024  # then workers wait
+OVERHEAD: Final = 4096  # bytes that each outcome counts for, beyond its data
+MOST_REMOVED_FIRST: Final = 256
+SHORTEST_PAUSE: Final = 0.005
+LONGEST_PAUSE: Final = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class Outcome:
+    job_id: str
+    size: int
+    save: Callable[[], Awaitable[None]]  # safe to repeat
+    remove_job: Callable[[], Awaitable[None]] | None  # if that would make room for it
+    hand_back: Callable[[float], Awaitable[None]]
+
+
+class Outcomes:
+    def __init__(self, roll_call: RollCall, subject: str, at_once: int) -> None:
+        self._roll_call = roll_call
+        self._subject = subject
+        self._turns = asyncio.Semaphore(at_once)
+        self._first_tries: set[asyncio.Task[None]] = set()
+        # Those that were refused, in the order of their next tries:
+        self._removed: deque[Outcome] = deque()  # whose jobs have left the store
+        self._removable: deque[Outcome] = deque()
+        self._others: deque[Outcome] = deque()
+        self._bytes_kept = 0
+        self._refusal = ""
+        self._refused = asyncio.Event()
+        self._has_room = asyncio.Event()
+
+    def __bool__(self) -> bool:
+        return bool(self._first_tries or self._bytes_kept)
+
+    async def add(self, outcome: Outcome) -> None:
+        """Waits only if the store has fallen behind. If that is cancelled, nothing is added."""
+        await self._turns.acquire()
+        task = asyncio.create_task(self._try_first(outcome))
+        self._first_tries.add(task)
+        task.add_done_callback(self._first_tries.discard)
+
+    async def run(self) -> None:
+        while await self._refused.wait():
+            logger().warning("holding results until NATS takes them", error=self._refusal)
+            async with self._roll_call.answering(self._subject, self._is_only_here):
+                # A store stays close to full for a while, so one spell covers short gaps.
+                while await wait_at_most(self._refused, LONGEST_PAUSE):
+                    await self._try_again()
+                    self._refused.clear()
+            logger().info("stored the results that were held")
+
+    async def close(self) -> None:
+        for task in self._first_tries:
+            task.cancel()
+        await asyncio.gather(*self._first_tries, return_exceptions=True)
+        if ids := [outcome.job_id for outcome in self._removed]:
+            logger().error("these jobs ran, but NATS had no space for their results", ids=ids)
+
+    def _is_only_here(self, _subject: str, job_id: str) -> bool:
+        return any(outcome.job_id == job_id for outcome in self._removed)
+
+    async def _try_first(self, outcome: Outcome) -> None:
+        try:
+            await self._save(outcome)
+        except BrokerError as refusal:
+            (self._others if outcome.remove_job is None else self._removable).append(outcome)
+            self._bytes_kept += outcome.size + OVERHEAD
+            self._refusal = str(refusal)
+            self._refused.set()
+            while self._bytes_kept > MOST_BYTES_KEPT:
+                self._has_room.clear()
+                await self._has_room.wait()
+        finally:
+            self._turns.release()
+
+    async def _try_again(self) -> None:
+        pause = SHORTEST_PAUSE
+        while line := self._removed or self._removable or self._others:
+            try:
+                await self._save(line[0])
+            except BrokerError as refusal:
+                if isinstance(refusal, StoreFull) and await self._remove_a_job():
+                    pause = SHORTEST_PAUSE
+                else:
+                    line.rotate(-1)  # a smaller one may fit
+                    pause = min(2 * pause, LONGEST_PAUSE)
+                await asyncio.sleep(pause)
+            else:
+                self._bytes_kept -= line.popleft().size + OVERHEAD
+                self._has_room.set()
+                pause = SHORTEST_PAUSE
+
+    async def _remove_a_job(self) -> bool:
+        if not self._removable or len(self._removed) >= MOST_REMOVED_FIRST:
+            return False
+        self._removed.append(outcome := self._removable.popleft())
+        assert outcome.remove_job is not None
+        await outcome.remove_job()
+        return True
+
+    async def _save(self, outcome: Outcome) -> None:
+        try:
+            await outcome.save()
+        except BrokerError:
+            raise
+        except Exception as error:
+            logger().error("cannot record a job's outcome", id=outcome.job_id, exc_info=error)
+            await outcome.hand_back(5)
