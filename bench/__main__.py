@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import chart, distributed, memory, peers, scheduling
+from bench import chart, distributed, durable, memory, peers, scheduling
 from bench.harness import ROOT
 
-PARTS = ("peers", "memory", "scheduling", "distributed")
+PARTS = ("peers", "memory", "scheduling", "distributed", "durable")
 
 
 def compile_into(folder):
@@ -51,6 +51,8 @@ def main():
             scheduling.report(options.scale, compiled)
         if "distributed" in options.only:
             distributed.report(options.scale)
+        if "durable" in options.only:
+            durable.report(options.scale)
 
 
 if __name__ == "__main__":

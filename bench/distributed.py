@@ -8,15 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import nats
 import redis
 
-from bench.harness import median, print_table
-
-PATH = f"{os.environ['PATH']}{os.pathsep}/usr/sbin"
+from bench.harness import ROOT, median, print_table
+from tests.helpers import free_port
+from tests.rig.released import released_code
+from tests.rig.servers import NATS_SERVER, Server
 
 
 def stored_results(name, url):
@@ -48,36 +51,31 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def drain(name, processes, count):
+def drain(name, package, processes, count):
+    environment = {**os.environ, "PYTHONPATH": f"{package}{os.pathsep}{ROOT}"}
     with ExitStack() as stack:
 
         def start(*command):
-            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+            process = stack.enter_context(
+                subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment)
+            )
             stack.callback(process.kill)
 
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
         if name == "asyncpool":
-            options = [
-                "-js",
-                "-sd",
-                folder,
-                "-a",
-                "127.0.0.1",
-                "-p",
-                str(port),
-                "-l",
-                folder / "log",
-            ]
-            start(shutil.which("nats-server", path=PATH), *options)
+            server = Server(folder)
+            stack.callback(server.kill)
+            url = server.url
         else:
+            port = free_port()
             start("redis-server", "--dir", folder, "--bind", "127.0.0.1", "--port", str(port))
-        wait_until(lambda: is_listening(port))
-        url = f"{'nats' if name == 'asyncpool' else 'redis'}://127.0.0.1:{port}"
+            wait_until(lambda: is_listening(port))
+            url = f"redis://127.0.0.1:{port}"
 
-        program = [sys.executable, "-m", "bench.brokers", name]
-        enqueuing = float(subprocess.check_output([*program, "enqueue", url, str(count)]))
+        program = [sys.executable, "-P", "-m", "bench.brokers", name]
+        enqueuing = float(
+            subprocess.check_output([*program, "enqueue", url, str(count)], env=environment)
+        )
         counters = [folder / f"counter{n}" for n in range(processes)]
         for counter in counters:
             counter.write_bytes(bytes(8))
@@ -95,14 +93,23 @@ def drain(name, processes, count):
 
 
 def report(scale):
-    if not (shutil.which("nats-server", path=PATH) and shutil.which("redis-server")):
+    if not (NATS_SERVER and shutil.which("redis-server")):
         print("\nThe distributed benchmark needs nats-server and redis-server.")
         return
-    count, rows = max(1000, int(200 * scale) * 100), []
-    for name in ("asyncpool", "taskiq", "saq", "streaq"):
-        one, two = (median([drain(name, n, count) for _ in range(3)]) for n in (1, 2))
-        rates = (count / seconds for seconds in (one["seconds"], two["seconds"], one["enqueuing"]))
-        rows.append([name, *(f"{rate:,.0f}" for rate in rates)])
+    count = max(1000, int(200 * scale) * 100)
+    with tempfile.TemporaryDirectory() as folder:
+        queues = {"asyncpool": ("asyncpool", ROOT)}
+        queues["asyncpool 0.1.0"] = ("asyncpool", released_code(folder))
+        queues |= {name: (name, ROOT) for name in ("taskiq", "saq", "streaq")}
+        runs = defaultdict(list)
+        for _, processes, label in product(range(3), (1, 2), queues):  # in turns, against drift
+            runs[label, processes].append(drain(*queues[label], processes, count))
+    rows = []
+    for label in queues:
+        one, two = runs[label, 1], runs[label, 2]
+        submitting = median(one + two, "enqueuing")["enqueuing"]
+        times = median(one)["seconds"], median(two)["seconds"], submitting
+        rows.append([label, *(f"{count / seconds:,.0f}" for seconds in times)])
     print_table(
         "Distributed", ["jobs a second", "1 worker process", "2 processes", "submitting"], rows
     )

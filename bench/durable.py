@@ -1,0 +1,101 @@
+"""A cluster's pace, and the wait behind delayed jobs, on the NATS server that NATS_SERVER names."""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+
+from asyncpool.distributed import App
+from bench.harness import ROOT, measure, median, print_table
+from tests.rig.released import released_code
+from tests.rig.servers import NATS_SERVER, Server, three_nodes
+
+WORKERS = 10
+JOB_SECONDS = 0.05
+
+single, replicated = App("bench", queue_size=None), App("bench", replicas=3)
+
+
+@single.task
+@replicated.task
+async def nap(seconds: float) -> float:
+    """Returns when it started."""
+    started = time.time()
+    await asyncio.sleep(seconds)
+    return started
+
+
+@contextmanager
+def worker(app, url):
+    command = [sys.executable, "-P", "-m", "asyncpool", "worker", f"bench.durable:{app}"]
+    command += ["--url", url, f"--workers={WORKERS}"]
+    # Away from the checkout, which the command would put first on its path.
+    with tempfile.TemporaryDirectory() as folder:
+        with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
+            try:
+                yield
+            finally:
+                process.kill()
+
+
+async def pace(url, count):
+    async with replicated.connect(url) as cluster:
+        jobs = [await cluster.submit(nap, JOB_SECONDS) for _ in range(count)]
+        with worker("replicated", url):
+            await asyncio.sleep(2 + 2 * count * JOB_SECONDS / WORKERS)  # twice the ideal time
+        waits = [asyncio.ensure_future(job) for job in jobs]
+        finished, unfinished = await asyncio.wait(waits, timeout=3)
+        for wait in unfinished:
+            wait.cancel()
+    starts = [wait.result() for wait in finished]
+    seconds = max(starts) - min(starts) + JOB_SECONDS
+    return {"share": len(starts) * JOB_SECONDS / WORKERS / seconds}
+
+
+async def behind_delayed(url, count):
+    async def produce():
+        for _ in range(count // 100):
+            await cluster.submit(nap, 0, delay=86_400)
+
+    async def lateness(delay):
+        due = time.time() + delay
+        return await cluster.run(nap, 0, delay=delay) - due
+
+    async with single.connect(url) as cluster:
+        await asyncio.gather(*(produce() for _ in range(100)))
+        with worker("single", url):
+            async with asyncio.timeout(300):
+                cold = await asyncio.gather(lateness(0), lateness(1))
+                return {"late": [*cold, await lateness(0), await lateness(1)]}
+
+
+def on_fresh_servers(start, target, count, package):
+    with tempfile.TemporaryDirectory() as folder:
+        servers = start(folder)
+        try:
+            if len(servers) > 1:
+                time.sleep(6)  # 0.1.0 does not wait for a cluster to form
+            url = ",".join(server.url for server in servers)
+            return measure(f"durable:{target}", url, count, package=package, time_limit=None)
+        finally:
+            for server in servers:
+                server.kill()
+
+
+def report(scale):
+    if not NATS_SERVER:
+        print("\nThe durable benchmark needs nats-server.")
+        return
+    jobs, delayed, rows = max(100, int(1000 * scale)), max(100, int(200_000 * scale)), []
+    with tempfile.TemporaryDirectory() as folder:
+        for label, package in (("asyncpool", ROOT), ("asyncpool 0.1.0", released_code(folder))):
+            runs = [on_fresh_servers(three_nodes, "pace", jobs, package) for _ in range(3)]
+            share = f"{median(runs, 'share')['share']:.0%}"
+            run = on_fresh_servers(lambda at: [Server(at)], "behind_delayed", delayed, package)
+            waits = [f"{late:.3f} s" for late in run["late"]]
+            rows.append([label, share, *waits])
+    version = subprocess.check_output([NATS_SERVER, "--version"], text=True).strip()
+    header = ["", "pace of three nodes", "ready job, new worker", "due job, new worker"]
+    print_table(f"Durable lanes on {version}", [*header, "ready job", "due job"], rows)
