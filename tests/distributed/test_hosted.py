@@ -10,7 +10,7 @@ from pathlib import Path
 import nkeys
 import pytest
 
-from asyncpool.distributed import App, BrokerError, RemoteError
+from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
 from tests.distributed.conftest import PLAIN, until
 from tests.distributed.mail import inflate, plain
 from tests.helpers import ROOT, free_port
@@ -74,6 +74,10 @@ async def test_an_account_with_few_subscriptions_and_a_small_payload(hosted, sta
             await cluster.run(inflate, os.devnull, 30_000)
         runs = (cluster.run(inflate, os.devnull, 15_000, delay=n % 2) for n in range(200))
         assert set(await asyncio.gather(*runs)) == {"x" * 15_000}
+        unknown = (cluster.job(f"{n:032x}") for n in range(50))
+        assert set(map(type, await asyncio.gather(*unknown, return_exceptions=True))) == {
+            JobNotFound
+        }
     assert worker.poll() is None
 
 

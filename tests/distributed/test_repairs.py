@@ -95,8 +95,9 @@ async def test_jobs_that_a_consumer_has_passed_over_are_run_or_removed(
     await restart(server, client)
     for stream in (LANE, DELAYED):
         await make_consumer(client, stream)
-        for _ in range(await stored(client, stream)):
-            await (await client.request(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.workers")).ack_sync()
+        consumer = await client.jetstream().pull_subscribe_bind("workers", stream)
+        for message in await consumer.fetch(await stored(client, stream)):
+            await message.ack_sync()
     result = b'{"v":1,"task":"work","value":1}'
     await client.request(f"$KV.asyncpool_mail_results.{finished.id}", result)
     await client.request(f"$KV.asyncpool_mail_progress.{finished.id}", b'{"v":1,"attempts":1}')

@@ -8,7 +8,7 @@ import asyncio
 import json
 import re
 from collections.abc import AsyncIterator
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from math import inf
 from typing import Any, Final
@@ -97,7 +97,6 @@ class JetStream:
         self.prefix = "$JS.API" if domain is None else f"$JS.{domain}.API"
         self._domain = domain
         self._connection = connection
-        # For large writes and all reads, whose size is unknown until they arrive.
         self._bulky = asyncio.Semaphore(max(1, BULKY_BYTES_AT_ONCE // connection.max_payload))
 
     async def check_enabled(self) -> None:
@@ -140,7 +139,7 @@ class JetStream:
         """One try, for `Connection.ask`. Returns the message's sequence number."""
         if self._domain and subject.startswith("$KV."):  # these do not cross a leaf node
             subject = f"{self.prefix}.{subject}"
-        async with self._bulky if len(data) > BULKY else nullcontext():
+        async with self._turn_for(len(data)):
             return (await self._request(subject, data, headers))[0].seq
 
     async def publish(
@@ -148,17 +147,19 @@ class JetStream:
     ) -> int:
         return await self._connection.ask(partial(self.publish_once, subject, data, headers), inf)
 
-    async def last(self, stream: Stream, job_id: str) -> Stored | None:
-        return await self._get(stream, {"last_by_subj": stream.subject(job_id)})
+    async def last(self, stream: Stream, job_id: str, size: float = inf) -> Stored | None:
+        """`size` is the most bytes that the message is expected to have."""
+        return await self._get(stream, {"last_by_subj": stream.subject(job_id)}, size)
 
-    async def at(self, stream: Stream, seq: int) -> Stored | None:
-        return await self._get(stream, {"seq": seq})
+    async def at(self, stream: Stream, seq: int, size: float = inf) -> Stored | None:
+        return await self._get(stream, {"seq": seq}, size)
 
     async def walk(
         self, stream: Stream, after: int = 0, patience: float = inf
     ) -> AsyncIterator[Stored]:
-        while found := await self._get(stream, {"seq": after + 1, "next_by_subj": ">"}, patience):
-            after = found.seq
+        query = {"seq": after + 1, "next_by_subj": ">"}
+        while found := await self._get(stream, query, inf, patience):
+            query["seq"] = found.seq + 1
             yield found
 
     async def delete(self, stream: Stream, seq: int) -> None:
@@ -169,12 +170,17 @@ class JetStream:
             if await self.at(stream, seq) is not None:  # the code for "already gone" varies
                 raise
 
-    async def _get(self, stream: Stream, query: Config, patience: float = inf) -> Stored | None:
+    def _turn_for(self, size: float) -> AbstractAsyncContextManager[None]:
+        return self._bulky if size > BULKY else nullcontext()
+
+    async def _get(
+        self, stream: Stream, query: Config, size: float, patience: float = inf
+    ) -> Stored | None:
         # Not a direct get, which a replica that lags behind may answer.
         subject, body = f"{self.prefix}.STREAM.MSG.GET.{stream.name}", json.dumps(query).encode()
 
         async def attempt() -> Stored | None:
-            async with self._bulky:
+            async with self._turn_for(size):
                 return (await self._request(subject, body))[0].message
 
         try:

@@ -155,7 +155,7 @@ class NatsClaim:
         claims, is_ours = self._claims, True
         age = asyncio.get_running_loop().time() - self.arrived_at
         if age > CHECK_NUMBER_AFTER or claims.connection.reconnected_at >= self.arrived_at:
-            found = await claims.js.at(self.stream, self.seq)
+            found = await claims.js.at(self.stream, self.seq, len(self.data))
             is_ours = found is None or found.subject == self._subject
         self._let_go()
         if is_ours:

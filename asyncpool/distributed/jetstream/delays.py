@@ -50,18 +50,19 @@ class Delays:
                     await hand_back(self._connection, message.reply, wait)
                 else:
                     due.append(message)
-            await asyncio.gather(*map(self._promote, due))
-            if not (arrived or may_be_more):
+            promoted = await asyncio.gather(*map(self._promote, due))
+            if not (arrived or may_be_more) or not all(promoted):
                 await asyncio.sleep(began + RETRY_EVERY - loop.time())
 
     async def _on_message(self, message: Msg) -> None:
         self._arrived.append(message)
 
-    async def _promote(self, message: Msg) -> None:
+    async def _promote(self, message: Msg) -> bool:
         job_id, seq = job_id_in(message.subject), message.metadata.sequence.stream
         try:
             await self._jobs.copy(self._lane, job_id, message.data, self._stream, seq)
         except BrokerError:  # a store that is full of delayed jobs must drain too
             await self._run_here(message)
-        else:
-            await self._connection.send(message.reply)
+            return False
+        await self._connection.send(message.reply)
+        return True

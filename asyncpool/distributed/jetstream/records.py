@@ -63,7 +63,7 @@ class ProgressNotes:
 
     async def read(self, job_id: str) -> tuple[wire.Progress, int]:
         """With the number that `delete` needs, which is 0 if nothing is noted."""
-        found = await self._js.last(self.bucket, job_id)
+        found = await self._js.last(self.bucket, job_id, size=100)
         data = _value(found)
         progress = msgspec.json.decode(data, type=wire.Progress) if data else wire.Progress(1)
         return progress, found.seq if found else 0

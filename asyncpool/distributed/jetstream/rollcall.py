@@ -4,13 +4,13 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from itertools import count
 from typing import Final
 
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from asyncpool.distributed.jetstream.connection import Connection
-from asyncpool.distributed.waiting import wait_at_most
 
 TIME_TO_ANSWER: Final = 1.0
 
@@ -18,24 +18,26 @@ TIME_TO_ANSWER: Final = 1.0
 class RollCall:
     def __init__(self, connection: Connection, replies: str) -> None:
         self._connection = connection
-        self._replies = replies  # the app's own, as a user may not publish to another's inbox
+        # Under the app's own subjects, as a user may not publish to another's inbox.
+        self._replies = f"{replies}.{uuid.uuid4().hex}"
+        self._numbers = count()
+        self._open: dict[str, asyncio.Future[bool]] = {}  # by the subject of the answer
 
     async def anyone(self, subject: str, question: str) -> bool:
-        answered, yes = asyncio.Event(), False
-
-        async def hear(answer: Msg) -> None:
-            nonlocal yes
-            yes |= not answer.headers  # a status is the server's word that nobody listens
-            answered.set()
-
-        reply = f"{self._replies}.{uuid.uuid4().hex}"
-        subscription = await self._connection.subscribe(reply, hear)
+        if (number := next(self._numbers)) == 0:
+            await self._connection.subscribe(f"{self._replies}.*", self._hear)
+        reply = f"{self._replies}.{number}"
+        answer = self._open[reply] = asyncio.get_running_loop().create_future()
         try:
             await self._connection.send(subject, question.encode(), reply)
-            await wait_at_most(answered, TIME_TO_ANSWER)
+            await asyncio.wait([answer], timeout=TIME_TO_ANSWER)
         finally:
-            await self._connection.unsubscribe(subscription)
-        return yes
+            del self._open[reply]
+        return answer.done() and answer.result()
+
+    async def _hear(self, message: Msg) -> None:
+        if (answer := self._open.get(message.subject)) and not answer.done():
+            answer.set_result(not message.headers)  # a status: the server says that nobody listens
 
     async def answer(self, subject: str, says_yes: Callable[[str, str], bool]) -> Subscription:
         """From now on, put each question to `says_yes(subject, question)`."""

@@ -6,7 +6,7 @@ estimate can only be too high, but for what others have sent since our last answ
 """
 
 import asyncio
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from copy import copy
 from math import ceil, inf
@@ -37,7 +37,7 @@ class Room:
         self._window = ceil(min(size / 10, MOST_IN_FLIGHT))  # which bounds the overshoot
         self._in_flight = self._last_seq = self._gone = 0
         self._fresh_until = self._measured_at = self._answered_at = -inf
-        self._line: deque[tuple[float, asyncio.Future[None]]] = deque()  # with when each joined
+        self._line: OrderedDict[asyncio.Future[None], float] = OrderedDict()  # when each joined
         self._landed = asyncio.Event()
         self._usher: asyncio.Task[None] | None = None  # runs while there is a line
 
@@ -69,12 +69,13 @@ class Room:
 
     async def _wait_in_line(self, loop: asyncio.AbstractEventLoop) -> None:
         turn: asyncio.Future[None] = loop.create_future()
-        self._line.append((loop.time(), turn))
+        self._line[turn] = loop.time()
         if self._usher is None or self._usher.done():
             self._usher = loop.create_task(self._serve_line(loop))
         try:
             await turn
         except asyncio.CancelledError:
+            self._line.pop(turn, None)
             if not turn.cancelled() and turn.exception() is None:
                 self._land()
             raise
@@ -82,11 +83,11 @@ class Room:
     async def _serve_line(self, loop: asyncio.AbstractEventLoop) -> None:
         pause = SHORTEST_POLL
         while self._line:
-            joined_at, turn = self._line[0]
+            turn, joined_at = next(iter(self._line.items()))
             now = loop.time()
             fresh = now < self._fresh_until
             if turn.done():
-                self._line.popleft()
+                del self._line[turn]
             elif self._is_open(now):
                 self._in_flight += 1
                 turn.set_result(None)
@@ -109,7 +110,7 @@ class Room:
         except Exception as error:
             # An outage fails only those who have sat through all of it.
             too_long = loop.time() - PATIENCE
-            for joined_at, turn in self._line:
+            for turn, joined_at in self._line.items():
                 if isinstance(error, NoAnswer) and max(joined_at, self._answered_at) > too_long:
                     break
                 if not turn.done():
