@@ -8,8 +8,9 @@ BIN = $(VENV)/bin
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/million.py $(ARGS)
 
+# More processes than cores, as most of the time goes on waiting for servers.
 test: $(VENV)/has-test
-	$(BIN)/python -m $(RUNNER) pytest $(ARGS)
+	$(BIN)/python -m $(RUNNER) pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check
