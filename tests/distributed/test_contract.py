@@ -37,7 +37,8 @@ async def test_arguments_and_results_are_decoded_to_the_hints(cluster):
         await cluster.job("0" * 32)
 
 
-async def test_failures_arrive_as_text_and_block_nothing(cluster):
+async def test_failures_arrive_as_text_and_block_nothing(cluster, caplog):
+    caplog.set_level("CRITICAL", "asyncpool")  # pytest-xdist cannot report a lone surrogate
     with pytest.raises(RemoteError, match="ValueError: no such\nuser") as caught:
         await cluster.run(misbehave, "raise")
     assert caught.value.type == "ValueError"
