@@ -63,12 +63,10 @@ async def test_each_of_several_producers_overshoots_by_a_tenth_at_most(server, c
 
 async def test_a_submit_costs_no_second_request(server, client):
     async with echo_app().connect(server.url) as cluster:
-        requests = await client.subscribe("$JS.API.>")
-        await client.flush()
+        before = (await api(client, "INFO"))["api"]["total"]
         for _ in range(500):
             await cluster.submit(echo)
-        await client.flush()
-    assert 0 < requests.pending_msgs < 50
+    assert 1 < (await api(client, "INFO"))["api"]["total"] - before < 50
 
 
 async def test_waiting_submits_keep_their_order_and_can_be_cancelled(server, start_worker, path):
