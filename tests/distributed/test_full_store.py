@@ -2,12 +2,13 @@
 
 import asyncio
 import os
+import signal
 
 import nats
 import pytest
 
 from asyncpool.distributed import BrokerError, RemoteError
-from tests.distributed.conftest import LANE, ROOMY, command, emptied, until
+from tests.distributed.conftest import LANE, ROOMY, command, emptied, stored, until
 from tests.distributed.mail import flaky, inflate, notes, roomy
 
 pytestmark = pytest.mark.one_real_loop
@@ -51,6 +52,40 @@ async def test_the_backlog_drains_and_no_job_runs_twice(server, js, start_worker
         assert await cluster.run(inflate, os.devnull, 1) == "x"
     assert len(notes(path)) == len(jobs)
     assert "holding results" in worker.log.read_text()
+
+
+@pytest.mark.parametrize("server", [{"config": ACCOUNT}], indirect=True)
+async def test_jobs_leave_the_last_of_an_account_to_results(server, start_worker, path):
+    async with roomy.connect(server.url) as cluster:
+        jobs = await fill(cluster, path)
+        worker = await start_worker(server.url, "--workers=10", app=ROOMY)
+        assert await asyncio.gather(*jobs) == ["x"] * len(jobs)
+    assert 85 <= len(jobs) <= 94
+    assert "holding results" not in worker.log.read_text()
+
+
+@pytest.mark.parametrize("server", [{"config": ACCOUNT}], indirect=True)
+@pytest.mark.parametrize("other_bytes", [0, 600_000])
+async def test_far_over_its_limit_jobs_are_removed_first_only_if_that_helps(
+    server, client, js, start_worker, path, other_bytes
+):
+    """A cluster lets an account run well past its limit. Here the limit is lowered instead."""
+    await js.add_stream(name="other", subjects=["other"])
+    await js.publish("other", b"x" * other_bytes)
+    async with roomy.connect(server.url) as cluster:
+        padding = "x" * (100 if other_bytes else 900)
+        jobs = [await cluster.submit(inflate, path, 1, padding) for _ in range(600)]
+        server.config_file.write_text(server.config_file.read_text().replace("1MB", "300KB"))
+        server.process.send_signal(signal.SIGHUP)
+        await until(lambda: "Reloaded server configuration" in server.log())
+        worker = await start_worker(server.url, app=ROOMY)
+        await until(lambda: "holding results" in worker.log.read_text() and len(notes(path)) == 600)
+        if other_bytes:
+            await asyncio.sleep(0.5)
+            assert await stored(client, LANE) == 600
+            await js.delete_stream("other")
+        assert await asyncio.gather(*jobs) == ["x"] * 600
+    assert len(notes(path)) == 600
 
 
 async def test_outcomes_that_do_not_fit_wait_for_space(server, js, start_worker, path, tmp_path):

@@ -2,7 +2,7 @@
 
 names, client, then connection         subjects, and requests that outlast an outage
 api, rollcall                          questions to JetStream, and to other processes
-layout, room                           streams; queue_size
+layout, room, space                    streams; queue_size; the account's storage
 consumers, jobs, records, failed       leases, and what is in the streams
 waiters, outcomes, fetching, sweeper   awaiting results; saving them; pull requests; repairs
 claims, delays, then lanes, session    a worker's side

@@ -24,7 +24,8 @@ Config = dict[str, Any]
 
 # The server's error codes.
 NOT_ENABLED: Final = frozenset({10039, 10076})
-NO_SPACE: Final = frozenset({10002, 10023})  # in the account, and on the server
+ACCOUNT_FULL: Final = 10002
+SERVER_FULL: Final = 10023
 NOT_FOUND: Final = frozenset({10014, 10037, 10043, 10059})  # a consumer, a message, a stream
 # Besides every 429 and 503: no peers yet, no leader, offline, or the same id still in flight.
 PASSING: Final = frozenset({10005, 10009, 10118, 10119, 10158, 10194, 10195})
@@ -40,7 +41,8 @@ class Refused(BrokerError):
 
 
 class StoreFull(Refused):
-    pass
+    def __str__(self) -> str:
+        return f"the storage of NATS is full: {super().__str__()}"
 
 
 class Stored(msgspec.Struct):
@@ -207,8 +209,8 @@ class JetStream:
         reply = _decode_reply(answer)
         if (error := reply.error) is None:
             return reply, answer
-        if error.err_code in NO_SPACE:
-            raise StoreFull(f"the storage of NATS is full: {error.description}", error.err_code)
+        if error.err_code in (ACCOUNT_FULL, SERVER_FULL):
+            raise StoreFull(error.description, error.err_code)
         refusal = Refused(error.description, error.err_code)
         if error.code in (429, 503) or error.err_code in PASSING:
             raise NotNow(error.description) from refusal

@@ -138,7 +138,7 @@ class NatsClaim:
         size: int,
         remove_job: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        outcome = Outcome(self.id, size + len(self.data), save, remove_job, self.hand_back)
+        outcome = Outcome(self.id, size, len(self.data), save, remove_job, self.hand_back)
         await self._claims.outcomes.add(outcome)
         self._has_outcome = True
 

@@ -20,6 +20,7 @@ from asyncpool.log import logger
 T = TypeVar("T")
 
 PATIENCE: Final = 30.0  # seconds that a request is retried for, which outlasts an election
+WARN_AFTER: Final = 10.0
 REQUEST_TIMEOUT: Final = 5.0
 RETRY_EVERY: Final = 0.25
 LONGEST_SILENCE: Final = 5.0  # then the server counts as dead
@@ -40,7 +41,7 @@ class Connection:
     def __init__(self) -> None:
         self.client = NatsClient()
         self.on_reconnect: list[Callable[[], None]] = []
-        self.reconnected_at = -inf
+        self.reconnected_at = self._warned_at = -inf
         self.server_version: tuple[int, ...] = ()
         self.max_payload = 0
         self._last_error: Exception | None = None
@@ -112,13 +113,17 @@ class Connection:
     async def ask(self, request: Callable[[], Awaitable[T]], patience: float = PATIENCE) -> T:
         """Make a request, again and again while it raises `NotNow`. It must be safe to repeat."""
         loop = asyncio.get_running_loop()
-        give_up_at = loop.time() + patience
+        began = loop.time()
         while True:
             try:
                 return await request()
             except NotNow as error:
-                if loop.time() >= give_up_at:
+                now = loop.time()
+                if now >= began + patience:
                     raise NoAnswer(f"NATS was not ready for {PATIENCE:g} s: {error}") from None
+                if now >= max(began + WARN_AFTER, self._warned_at + PATIENCE):
+                    self._warned_at = now
+                    logger().warning("waiting for NATS", error=str(error))
             await asyncio.sleep(RETRY_EVERY)
 
     async def request(self, subject: str, data: bytes, headers: dict[str, str] | None) -> Msg:

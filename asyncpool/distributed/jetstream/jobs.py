@@ -17,6 +17,7 @@ from asyncpool.distributed.jetstream.connection import PATIENCE, Connection, NoA
 from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Stream
 from asyncpool.distributed.jetstream.room import Room
+from asyncpool.distributed.jetstream.space import Space
 
 # On a job that may be stored twice, and on one that a worker moved. It is due if it is in a lane.
 COPY: Final = "Asyncpool-Copy"
@@ -29,11 +30,17 @@ YIELD_TO_WORKERS: Final = 0.5  # seconds in which results have the space that a 
 
 class Jobs:
     def __init__(
-        self, lanes: Mapping[str, Lane], connection: Connection, js: JetStream, layout: Layout
+        self,
+        lanes: Mapping[str, Lane],
+        connection: Connection,
+        js: JetStream,
+        layout: Layout,
+        space: Space,
     ) -> None:
         self._connection = connection
         self._js = js
         self._layout = layout
+        self._space = space
         self._quiet_until = -inf
         self._rooms: dict[Stream, Room] = {}
         for lane, settings in lanes.items():
@@ -51,6 +58,7 @@ class Jobs:
             if (wait := self._quiet_until - loop.time()) > 0:
                 await asyncio.sleep(wait)
             try:
+                await self._space.take(len(data))
                 return await self._put(stream, job_id, data, uuid.uuid4().hex, False, PATIENCE)
             except StoreFull:
                 self._quiet_until = loop.time() + YIELD_TO_WORKERS

@@ -13,14 +13,15 @@ from dataclasses import dataclass
 from typing import Final
 
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.jetstream.api import StoreFull
+from asyncpool.distributed.jetstream.api import ACCOUNT_FULL, StoreFull
 from asyncpool.distributed.jetstream.rollcall import RollCall
+from asyncpool.distributed.jetstream.space import Space
 from asyncpool.distributed.waiting import wait_at_most
 from asyncpool.log import logger
 
 MOST_BYTES_KEPT: Final = 64 * 1024 * 1024  # then workers wait
 OVERHEAD: Final = 4096  # bytes that each outcome counts for, beyond its data
-MOST_REMOVED_FIRST: Final = 256
+MOST_REMOVED_BLINDLY: Final = 256  # a server does not say how far over its own limit it is
 SHORTEST_PAUSE: Final = 0.005
 LONGEST_PAUSE: Final = 1.0
 
@@ -29,15 +30,21 @@ LONGEST_PAUSE: Final = 1.0
 class Outcome:
     job_id: str
     size: int
+    job_size: int
     save: Callable[[], Awaitable[None]]  # safe to repeat
     remove_job: Callable[[], Awaitable[None]] | None  # if that would make room for it
     hand_back: Callable[[float], Awaitable[None]]
 
+    @property
+    def footprint(self) -> int:
+        return self.size + self.job_size + OVERHEAD
+
 
 class Outcomes:
-    def __init__(self, roll_call: RollCall, subject: str, at_once: int) -> None:
+    def __init__(self, roll_call: RollCall, subject: str, space: Space, at_once: int) -> None:
         self._roll_call = roll_call
         self._subject = subject
+        self._space = space
         self._turns = asyncio.Semaphore(at_once)
         self._first_tries: set[asyncio.Task[None]] = set()
         # Those that were refused, in the order of their next tries:
@@ -84,7 +91,7 @@ class Outcomes:
             await self._save(outcome)
         except BrokerError as refusal:
             (self._others if outcome.remove_job is None else self._removable).append(outcome)
-            self._bytes_kept += outcome.size + OVERHEAD
+            self._bytes_kept += outcome.footprint
             self._refusal = str(refusal)
             self._refused.set()
             while self._bytes_kept > MOST_BYTES_KEPT:
@@ -99,23 +106,39 @@ class Outcomes:
             try:
                 await self._save(line[0])
             except BrokerError as refusal:
-                if isinstance(refusal, StoreFull) and await self._remove_a_job():
+                if isinstance(refusal, StoreFull) and await self._make_room(refusal):
                     pause = SHORTEST_PAUSE
                 else:
                     line.rotate(-1)  # a smaller one may fit
                     pause = min(2 * pause, LONGEST_PAUSE)
                 await asyncio.sleep(pause)
             else:
-                self._bytes_kept -= line.popleft().size + OVERHEAD
+                self._bytes_kept -= line.popleft().footprint
                 self._has_room.set()
                 pause = SHORTEST_PAUSE
 
-    async def _remove_a_job(self) -> bool:
-        if not self._removable or len(self._removed) >= MOST_REMOVED_FIRST:
+    async def _make_room(self, refusal: StoreFull) -> bool:
+        """Remove at least one job, unless that would put its result at risk in vain."""
+        if not self._removable:
             return False
-        self._removed.append(outcome := self._removable.popleft())
-        assert outcome.remove_job is not None
-        await outcome.remove_job()
+        excess = 0.0
+        if refusal.code == ACCOUNT_FULL:
+            try:
+                excess = await self._space.excess()
+            except BrokerError:
+                return False
+            results = sum(outcome.size for outcome in (*self._removed, *self._removable))
+            if sum(outcome.job_size for outcome in self._removable) - results < excess:
+                return False
+        elif len(self._removed) >= MOST_REMOVED_BLINDLY:
+            return False
+        freed = 0
+        while self._removable and freed <= max(excess, 0):
+            self._removed.append(outcome := self._removable.popleft())
+            assert outcome.remove_job is not None
+            await outcome.remove_job()
+            freed += outcome.job_size
+        await asyncio.sleep(self._space.lag / 2)  # or the same excess would be removed again
         return True
 
     async def _save(self, outcome: Outcome) -> None:

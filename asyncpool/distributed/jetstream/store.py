@@ -20,6 +20,7 @@ from asyncpool.distributed.jetstream.outcomes import Outcomes
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
 from asyncpool.distributed.jetstream.rollcall import RollCall
 from asyncpool.distributed.jetstream.session import NatsSession
+from asyncpool.distributed.jetstream.space import Space
 from asyncpool.distributed.jetstream.sweeper import Sweeper
 from asyncpool.distributed.jetstream.waiters import Waiters
 from asyncpool.distributed.store import StoreSettings
@@ -34,7 +35,8 @@ class NatsStore:
         self.layout = Layout(app, names, js)
         self.failed = FailedJobs(connection, js, self.layout)
         self._roll_call = RollCall(connection, names.replies)
-        self._jobs = Jobs(app.lanes, connection, js, self.layout)
+        self._space = Space(connection, js, app.replicas)
+        self._jobs = Jobs(app.lanes, connection, js, self.layout, self._space)
         self._results = Results(connection, js, names)
         self._notes = ProgressNotes(js, names, self.layout)
         self._waiters = Waiters(connection, names.done, self._results, self._is_unfinished)
@@ -80,7 +82,12 @@ class NatsStore:
             lease,
             self.layout,
             Consumers(js, names, roll_call, lease),
-            Claims(self._connection, js, *contents, Outcomes(roll_call, names.unstored, workers)),
+            Claims(
+                self._connection,
+                js,
+                *contents,
+                Outcomes(roll_call, names.unstored, self._space, workers),
+            ),
             Sweeper(js, names, self.layout, roll_call, *contents),
         )
         await session.open()
