@@ -9,7 +9,9 @@ it takes.
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Final
 
 from asyncpool.distributed.errors import BrokerError
@@ -22,6 +24,8 @@ from asyncpool.log import logger
 MOST_BYTES_KEPT: Final = 64 * 1024 * 1024  # then workers wait
 OVERHEAD: Final = 4096  # bytes that each outcome counts for, beyond its data
 MOST_REMOVED_BLINDLY: Final = 256  # a server does not say how far over its own limit it is
+MOST_TRIED_AT_ONCE: Final = 128
+LAST_CHANCE: Final = 5.0  # seconds past the grace, for results that exist only here
 SHORTEST_PAUSE: Final = 0.005
 LONGEST_PAUSE: Final = 1.0
 
@@ -72,7 +76,7 @@ class Outcomes:
             async with self._roll_call.answering(self._subject, self._is_only_here):
                 # A store stays close to full for a while, so one spell covers short gaps.
                 while await wait_at_most(self._refused, LONGEST_PAUSE):
-                    await self._try_again()
+                    await self._try_again(self._removed, self._removable, self._others)
                     self._refused.clear()
             logger().info("stored the results that were held")
 
@@ -80,6 +84,9 @@ class Outcomes:
         for task in self._first_tries:
             task.cancel()
         await asyncio.gather(*self._first_tries, return_exceptions=True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_CHANCE):
+                await self._try_again(self._removed)
         if ids := [outcome.job_id for outcome in self._removed]:
             logger().error("these jobs ran, but NATS had no space for their results", ids=ids)
 
@@ -88,8 +95,8 @@ class Outcomes:
 
     async def _try_first(self, outcome: Outcome) -> None:
         try:
-            await self._save(outcome)
-        except BrokerError as refusal:
+            if (refusal := await self._save(outcome)) is None:
+                return
             (self._others if outcome.remove_job is None else self._removable).append(outcome)
             self._bytes_kept += outcome.footprint
             self._refusal = str(refusal)
@@ -100,22 +107,23 @@ class Outcomes:
         finally:
             self._turns.release()
 
-    async def _try_again(self) -> None:
-        pause = SHORTEST_PAUSE
-        while line := self._removed or self._removable or self._others:
-            try:
-                await self._save(line[0])
-            except BrokerError as refusal:
-                if isinstance(refusal, StoreFull) and await self._make_room(refusal):
-                    pause = SHORTEST_PAUSE
+    async def _try_again(self, *lines: deque[Outcome]) -> None:
+        """Until these are empty. One at a time while the store refuses, and more as it relents."""
+        pause, width = SHORTEST_PAUSE, 1
+        while line := next(filter(None, lines), None):
+            refusals = await asyncio.gather(*map(self._save, list(islice(line, width))))
+            for refusal in refusals:
+                if refusal is None:
+                    self._bytes_kept -= line.popleft().footprint
+                    self._has_room.set()
                 else:
                     line.rotate(-1)  # a smaller one may fit
-                    pause = min(2 * pause, LONGEST_PAUSE)
-                await asyncio.sleep(pause)
-            else:
-                self._bytes_kept -= line.popleft().footprint
-                self._has_room.set()
-                pause = SHORTEST_PAUSE
+            if None in refusals:
+                pause, width = SHORTEST_PAUSE, min(2 * refusals.count(None), MOST_TRIED_AT_ONCE)
+                continue
+            made_room = isinstance(refusal, StoreFull) and await self._make_room(refusal)
+            pause, width = SHORTEST_PAUSE if made_room else min(2 * pause, LONGEST_PAUSE), 1
+            await asyncio.sleep(pause)
 
     async def _make_room(self, refusal: StoreFull) -> bool:
         """Remove at least one job, unless that would put its result at risk in vain."""
@@ -141,11 +149,13 @@ class Outcomes:
         await asyncio.sleep(self._space.lag / 2)  # or the same excess would be removed again
         return True
 
-    async def _save(self, outcome: Outcome) -> None:
+    async def _save(self, outcome: Outcome) -> BrokerError | None:
+        """Returns the refusal, if the outcome must be kept."""
         try:
             await outcome.save()
-        except BrokerError:
-            raise
+        except BrokerError as refusal:
+            return refusal
         except Exception as error:
             logger().error("cannot record a job's outcome", id=outcome.job_id, exc_info=error)
             await outcome.hand_back(5)
+        return None
