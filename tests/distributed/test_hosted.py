@@ -140,10 +140,11 @@ async def test_the_documented_permissions_are_enough(start_server, start_worker)
     assert "Violation" not in server.log()
 
 
-async def test_a_missing_permission_is_named(start_server):
-    server = start_server(config=permissions(["$JS.>"], ["_INBOX.>"]))
-    async with plain.connect(server.url, user="a", password="a") as cluster:
-        with pytest.raises(BrokerError, match=r"permissions violation.*asyncpool\.mail\.jobs"):
+@pytest.mark.parametrize(("subscribe", "missing"), [("_INBOX.>", "mail.jobs"), ("x", "_inbox")])
+async def test_a_missing_permission_is_named(start_server, subscribe, missing):
+    server = start_server(config=permissions(["$JS.>"], [subscribe]))
+    with pytest.raises(BrokerError, match=f"permissions violation.*{missing}"):
+        async with plain.connect(server.url, user="a", password="a") as cluster:
             await cluster.submit(inflate, os.devnull, 1)
 
 

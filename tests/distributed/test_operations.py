@@ -163,6 +163,16 @@ async def test_an_embedded_result_expires():
             await job
 
 
+async def test_an_embedded_delay_can_outlast_its_block():
+    with pytest.raises(KeyError):
+        async with app.connect() as cluster:
+            job = await cluster.submit(send, "a", delay=0.05)
+            raise KeyError
+    await asyncio.sleep(0.1)
+    with pytest.raises(RemoteError, match="Cancelled"):
+        await job
+
+
 async def test_leaving_the_block_ends_a_wait(server):
     async with app.connect(server.url) as cluster:
         waiting = asyncio.ensure_future(await cluster.submit(send, "a"))

@@ -151,3 +151,18 @@ async def test_delayed_jobs_are_not_in_the_way_of_a_ready_one(server, client, st
         await cluster.run(work, os.devnull, "", 0)
     lane = await api(client, f"CONSUMER.INFO.{LANE}.workers")
     assert (lane["delivered"]["consumer_seq"], await stored(client, DELAYED)) == (1, 2000)
+
+
+async def test_a_long_outage_fails_all_who_sat_through_it(server, caplog):
+    async with echo_app(queue_size=50).connect(server.url) as cluster:
+        await cluster.submit(echo)
+        server.kill()
+        early = asyncio.gather(*(cluster.submit(echo) for _ in range(20)), return_exceptions=True)
+        await asyncio.sleep(20)
+        late = asyncio.create_task(cluster.submit(echo))
+        assert {str(error) for error in await early} == {
+            "NATS was not ready for 30 s: no connection"
+        }
+        server.start()
+        await late
+    assert logged(caplog, "waiting for NATS")

@@ -1,11 +1,11 @@
-"""The store on NATS JetStream. Each module imports only from the rows above its own.
+"""The store on NATS JetStream. Each module imports only those that are named before it.
 
-names, client, then connection         subjects, and requests that outlast an outage
+names, client, connection              subjects, and requests that outlast an outage
 api, rollcall                          questions to JetStream, and to other processes
 layout, room, space                    streams; queue_size; the account's storage
 consumers, jobs, records, failed       leases, and what is in the streams
 waiters, outcomes, fetching, sweeper   awaiting results; saving them; pull requests; repairs
-claims, delays, then lanes, session    a worker's side
+claims, delays, lanes, session         a worker's side
 store                                  puts them together
 """
 

@@ -138,7 +138,8 @@ class Connection:
             raise BrokerError(f"{len(data):,} bytes are over the max_payload of NATS") from None
         except _DOWN as error:
             self.check_open()
-            if f'"{subject.lower()}"' in self._denial or "subscription" in self._denial:
+            inbox = self.client.new_inbox().rpartition(".")[0]
+            if any(name.lower() in self._denial for name in (f'"{subject}"', f'"{inbox}.')):
                 raise BrokerError(f"this user may not do that: {self._denial}") from None
             raise NotNow(_text(error)) from error
 
