@@ -88,14 +88,16 @@ def report(scale):
     if not NATS_SERVER:
         print("\nThe durable benchmark needs nats-server.")
         return
+    version = subprocess.check_output([NATS_SERVER, "--version"], text=True).strip()
     jobs, delayed, rows = max(100, int(1000 * scale)), max(100, int(200_000 * scale)), []
     with tempfile.TemporaryDirectory() as folder:
         for label, package in (("asyncpool", ROOT), ("asyncpool 0.1.0", released_code(folder))):
-            runs = [on_fresh_servers(three_nodes, "pace", jobs, package) for _ in range(3)]
-            share = f"{median(runs, 'share')['share']:.0%}"
+            share = "needs 2.10"
+            if "v2.9." not in version:
+                runs = [on_fresh_servers(three_nodes, "pace", jobs, package) for _ in range(3)]
+                share = f"{median(runs, 'share')['share']:.0%}"
             run = on_fresh_servers(lambda at: [Server(at)], "behind_delayed", delayed, package)
             waits = [f"{late:.3f} s" for late in run["late"]]
             rows.append([label, share, *waits])
-    version = subprocess.check_output([NATS_SERVER, "--version"], text=True).strip()
     header = ["", "pace of three nodes", "ready job, new worker", "due job, new worker"]
     print_table(f"Durable lanes on {version}", [*header, "ready job", "due job"], rows)

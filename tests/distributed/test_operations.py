@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 
+import nats
 import pytest
 
 from asyncpool import Retry
@@ -150,6 +151,18 @@ async def test_a_stream_that_could_lose_jobs_is_refused(server, js):
     with pytest.raises(BrokerError, match="could lose jobs"):
         async with App("x").connect(server.url):
             pass
+
+
+async def test_replicas_are_refused_on_a_server_that_loses_them(nodes):
+    if nodes[0].version >= (2, 10, 14):
+        pytest.skip("this nats-server replicates safely")
+    url = nodes[0].url
+    async with App("single").connect(url), await nats.connect(url) as client:
+        await client.jetstream().create_key_value(bucket="asyncpool_old_results", replicas=3)
+    for refused in (App("new", replicas=3), App("old")):
+        with pytest.raises(BrokerError, match=r"can lose jobs.*2\.10\.27 or newer"):
+            async with refused.connect(url):
+                pass
 
 
 async def test_an_embedded_result_expires():

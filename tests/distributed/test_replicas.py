@@ -11,6 +11,13 @@ from tests.distributed.mail import notes, replicated, work
 pytestmark = pytest.mark.one_real_loop
 
 
+@pytest.fixture
+def nodes(nodes):
+    if nodes[0].version < (2, 10, 14):
+        pytest.skip("replicas need a newer nats-server: see .ci/nats-server")
+    return nodes
+
+
 async def leader(client, verb):
     return (await api(client, verb))["cluster"].get("leader")
 

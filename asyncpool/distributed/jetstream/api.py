@@ -165,7 +165,6 @@ class JetStream:
             yield found
 
     async def delete(self, stream: Stream, seq: int) -> None:
-        """Not a purge of its subject: a 2.9 cluster replays that as a purge of the whole stream."""
         try:
             await self._find(f"STREAM.MSG.DELETE.{stream.name}", {"seq": seq, "no_erase": True})
         except Refused:

@@ -22,9 +22,6 @@ from asyncpool.distributed.jetstream.space import Space
 # On a job that may be stored twice, and on one that a worker moved. It is due if it is in a lane.
 COPY: Final = "Asyncpool-Copy"
 STORE_FAILED: Final = 10077
-# Before this, each replica looks for a repeated id by itself. One that has restarted has forgotten
-# the ids of finished jobs, stores what the others refuse, and numbers all later jobs differently.
-LEADER_CHECKS_IDS_FROM: Final = (2, 10, 14)
 YIELD_TO_WORKERS: Final = 0.5  # seconds in which results have the space that a full store frees
 
 
@@ -85,19 +82,14 @@ class Jobs:
     async def _put(
         self, stream: Stream, job_id: str, data: bytes, message_id: str, copy: bool, patience: float
     ) -> int:
-        subject, seen = stream.subject(job_id), self._layout.seen[stream]
-        ids_are_safe = (
-            seen["num_replicas"] == 1 or self._connection.server_version >= LEADER_CHECKS_IDS_FROM
-        )
-
         async def attempt() -> int:
             nonlocal message_id, copy
-            headers = {"Nats-Msg-Id": message_id} if ids_are_safe else {}
+            headers = {"Nats-Msg-Id": message_id}
             if copy:
                 headers[COPY] = "1"
             copy = True
             try:
-                if seq := await self._js.publish_once(subject, data, headers or None):
+                if seq := await self._js.publish_once(stream.subject(job_id), data, headers):
                     return seq
             except NotNow as error:
                 if _blames_the_stream(error):

@@ -7,7 +7,7 @@ import msgspec
 
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import Config, JetStream, Refused, StreamInfo
-from asyncpool.distributed.jetstream.connection import PATIENCE
+from asyncpool.distributed.jetstream.connection import PATIENCE, Connection
 from asyncpool.distributed.jetstream.names import Names, Stream
 from asyncpool.distributed.store import StoreSettings
 from asyncpool.log import logger
@@ -15,6 +15,9 @@ from asyncpool.log import logger
 NANOSECONDS: Final = 10**9
 NAME_IN_USE: Final = 10058
 MAX_BYTES_REQUIRED: Final = 10113
+# 2.9 drops acknowledged messages from a replica when nodes freeze or restart, even plain ones.
+# And until this version each replica judged repeated ids by itself, and so could disagree.
+REPLICATES_SAFELY_FROM: Final = (2, 10, 14)
 
 # Even with discard=new, limits delete jobs. Replicas disagree on whether a stream is full, and
 # then on which message an ack removes. And max_bytes admits a message without counting its
@@ -26,11 +29,14 @@ _BUCKET: Final = {**_RECORDS, "discard": "new", "allow_rollup_hdrs": True}
 
 
 class Layout:
-    def __init__(self, app: StoreSettings, names: Names, js: JetStream) -> None:
+    def __init__(
+        self, app: StoreSettings, names: Names, connection: Connection, js: JetStream
+    ) -> None:
         self.lanes = {lane: names.lane(lane) for lane in app.lanes}
         self.seen: dict[Stream, Config] = {}  # each stream's settings, when last checked
         self._app = app
         self._names = names
+        self._connection = connection
         self._js = js
         self._wanted: dict[Stream, Config] = {}
         for lane in self.lanes.values():
@@ -40,6 +46,7 @@ class Layout:
 
     async def ensure(self) -> None:
         """Make what is missing, and apply the app's settings."""
+        await self._refuse_unsafe_replicas()
         for stream in self._wanted:
             info = await self.check(stream)
             if info.config["num_replicas"] != self._app.replicas:
@@ -72,6 +79,16 @@ class Layout:
     async def update(self, stream: Stream, info: StreamInfo, changes: Config) -> None:
         info.config |= changes
         await self._js.call(f"STREAM.UPDATE.{stream.name}", info.config)
+
+    async def _refuse_unsafe_replicas(self) -> None:
+        if (version := self._connection.server_version) >= REPLICATES_SAFELY_FROM:
+            return
+        existing = await self._js.stream(self._names.results)
+        if self._app.replicas > 1 or (existing and existing.config["num_replicas"] > 1):
+            raise BrokerError(
+                f"NATS {'.'.join(map(str, version))} can lose jobs from replicated streams: "
+                "upgrade the servers to 2.10.27 or newer"
+            )
 
     async def _create(self, stream: Stream) -> StreamInfo | None:
         config = {

@@ -74,7 +74,9 @@ class ProgressNotes:
     async def delete(self, job_id: str, seq: int) -> None:
         if not seq:
             return
-        if self._layout.seen[self.bucket].get("deny_delete"):  # as format 1 made it, for good
+        if self._layout.seen[self.bucket].get(
+            "deny_delete"
+        ):  # as format 1 made it; a purge is slower
             selection = {"filter": self.bucket.subject(job_id), "seq": seq + 1}
             await self._js.call(f"STREAM.PURGE.{self.bucket.name}", selection)
         else:

@@ -10,7 +10,7 @@ import msgspec
 
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import ACCOUNT_FULL, JetStream, StoreFull
-from asyncpool.distributed.jetstream.connection import RETRY_EVERY, Connection
+from asyncpool.distributed.jetstream.connection import RETRY_EVERY
 
 RESERVED_SHARE: Final = 0.1
 MOST_RESERVED: Final = 64 * 1024 * 1024
@@ -33,9 +33,8 @@ class _Usage(msgspec.Struct):
 class Space:
     """Sizes here are of one copy, while an account is charged for every replica."""
 
-    def __init__(self, connection: Connection, js: JetStream, replicas: int) -> None:
+    def __init__(self, js: JetStream, replicas: int) -> None:
         self.lag = CLUSTER_LAG if replicas > 1 else 0
-        self._connection = connection
         self._js = js
         self._replicas = replicas
         self._sent = 0
@@ -80,6 +79,6 @@ class Space:
         account = msgspec.json.decode(await self._js.call("INFO", patience=0), type=_Usage)
         usage = account.tiers.get(f"R{self._replicas}", account)
         limit = usage.limits.max_storage if usage.limits.max_storage > 0 else inf
-        if usage is account or self._connection.server_version < (2, 10):
-            limit /= self._replicas  # in later versions, a tier's limit is for one copy
+        if usage is account:
+            limit /= self._replicas  # a tier's limit is for one copy already
         return usage.storage / self._replicas, limit

@@ -32,10 +32,10 @@ class NatsStore:
         self._connection = connection
         self._js = js
         self._names = names = Names(app.name)
-        self.layout = Layout(app, names, js)
+        self.layout = Layout(app, names, connection, js)
         self.failed = FailedJobs(connection, js, self.layout)
         self._roll_call = RollCall(connection, names.replies)
-        self._space = Space(connection, js, app.replicas)
+        self._space = Space(js, app.replicas)
         self._jobs = Jobs(app.lanes, connection, js, self.layout, self._space)
         self._results = Results(connection, js, names)
         self._notes = ProgressNotes(js, names, self.layout)
