@@ -142,3 +142,15 @@ async def test_leaving_the_block_does_not_wait_for_a_silent_server(server):
             submits = asyncio.gather(*large, return_exceptions=True)
             await asyncio.sleep(0.1)
         assert {str(error) for error in await submits} == {"the connection to NATS is closed"}
+
+
+async def test_a_job_that_is_stored_twice_runs_once(
+    server, client, js, cluster, start_worker, path
+):
+    job = await cluster.submit(work, path, "", 0.3)
+    first = await js.get_msg(LANE, 1)
+    await js.publish(first.subject, first.data)
+    worker = await start_worker(server.url, app=PLAIN)
+    assert await job == worker.pid
+    await emptied(client, LANE)
+    assert len(notes(path)) == 1
