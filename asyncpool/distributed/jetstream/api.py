@@ -7,11 +7,11 @@ operator's, and they cannot bound or repeat a request.
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from math import inf
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import msgspec
 import nats.errors
@@ -20,6 +20,7 @@ from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.connection import PATIENCE, Connection, NotNow
 from asyncpool.distributed.jetstream.names import Stream
 
+T = TypeVar("T")
 Config = dict[str, Any]
 
 # The server's error codes.
@@ -128,11 +129,11 @@ class JetStream:
         return (await self._connection.ask(request, patience))[1]
 
     async def stream(self, stream: Stream, patience: float = PATIENCE) -> StreamInfo | None:
-        data = await self._find(f"STREAM.INFO.{stream.name}", None, patience)
+        data = await _if_found(self.call(f"STREAM.INFO.{stream.name}", patience=patience))
         return None if data is None else msgspec.json.decode(data, type=StreamInfo)
 
     async def consumer(self, stream: Stream, name: str) -> ConsumerInfo | None:
-        data = await self._find(f"CONSUMER.INFO.{stream.name}.{name}", None, PATIENCE)
+        data = await _if_found(self.call(f"CONSUMER.INFO.{stream.name}.{name}"))
         return None if data is None else msgspec.json.decode(data, type=ConsumerInfo)
 
     async def publish_once(
@@ -165,8 +166,9 @@ class JetStream:
             yield found
 
     async def delete(self, stream: Stream, seq: int) -> None:
+        which = {"seq": seq, "no_erase": True}
         try:
-            await self._find(f"STREAM.MSG.DELETE.{stream.name}", {"seq": seq, "no_erase": True})
+            await _if_found(self.call(f"STREAM.MSG.DELETE.{stream.name}", which))
         except Refused:
             if await self.at(stream, seq) is not None:  # the code for "already gone" varies
                 raise
@@ -184,22 +186,7 @@ class JetStream:
             async with self._turn_for(size):
                 return (await self._request(subject, body))[0].message
 
-        try:
-            return await self._connection.ask(attempt, patience)
-        except Refused as error:
-            if error.code in NOT_FOUND:
-                return None
-            raise
-
-    async def _find(
-        self, verb: str, body: Config | None, patience: float = PATIENCE
-    ) -> bytes | None:
-        try:
-            return await self.call(verb, body, patience)
-        except Refused as error:
-            if error.code in NOT_FOUND:
-                return None
-            raise
+        return await _if_found(self._connection.ask(attempt, patience))
 
     async def _request(
         self, subject: str, data: bytes, headers: dict[str, str] | None = None
@@ -214,3 +201,12 @@ class JetStream:
         if error.code in (429, 503) or error.err_code in PASSING:
             raise NotNow(error.description) from refusal
         raise refusal
+
+
+async def _if_found(request: Awaitable[T]) -> T | None:
+    try:
+        return await request
+    except Refused as error:
+        if error.code in NOT_FOUND:
+            return None
+        raise
