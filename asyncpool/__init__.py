@@ -3,8 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from asyncpool.blocking import in_process, in_thread
-from asyncpool.errors import (
+from asyncpool._adapters.blocking import in_process, in_thread
+from asyncpool._api.group import Group
+from asyncpool._api.logfields import add_job_fields
+from asyncpool._api.pool import Pool, PoolLane
+from asyncpool._api.runner import run
+from asyncpool._api.stream import Stream
+from asyncpool._base.errors import (
     JobCancelled,
     JobDropped,
     JobExpired,
@@ -14,18 +19,13 @@ from asyncpool.errors import (
     PoolError,
     QueueFull,
 )
-from asyncpool.group import Group
-from asyncpool.hooks import Attempt, AttemptReport, outcome_of
-from asyncpool.job import Job, JobState, current_job
-from asyncpool.logfields import add_job_fields
-from asyncpool.map import Stream
-from asyncpool.options import JobOptions, MapOptions
-from asyncpool.pacing import paced_gc
-from asyncpool.pool import Pool, PoolLane
-from asyncpool.runner import run
-from asyncpool.settings import Adaptive, Lane, Rate, Retry
-from asyncpool.stats import LaneStats, Percentiles, PoolStats
-from asyncpool.yielding import checkpoint
+from asyncpool._base.hooks import Attempt, AttemptReport, outcome_of
+from asyncpool._base.options import JobOptions, MapOptions
+from asyncpool._base.settings import Adaptive, Lane, Rate, Retry
+from asyncpool._base.stats import LaneStats, Percentiles, PoolStats
+from asyncpool._core.checkpoints import checkpoint
+from asyncpool._core.job import Job, JobState, current_job
+from asyncpool._core.pacing import paced_gc
 
 __all__ = [
     "Adaptive",

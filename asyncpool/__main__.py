@@ -1,4 +1,4 @@
-from asyncpool.cli import main
+from asyncpool._cli import main
 
 if __name__ == "__main__":
     main()

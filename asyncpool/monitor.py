@@ -6,17 +6,18 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 from typing import Final
 
-from asyncpool import LaneStats, Pool, checks
-from asyncpool.extras import needs_extra
-from asyncpool.meter import MISSING_BELOW
-from asyncpool.terminal import printable
+from asyncpool import LaneStats, Pool
+from asyncpool._base import checks
+from asyncpool._base.extras import needs_extra
+from asyncpool._base.terminal import printable
+from asyncpool._core.meter import MISSING_BELOW
 
 with needs_extra("rich", "asyncpool.monitor"):
     from rich import box
     from rich.table import Table
     from rich.text import Text
 
-    from asyncpool.display import View
+    from asyncpool._base.display import View
 
 _BARS: Final = "▁▂▃▄▅▆▇█"
 _HISTORY: Final = 10

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from asyncpool import Attempt, JobCancelled, Pool, outcome_of
-from asyncpool.extras import needs_extra
+from asyncpool._base.extras import needs_extra
 
 with needs_extra("otel", "asyncpool.otel"):
     from opentelemetry import trace

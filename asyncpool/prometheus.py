@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Final
 
 from asyncpool import AttemptReport, Pool
-from asyncpool.extras import needs_extra
+from asyncpool._base.extras import needs_extra
 
 with needs_extra("prometheus", "asyncpool.prometheus"):
     from prometheus_client.core import (

@@ -9,9 +9,9 @@ from math import inf
 import pytest
 
 from asyncpool import Lane, Rate
-from asyncpool.scheduling import express, pauses, preemption
-from asyncpool.scheduling.entry import PREEMPTED, SUCCEEDED, Entry, Terms
-from asyncpool.scheduling.scheduler import Scheduler
+from asyncpool._scheduling import express, pauses, preemption
+from asyncpool._scheduling.entry import PREEMPTED, SUCCEEDED, Entry, Terms
+from asyncpool._scheduling.scheduler import Scheduler
 
 if not express.__file__.endswith(".py"):
     pytest.skip("a compiled class cannot be subclassed", allow_module_level=True)

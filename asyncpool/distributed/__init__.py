@@ -1,6 +1,6 @@
 """Durable lanes on NATS JetStream, across processes and machines."""
 
-from asyncpool.extras import needs_extra
+from asyncpool._base.extras import needs_extra
 
 with needs_extra("nats", "asyncpool.distributed"):
     from asyncpool.distributed.app import App

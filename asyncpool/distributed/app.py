@@ -10,14 +10,15 @@ from typing import Any, Final, TypeVar, overload
 
 import msgspec
 
-from asyncpool import Lane, Retry, checks
+from asyncpool import Lane, Retry
+from asyncpool._base import checks
+from asyncpool._base.settings import UNSET, Overflow, Unset, check_retry, with_defaults
+from asyncpool._core.job import name_of
 from asyncpool.distributed import wire
 from asyncpool.distributed.cluster import Cluster, refuse_options
 from asyncpool.distributed.embedded import Embedded
 from asyncpool.distributed.jetstream import NatsStore
 from asyncpool.distributed.task import Task
-from asyncpool.job import name_of
-from asyncpool.settings import UNSET, Overflow, Unset, check_retry, with_defaults
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, TypeVarTuple
 
 import msgspec
 
-from asyncpool import JobOptions, Retry, checks
+from asyncpool import JobOptions, Retry
+from asyncpool._base import checks
+from asyncpool._base.settings import check_retry
 from asyncpool.distributed import wire
 from asyncpool.distributed.store import Store
 from asyncpool.distributed.task import decode_result
-from asyncpool.settings import check_retry
 
 if TYPE_CHECKING:
     from asyncpool.distributed.app import App

@@ -12,12 +12,12 @@ from datetime import UTC, datetime
 
 import asyncpool
 from asyncpool import PoolError
+from asyncpool._base.terminal import printable
 from asyncpool.distributed.app import App
 from asyncpool.distributed.cluster import check_id
 from asyncpool.distributed.jetstream import NatsStore
 from asyncpool.distributed.supervisor import Supervisor, stop_with_supervisor
 from asyncpool.distributed.worker import Worker, local_pool
-from asyncpool.terminal import printable
 
 
 class UsageError(PoolError):

@@ -9,12 +9,12 @@ from typing import Final
 import msgspec
 
 from asyncpool import JobTimeout, Retry, current_job
+from asyncpool._base.log import guarded, logger
 from asyncpool.distributed import wire
 from asyncpool.distributed.app import App
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.store import Claim, Store
 from asyncpool.distributed.task import encode_failure
-from asyncpool.log import guarded, logger
 
 # A job that comes back for no known reason is marked before it runs, and a crash leaves that mark
 # as a strike. Suspects run one at a time, so that a job that kills its worker does not take

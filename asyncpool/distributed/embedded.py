@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Final
 import msgspec
 
 from asyncpool import Job, Pool
+from asyncpool._base.log import logger
 from asyncpool.distributed import wire
 from asyncpool.distributed.errors import JobNotFound
 from asyncpool.distributed.task import encode_failure
-from asyncpool.log import logger
 
 if TYPE_CHECKING:
     from asyncpool.distributed.app import App

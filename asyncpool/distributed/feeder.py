@@ -14,9 +14,9 @@ from functools import partial
 from typing import Any, Final
 
 from asyncpool import Job, PoolLane, Rate, current_job
+from asyncpool._scheduling.throttle import Gate
 from asyncpool.distributed.store import Claim, LaneSource
 from asyncpool.distributed.waiting import wait_at_most
-from asyncpool.scheduling.gate import Gate
 
 RECONSIDER_EVERY: Final = 0.25
 

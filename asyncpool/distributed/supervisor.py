@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from asyncpool.log import logger
+from asyncpool._base.log import logger
 
 SUPERVISOR_PID: Final = "ASYNCPOOL_SUPERVISOR"
 

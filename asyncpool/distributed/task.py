@@ -9,9 +9,9 @@ from typing import Any, get_type_hints
 import msgspec
 
 from asyncpool import Retry
+from asyncpool._base.settings import UNSET, Unset
 from asyncpool.distributed import wire
 from asyncpool.distributed.errors import RemoteError
-from asyncpool.settings import UNSET, Unset
 
 Decoder = msgspec.json.Decoder[Any]
 _UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from asyncpool import Job, Pool
+from asyncpool._base.log import logger
+from asyncpool._base.settings import rate_list
 from asyncpool.distributed.app import App
 from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.delivery import Desk
 from asyncpool.distributed.feeder import Feeder
 from asyncpool.distributed.jetstream import NatsSession, NatsStore
 from asyncpool.distributed.waiting import wait_at_most
-from asyncpool.log import logger
-from asyncpool.settings import rate_list
 
 
 def local_pool(app: App, workers: int, lanes: Collection[str] | None) -> Pool:

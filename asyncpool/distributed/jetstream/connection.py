@@ -12,10 +12,10 @@ import nkeys
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from asyncpool._base.log import logger
 from asyncpool.distributed import wire
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.client import Cancellable, CredentialsFile, NatsClient
-from asyncpool.log import logger
 
 T = TypeVar("T")
 

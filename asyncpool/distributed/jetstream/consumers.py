@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from typing import Final
 
+from asyncpool._base.log import logger
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import ConsumerInfo, JetStream, Refused
 from asyncpool.distributed.jetstream.layout import NANOSECONDS
 from asyncpool.distributed.jetstream.names import Names, Stream
 from asyncpool.distributed.jetstream.rollcall import RollCall
-from asyncpool.log import logger
 
 CONSUMER: Final = "workers"
 # Fixed, since the server counts each delay from it: a change would move every job's time.

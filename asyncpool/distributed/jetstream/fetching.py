@@ -13,13 +13,13 @@ from typing import Final
 
 from nats.aio.msg import Msg
 
+from asyncpool._base.log import logger
 from asyncpool.distributed.jetstream.api import Config
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.consumers import CONSUMER
 from asyncpool.distributed.jetstream.layout import NANOSECONDS
 from asyncpool.distributed.jetstream.names import Stream
 from asyncpool.distributed.waiting import wait_at_most
-from asyncpool.log import logger
 
 MAX_BATCH: Final = 256
 MAX_BYTES: Final = 8 * 1024 * 1024  # a server hangs up on a client that is 64 MB behind

@@ -5,12 +5,12 @@ from typing import Final
 
 import msgspec
 
+from asyncpool._base.log import logger
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import Config, JetStream, Refused, StreamInfo
 from asyncpool.distributed.jetstream.connection import PATIENCE, Connection
 from asyncpool.distributed.jetstream.names import Names, Stream
 from asyncpool.distributed.store import StoreSettings
-from asyncpool.log import logger
 
 NANOSECONDS: Final = 10**9
 NAME_IN_USE: Final = 10058

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Final
 
+from asyncpool._base.log import logger
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import ACCOUNT_FULL, StoreFull
 from asyncpool.distributed.jetstream.rollcall import RollCall
 from asyncpool.distributed.jetstream.space import Space
 from asyncpool.distributed.waiting import wait_at_most
-from asyncpool.log import logger
 
 MOST_BYTES_KEPT: Final = 64 * 1024 * 1024  # then workers wait
 OVERHEAD: Final = 4096  # bytes that each outcome counts for, beyond its data

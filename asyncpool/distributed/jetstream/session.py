@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Final
 
+from asyncpool._base.log import logger
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.claims import Claims
 from asyncpool.distributed.jetstream.consumers import DELAYED_LEASE, Consumers
@@ -15,7 +16,6 @@ from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Stream
 from asyncpool.distributed.jetstream.sweeper import Sweeper
 from asyncpool.distributed.waiting import wait_at_most
-from asyncpool.log import logger
 
 CHECK_LAYOUT_EVERY: Final = 10.0
 SWEEP_EVERY: Final = 3.0

@@ -11,6 +11,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Final
 
+from asyncpool._base.log import logger
 from asyncpool.distributed import wire
 from asyncpool.distributed.jetstream.api import ConsumerInfo, JetStream, Stored
 from asyncpool.distributed.jetstream.consumers import CONSUMER
@@ -20,7 +21,6 @@ from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Names, Stream, job_id_in
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
 from asyncpool.distributed.jetstream.rollcall import RollCall
-from asyncpool.log import logger
 
 MIGRATED: Final = "asyncpool format 2"  # describes a delayed stream once its lane has none left
 OVERDUE: Final = 15.0  # seconds after which a delayed job counts as forgotten

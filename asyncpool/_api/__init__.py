@@ -1,0 +1,1 @@
+"""What users call: the pool, its lanes, groups, streams and `run`."""

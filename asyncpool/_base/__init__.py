@@ -1,0 +1,1 @@
+"""Errors, settings, checks, frozen records and logging. It imports nothing else of ours."""

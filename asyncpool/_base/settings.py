@@ -1,0 +1,206 @@
+"""Frozen, validated settings."""
+
+import enum
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Final, Literal, TypeAlias, get_args
+
+from asyncpool._base import checks
+from asyncpool._base.errors import JobTimeout
+
+Overflow: TypeAlias = Literal["wait", "reject", "drop_lowest"]
+ErrorFilter: TypeAlias = (
+    type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], bool]
+)
+
+
+class Unset(enum.Enum):
+    """Marks a setting that was not given, where None has a meaning of its own."""
+
+    UNSET = enum.auto()
+
+    def __repr__(self) -> str:
+        return "UNSET"
+
+
+UNSET: Final = Unset.UNSET
+
+
+def matches(on: ErrorFilter, error: BaseException) -> bool:
+    return isinstance(error, on) if isinstance(on, type | tuple) else bool(on(error))
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """When to run a failed job again. `attempts` counts the first one.
+
+    `backoff` is the first wait, which then doubles up to `max_backoff`; `jitter` takes up to
+    half off each wait. A function `(error, attempt) -> seconds` is obeyed exactly instead.
+    """
+
+    attempts: int = 3
+    on: ErrorFilter = Exception
+    backoff: float | Callable[[Any, int], float] = 0.1
+    max_backoff: float = 30
+    jitter: bool = True
+
+    def __post_init__(self) -> None:
+        checks.count("attempts", self.attempts)
+        checks.error_filter("on", self.on)
+        checks.not_negative("max_backoff", self.max_backoff)
+        if callable(self.backoff):
+            checks.plain_function("backoff", self.backoff)
+        else:
+            checks.not_negative("backoff", self.backoff)
+
+    def wait_after(self, error: BaseException, attempt: int) -> float | None:
+        """Seconds to wait after attempt number `attempt` raised `error`, or None to give up."""
+        if attempt >= self.attempts or not matches(self.on, error):
+            return None
+        if callable(self.backoff):
+            return checks.not_negative("the result of backoff", self.backoff(error, attempt))
+        wait = min(self.backoff * 2.0 ** min(attempt - 1, 100), max(self.backoff, self.max_backoff))
+        return wait * _jitter.uniform(0.5, 1) if self.jitter else wait
+
+
+# Unseeded, so that forked or identically seeded processes do not retry in step.
+_jitter = random.SystemRandom()
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """`n` starts every `per` seconds, evenly spaced, with up to `burst` at once after a lull.
+
+    With `weighted`, a start counts as its job's `cost`.
+    """
+
+    n: float
+    per: float = 1.0
+    burst: float = 1
+    weighted: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("n", "per", "burst"):
+            checks.positive(name, getattr(self, name))
+
+
+Rates: TypeAlias = Rate | Sequence[Rate] | None
+
+
+def rate_list(name: str, rates: Rates) -> tuple[Rate, ...]:
+    if rates is None:
+        return ()
+    listed = rates if isinstance(rates, Sequence) else (rates,)
+    return tuple(checks.instance(name, rate, Rate, "like Rate(10, per=1)") for rate in listed)
+
+
+@dataclass(frozen=True, slots=True)
+class Adaptive:
+    """A lane limit that rises while jobs succeed and falls on the errors in `on`."""
+
+    min: int = 1
+    max: int = 500
+    on: ErrorFilter = JobTimeout
+
+    def __post_init__(self) -> None:
+        checks.count("max", self.max, least=checks.count("min", self.min))
+        checks.error_filter("on", self.on)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Lane:
+    """The settings of one class of work. Those left unset come from the pool."""
+
+    reserved: int = 0
+    limit: int | Adaptive | None = None
+    weight: float = 1
+    queue_size: int | Unset | None = UNSET
+    overflow: Overflow | Unset = UNSET
+    timeout: float | Unset | None = UNSET
+    retry: Retry | Unset | None = UNSET
+    expires: float | Unset | None = UNSET
+    aging: float | None = None
+    priority_range: tuple[float, float] | None = None
+    rate: Rates = None
+    key_limit: int | None = None
+    key_rate: Rates = None
+    key_queue_size: int | None = None
+    target: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.count("reserved", self.reserved, least=0)
+        checks.positive("weight", self.weight)
+        if not isinstance(self.limit, Adaptive | None):
+            checks.count("limit", self.limit)
+        for check, names in (
+            (checks.count, ("queue_size", "key_limit", "key_queue_size")),
+            (checks.time_limit, ("timeout", "expires")),
+            (checks.positive, ("aging", "target")),
+        ):
+            for name in names:
+                if (value := getattr(self, name)) not in (None, UNSET):
+                    check(name, value)
+        if self.overflow not in (UNSET, *get_args(Overflow)):
+            raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {self.overflow!r}")
+        if self.retry is not UNSET:
+            check_retry(self.retry)
+        if (bounds := self.priority_range) is not None:
+            if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+                raise TypeError("priority_range must be a pair, (low, high)")
+            low, high = (checks.number("priority_range", bound) for bound in bounds)
+            if low > high:
+                raise ValueError(f"priority_range is (low, high): write ({high}, {low})")
+        rate_list("rate", self.rate)
+        rate_list("key_rate", self.key_rate)
+
+
+def check_retry(retry: Retry | None) -> Retry | None:
+    if retry is not None:
+        checks.instance("retry", retry, Retry, "like Retry(attempts=3), or None")
+    return retry
+
+
+INHERITED: Final = ("queue_size", "overflow", "timeout", "retry", "expires")
+
+
+def with_defaults(lanes: Mapping[str, Lane], defaults: Lane) -> dict[str, Lane]:
+    """Check a user's `lanes`, and fill in what each leaves unset."""
+    checks.instance("lanes", lanes, Mapping, 'a dict such as {"bulk": Lane()}')
+    if not lanes:
+        raise ValueError("lanes is empty: name at least one lane, or leave it out")
+    complete = {}
+    for name, lane in lanes.items():
+        checks.instance("a lane's name", name, str, "a str")
+        checks.instance(f"lane {name!r}", lane, Lane, "a Lane(...)")
+        unset = [field for field in INHERITED if getattr(lane, field) is UNSET]
+        complete[name] = replace(lane, **{field: getattr(defaults, field) for field in unset})
+    return complete
+
+
+def check_together(workers: int, lanes: Mapping[str, Lane]) -> None:
+    """Refuse settings that contradict each other."""
+    reserved = sum(lane.reserved for lane in lanes.values())
+    if reserved > workers:
+        shares = ", ".join(f"{n!r}: {lane.reserved}" for n, lane in lanes.items() if lane.reserved)
+        raise ValueError(
+            f"the lanes reserve {reserved} workers ({shares}) but the pool has {workers}: "
+            "raise workers or lower reserved"
+        )
+    for name, lane in lanes.items():
+        limit = lane.limit.max if isinstance(lane.limit, Adaptive) else lane.limit
+        if limit is not None and lane.reserved > limit:
+            raise ValueError(
+                f"lane {name!r} reserves {lane.reserved} workers but may use only {limit}: "
+                "raise its limit or lower reserved"
+            )
+        if reserved == workers and not lane.reserved:
+            raise ValueError(
+                f"lane {name!r} could never run, as other lanes reserve all {workers} workers: "
+                "raise workers or lower reserved"
+            )
+        if isinstance(lane.queue_size, int) and (lane.key_queue_size or 0) > lane.queue_size:
+            raise ValueError(
+                f"lane {name!r} has a key_queue_size of {lane.key_queue_size} in a queue of "
+                f"{lane.queue_size}: raise queue_size or lower key_queue_size"
+            )

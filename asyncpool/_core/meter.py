@@ -1,0 +1,118 @@
+"""A lane's totals, and its timings over the last minute."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from math import inf
+from threading import Lock
+from typing import Final
+
+from asyncpool._base.log import logger
+from asyncpool._core.histogram import Histogram
+from asyncpool._scheduling.entry import DROPPED, FAILED, SUCCEEDED
+
+WINDOW: Final = 60.0
+SLICE: Final = 5.0
+MAX_SAMPLES: Final = 2048
+# Two thresholds, so that a lane near one of them does not log at every job.
+MISSING_BELOW: Final = 0.95
+MEETING_FROM: Final = 0.99
+
+
+@dataclass(slots=True)
+class Period:
+    began: float
+    wait: Histogram = field(default_factory=Histogram)
+    run: Histogram = field(default_factory=Histogram)
+    finished: int = 0
+    judged: int = 0  # against the target
+    on_target: int = 0
+
+    def merge(self, other: "Period") -> None:
+        self.wait.merge(other.wait)
+        self.run.merge(other.run)
+        self.finished += other.finished
+        self.judged += other.judged
+        self.on_target += other.on_target
+
+
+class Meter:
+    """Recording is a list append. The samples are folded into histograms in bulk."""
+
+    def __init__(self, pool: str, lane: str, target: float | None) -> None:
+        self.target = target
+        self.ended = [0] * (DROPPED + 1)  # jobs, by final phase
+        self.rejected = 0
+        self.retried = 0
+        self._names = {"pool": pool, "lane": lane}
+        self._waits: list[float] = []
+        self._runs: list[float] = []
+        self._slices: deque[Period] = deque()
+        self._slice_ends = -inf
+        self._finished_at_fold = 0
+        self._missing = False
+        self._judged = self._on_target = 0  # summed over the slices
+        self._lock = Lock()  # lets another thread read while the loop folds
+
+    def record_wait(self, seconds: float, now: float) -> None:
+        if now >= self._slice_ends or len(self._waits) >= MAX_SAMPLES:
+            self._fold(now)
+        self._waits.append(seconds)
+
+    def record_run(self, seconds: float, now: float) -> None:
+        if now >= self._slice_ends or len(self._runs) >= MAX_SAMPLES:
+            self._fold(now)
+        self._runs.append(seconds)
+
+    def judge(self, on_target: bool, now: float) -> None:
+        """Count a finished job against the target, and log when the lane's record turns."""
+        if now >= self._slice_ends:
+            self._fold(now)
+        self._slices[-1].judged += 1
+        self._slices[-1].on_target += on_target
+        self._judged += 1
+        self._on_target += on_target
+        share = self._on_target / self._judged
+        if share >= MEETING_FROM if self._missing else share < MISSING_BELOW:
+            self._missing = not self._missing
+            log = logger().bind(**self._names, target=self.target, within_target=round(share, 3))
+            if self._missing:
+                log.warning("lane is missing its target")
+            else:
+                log.info("lane is meeting its target again")
+
+    def recent(self, now: float) -> Period:
+        """The last minute as one period. Safe from any thread."""
+        total = Period(window_start(now))
+        with self._lock:
+            for period in self._slices:
+                if period.began >= total.began:
+                    total.merge(period)
+            if self._slice_ends > total.began:
+                self._add_samples(total)
+        return total
+
+    def _add_samples(self, period: Period) -> int:
+        period.wait.add(self._waits.copy())
+        period.run.add(self._runs.copy())
+        finished = self.ended[SUCCEEDED] + self.ended[FAILED]
+        period.finished += finished - self._finished_at_fold
+        return finished
+
+    def _fold(self, now: float) -> None:
+        with self._lock:
+            if self._slices:
+                self._finished_at_fold = self._add_samples(self._slices[-1])
+            self._waits.clear()
+            self._runs.clear()
+            if now >= self._slice_ends:
+                began = now // SLICE * SLICE
+                self._slices.append(Period(began))
+                self._slice_ends = began + SLICE
+                while self._slices[0].began < window_start(now):
+                    old = self._slices.popleft()
+                    self._judged -= old.judged
+                    self._on_target -= old.on_target
+
+
+def window_start(now: float) -> float:
+    return now // SLICE * SLICE - WINDOW

@@ -1,0 +1,66 @@
+"""Builds `PoolStats`. It only reads, so any thread may call it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from asyncpool._base.stats import LaneStats, PoolStats
+from asyncpool._core.meter import Period, window_start
+from asyncpool._scheduling.entry import CANCELLED, DROPPED, EXPIRED, FAILED, SUCCEEDED
+
+if TYPE_CHECKING:
+    from asyncpool._core.engine import Engine
+
+
+def take_snapshot(engine: Engine) -> PoolStats:
+    now, capacity = engine.time_from_any_thread(), engine.scheduler.capacity
+    # A young pool's throughput is over its own life, not over a minute that it did not see.
+    span = max(now - max(window_start(now), engine.bound_at), 1.0)
+    reserved = sum(lane.reserved for lane in capacity.lanes)
+    lanes: dict[str, LaneStats] = {}
+    sums: dict[str, Any] = {}
+    overall = Period(now)
+    for lane in capacity.lanes:
+        meter = engine.meters[lane.name]
+        counts: dict[str, Any] = {
+            "running": lane.running,
+            "queued": lane.room.waiting,
+            "blocked": lane.room.blocked,
+            "submitted": lane.room.accepted,
+            "succeeded": meter.ended[SUCCEEDED],
+            "failed": meter.ended[FAILED],
+            "cancelled": meter.ended[CANCELLED],
+            "expired": meter.ended[EXPIRED],
+            "dropped": meter.ended[DROPPED],
+            "rejected": meter.rejected,
+            "retried": meter.retried,
+        }
+        recent = meter.recent(now)
+        overall.merge(recent)
+        sums = {name: sums.get(name, 0) + count for name, count in counts.items()}
+        lanes[lane.name] = LaneStats(
+            workers=min(lane.limit, capacity.workers - reserved + lane.reserved),
+            idle=max(0, capacity.free_for(lane)),
+            oldest_wait=lane.oldest_wait(now),
+            target=meter.target,
+            paused=lane.is_paused(now) or capacity.is_paused(now),
+            **counts,
+            **_timings(recent, span),
+        )
+    return PoolStats(
+        workers=capacity.workers,
+        idle=max(0, capacity.workers - sums["running"]),
+        oldest_wait=max(lane.oldest_wait for lane in lanes.values()),
+        lanes=lanes,
+        **sums,
+        **_timings(overall, span),
+    )
+
+
+def _timings(period: Period, span: float) -> dict[str, Any]:
+    return {
+        "wait": period.wait.percentiles(),
+        "run": period.run.percentiles(),
+        "throughput": period.finished / span,
+        "within_target": period.on_target / period.judged if period.judged else 1.0,
+    }

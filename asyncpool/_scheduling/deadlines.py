@@ -1,0 +1,66 @@
+"""The one structure behind timeouts, delays, backoff, expiry, pauses and rates."""
+
+from math import inf
+from typing import Any, Final
+
+from asyncpool._scheduling.heap import Handle, Heap
+
+# Times this close are equal: sums of floats are not exact.
+EPSILON: Final = 1e-9
+MAX_SHARING: Final = 256  # finding a dict's first item costs a step for each one deleted before it
+
+
+class Alarmed:
+    """Something that can have a deadline: a job or a gate."""
+
+    __slots__ = ("alarm",)
+
+    alarm: Handle | None
+
+
+class Deadlines(Heap):
+    """Each target has at most one deadline, whose handle it keeps in `alarm`.
+
+    A handle's item is a dict of targets: jobs that start together share one place in the heap.
+    """
+
+    __slots__ = ("_added", "_latest")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._added = 0
+        self._latest: Handle = []
+
+    def set(self, target: Alarmed, when: float) -> None:
+        if target.alarm is not None:
+            if target.alarm[0] == when:
+                return
+            self.unset(target)
+        handle = self._latest
+        if len(handle) == 3 and handle[0] == when and len(handle[2]) < MAX_SHARING:
+            handle[2][target] = None
+        else:
+            self._added += 1
+            handle = self._latest = self.add(when, self._added, {target: None})
+        target.alarm = handle
+
+    def unset(self, target: Alarmed) -> None:
+        if (handle := target.alarm) is not None:
+            target.alarm = None
+            del handle[2][target]
+            if not handle[2]:
+                self.discard(handle)
+
+    def earliest(self) -> float:
+        return self.handles[0][0] if self.live else inf
+
+    def pop_due(self, now: float) -> tuple[float, Any] | None:
+        if not self.live or self.handles[0][0] > now + EPSILON:
+            return None
+        when, _, targets = self.handles[0]
+        target = next(iter(targets))
+        self.unset(target)
+        return when, target
+
+    def targets(self) -> list[Any]:
+        return [target for targets in self.items() for target in targets]

@@ -1,0 +1,55 @@
+"""A min-heap whose items can be removed in amortised O(log n)."""
+
+from collections.abc import Iterator
+from heapq import heapify, heappop, heappush
+from typing import Any, TypeAlias
+
+from asyncpool._base.native import Number
+
+# [order, tie-breaker, item]. Removal pops the item off, which frees it at once and leaves a
+# two-element husk that still sorts where it did.
+Handle: TypeAlias = list[Any]
+
+
+class Heap:
+    __slots__ = ("handles", "live")
+
+    def __init__(self) -> None:
+        self.handles: list[Handle] = []  # the first is never a husk
+        self.live = 0
+
+    def add(self, order: Number, tie: int, item: object) -> Handle:
+        handle = [order, tie, item]
+        heappush(self.handles, handle)
+        self.live += 1
+        return handle
+
+    def discard(self, handle: Handle) -> None:
+        handle.pop()
+        self.live = live = self.live - 1
+        handles = self.handles
+        if not live:
+            handles.clear()
+        elif len(handles) > 2 * live + 16:
+            self.handles = [kept for kept in handles if len(kept) == 3]
+            heapify(self.handles)
+        else:
+            while len(handles[0]) == 2:
+                heappop(handles)
+
+    def first(self) -> Any:
+        return self.handles[0][2]
+
+    def items(self) -> list[Any]:
+        return [handle[2] for handle in self.handles if len(handle) == 3]
+
+    def in_order(self) -> Iterator[Handle]:
+        """Walk the handles from the first, at a cost that depends only on how many are taken."""
+        handles = self.handles
+        frontier = [(handles[0], 0)] if handles else []
+        while frontier:
+            handle, index = heappop(frontier)
+            if len(handle) == 3:
+                yield handle
+            for child in range(2 * index + 1, min(2 * index + 3, len(handles))):
+                heappush(frontier, (handles[child], child))

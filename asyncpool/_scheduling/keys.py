@@ -1,0 +1,123 @@
+"""Per-key limits. A key holds its own ready jobs and offers its lane only the best of them."""
+
+from collections.abc import Hashable
+from math import inf
+from typing import Final
+
+from asyncpool._base.settings import Lane, Rate, rate_list
+from asyncpool._scheduling.deadlines import EPSILON, Deadlines
+from asyncpool._scheduling.heap import Handle, Heap
+from asyncpool._scheduling.throttle import Gate
+
+# The order of a job that a parked job awaits.
+AWAITED: Final = -inf
+
+
+class Key(Gate):
+    __slots__ = (
+        "name",
+        "table",
+        "ready",
+        "offered",
+        "offer",
+        "surplus",
+        "members",
+        "waiting",
+        "running",
+        "parked",
+        "line",
+        "droppable",
+    )
+
+    def __init__(self, name: Hashable, table: "Keys", rates: tuple[Rate, ...]) -> None:
+        super().__init__(rates)
+        self.name = name
+        self.table = table
+        self.ready = Heap()
+        self.offered: Handle | None = None  # the first of `ready`, while it may start
+        self.offer: Handle | None = None  # its twin in the lane's heap
+        self.surplus = 0.0  # how many more of `ready` could start as well
+        self.members = 0  # unfinished jobs, blocked ones too
+        self.waiting = 0
+        self.running = 0  # with suspended jobs
+        self.parked = 0
+        self.line: Heap | None = None  # submitters that wait for room under `key_queue_size`
+        self.droppable: Heap | None = None
+
+
+class Keys:
+    """The keys of one lane. `named` creates a key, and `refresh` forgets an idle one."""
+
+    __slots__ = ("known", "limit", "surplus", "stuck", "_rates", "_offers", "_deadlines")
+
+    def __init__(self, settings: Lane, offers: Heap, deadlines: Deadlines) -> None:
+        self.known: dict[Hashable, Key] = {}
+        self.limit = float(settings.key_limit or inf)
+        self.surplus = 0.0  # summed over the keys
+        self.stuck: set[Key] = set()  # at their limit, with every holder parked
+        self._rates = rate_list("key_rate", settings.key_rate)
+        self._offers = offers
+        self._deadlines = deadlines
+
+    def named(self, name: Hashable) -> Key:
+        if (key := self.known.get(name)) is None:
+            key = self.known[name] = Key(name, self, self._rates)
+        return key
+
+    def could_start_another(self, name: Hashable, cost: float, now: float) -> bool:
+        """Whether the key's limits allow one more start beyond those of its ready jobs."""
+        key = self.known.get(name)
+        if key is None:
+            return True
+        return min(self.limit - key.running, key.allowance(cost, now)) > key.ready.live
+
+    def refresh(self, key: Key, now: float) -> None:
+        """Bring the key's offer up to date. Call this after any change to the key."""
+        free = self.limit - key.running
+        if key.parked or self.stuck:
+            if free <= 0 and key.parked == key.running:
+                self.stuck.add(key)
+                if key.ready.live and key.ready.handles[0][0] == AWAITED:
+                    free = 1.0
+            else:
+                self.stuck.discard(key)
+
+        best = key.ready.handles[0] if free > 0 and key.ready.live else None
+        if best is not None and key.restricts:
+            cost = best[2].terms.cost
+            free = min(free, key.allowance(cost, now))
+            if not free:
+                best = None
+                self._wake(key, key.opens_at(cost))
+
+        if best is not key.offered:
+            if key.offer is not None:
+                self._offers.discard(key.offer)
+            key.offered = best
+            key.offer = None if best is None else self._offers.add(best[0], best[1], best[2])
+        surplus = 0.0 if best is None or key.ready.live == 1 else min(free, key.ready.live) - 1.0
+        if surplus != key.surplus:
+            self.surplus += surplus - key.surplus
+            key.surplus = surplus
+        if not key.members:
+            self._forget(key, now)
+
+    def forget_all(self) -> None:
+        """For a closed pool, whose idle keys need not wait until their rates have rested."""
+        for key in self.known.values():
+            self._deadlines.unset(key)
+        self.known.clear()
+
+    def _wake(self, key: Key, when: float) -> None:
+        if when < inf:
+            self._deadlines.set(key, when)
+
+    def _forget(self, key: Key, now: float) -> None:
+        if key.restricts and (rested_at := key.rested_at()) > now + EPSILON:
+            self._wake(key, rested_at)
+            return
+        if key.alarm is not None:
+            self._deadlines.unset(key)
+        del self.known[key.name]
+        if not self.known:
+            self.known.clear()  # a dict keeps its table otherwise
