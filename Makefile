@@ -16,6 +16,7 @@ lint: $(VENV)/has-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m bench $(ARGS)

@@ -1,12 +1,24 @@
-"""The worker pool that asyncio lacks: bounded, prioritised and typed."""
+"""The worker pool that asyncio lacks: bounded, prioritised and typed.
+
+The names below are the public API, with `prometheus`, `otel`, `monitor` and `distributed`.
+The rest is private, in layers that import only those before them:
+
+    _base        errors, settings, checks, frozen records and logging
+    _scheduling  which job starts next; no asyncio
+    _core        a job's life, from admission to settling
+    _api         Pool, lanes, groups, streams and run
+    _adapters    threads and processes
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from asyncpool._adapters.blocking import in_process, in_thread
+from asyncpool._adapters.processes import in_process
+from asyncpool._adapters.threads import in_thread
 from asyncpool._api.group import Group
+from asyncpool._api.lane import PoolLane
 from asyncpool._api.logfields import add_job_fields
-from asyncpool._api.pool import Pool, PoolLane
+from asyncpool._api.pool import Pool
 from asyncpool._api.runner import run
 from asyncpool._api.stream import Stream
 from asyncpool._base.errors import (
@@ -23,9 +35,9 @@ from asyncpool._base.hooks import Attempt, AttemptReport, outcome_of
 from asyncpool._base.options import JobOptions, MapOptions
 from asyncpool._base.settings import Adaptive, Lane, Rate, Retry
 from asyncpool._base.stats import LaneStats, Percentiles, PoolStats
-from asyncpool._core.checkpoints import checkpoint
-from asyncpool._core.job import Job, JobState, current_job
+from asyncpool._core.job import Job, JobState
 from asyncpool._core.pacing import paced_gc
+from asyncpool._core.running import checkpoint, current_job
 
 __all__ = [
     "Adaptive",
@@ -62,6 +74,10 @@ __all__ = [
     "paced_gc",
     "run",
 ]
+
+# Tracebacks, reprs and pickles then say asyncpool.JobTimeout, whichever module defines it.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
 
 if TYPE_CHECKING:
     from asyncpool import monitor as monitor

@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 from typing import Final
 
-from asyncpool import LaneStats, Pool
 from asyncpool._base import checks
 from asyncpool._base.extras import needs_extra
+from asyncpool._base.hooks import ObservablePool
+from asyncpool._base.stats import MISSING_BELOW, LaneStats
 from asyncpool._base.terminal import printable
-from asyncpool._core.meter import MISSING_BELOW
 
 with needs_extra("rich", "asyncpool.monitor"):
     from rich import box
@@ -26,7 +26,7 @@ _WAITS: Final = ("wait p50", "p99", "oldest", "target")
 
 
 @asynccontextmanager
-async def live(pool: Pool, *, every: float = 0.5) -> AsyncIterator[None]:
+async def live(pool: ObservablePool, *, every: float = 0.5) -> AsyncIterator[None]:
     """Show every lane on stderr for the length of the block, redrawn `every` so many seconds."""
     view = View(_LaneTable(pool).render, checks.positive("every", every))
     view.open()
@@ -37,7 +37,7 @@ async def live(pool: Pool, *, every: float = 0.5) -> AsyncIterator[None]:
 
 
 class _LaneTable:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ObservablePool) -> None:
         self._pool = pool
         self._finished = {name: deque[int](maxlen=_HISTORY + 1) for name in pool.lanes}
 

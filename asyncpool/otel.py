@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from asyncpool import Attempt, JobCancelled, Pool, outcome_of
+from asyncpool._base.errors import JobCancelled
 from asyncpool._base.extras import needs_extra
+from asyncpool._base.hooks import Attempt, ObservablePool, outcome_of
 
 with needs_extra("otel", "asyncpool.otel"):
     from opentelemetry import trace
 
 
 def instrument(
-    pool: Pool, *, tracer_provider: trace.TracerProvider | None = None
+    pool: ObservablePool, *, tracer_provider: trace.TracerProvider | None = None
 ) -> Callable[[], None]:
     """Trace the pool's attempts as children of their submitters' spans. Returns an undo."""
     tracer = trace.get_tracer("asyncpool", tracer_provider=tracer_provider)

@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Final
+from typing import Final, TypeAlias
 
-from asyncpool import AttemptReport, Pool
 from asyncpool._base.extras import needs_extra
+from asyncpool._base.hooks import AttemptReport, ObservablePool
 
 with needs_extra("prometheus", "asyncpool.prometheus"):
     from prometheus_client.core import (
@@ -54,16 +54,19 @@ class _Durations:
         family.add_metric(labels, list(zip(bounds, totals, strict=True)), self._sum)
 
 
+_ByLane: TypeAlias = dict[str, tuple[_Durations, _Durations]]  # waits and runs
+
+
 class PoolCollector(Collector):
     """Register one of these for all the pools of a registry. Any thread may scrape it."""
 
-    def __init__(self, *pools: Pool) -> None:
+    def __init__(self, *pools: ObservablePool) -> None:
         # Replaced, never changed, so that a scrape needs no lock.
-        self._pools: tuple[tuple[Pool, dict[str, tuple[_Durations, _Durations]]], ...] = ()
+        self._pools: tuple[tuple[ObservablePool, _ByLane], ...] = ()
         for pool in pools:
             self.add(pool)
 
-    def add(self, pool: Pool) -> None:
+    def add(self, pool: ObservablePool) -> None:
         """Export another pool, under its name."""
         if any(pool.name == other.name for other, _ in self._pools):
             raise ValueError(f"two pools are named {pool.name!r}: give each a Pool(name=...)")

@@ -9,21 +9,19 @@ from math import inf
 import pytest
 
 from asyncpool import Lane, Rate
-from asyncpool._scheduling import express, pauses, preemption
-from asyncpool._scheduling.entry import PREEMPTED, SUCCEEDED, Entry, Terms
+from asyncpool._scheduling.entry import Entry, JobSpec
+from asyncpool._scheduling.phases import PREEMPTED, SUCCEEDED
 from asyncpool._scheduling.scheduler import Scheduler
 
-if not express.__file__.endswith(".py"):
-    pytest.skip("a compiled class cannot be subclassed", allow_module_level=True)
 
-
-class Work(Entry):
-    """One job: the scheduler's fields, and the model's beside them."""
+class Work:
+    """One job as the model sees it, with the scheduler's entry for it."""
 
     def __init__(self, number, terms, priority, key, now):
-        super().__init__(terms, -priority, now)
-        self.key = key
-        self.number, self.priority, self.lane = number, priority, terms.lane.name
+        self.entry = Entry(terms, -priority, now)
+        self.entry.key = self.key = key
+        self.terms, self.submitted_at, self.started_at = terms, now, None
+        self.number, self.priority, self.lane = number, priority, terms.lane_name
         self.state, self.blocked, self.ready_at = "waiting", False, now + terms.delay
         self.awaits = self.waited_at = None
         self.giving_way = self.pinned = False
@@ -125,7 +123,7 @@ class BruteForce:
 
 
 def random_settings(rng):
-    chance = rng.choice([0, 0.4, 0.4, 0.4])  # with none, the express path is open
+    chance = rng.choice([0, 0.4, 0.4, 0.4])  # with none, jobs start in batches
 
     def maybe(*values):
         return rng.choice(values) if rng.random() < chance else None
@@ -157,8 +155,11 @@ class Duel:
         workers, lanes, rate = random_settings(self.rng)
         self.model = BruteForce(workers, lanes, rate)
         self.real = Scheduler(workers, lanes, (rate,) if rate else ())
-        self.lanes = {lane.name: lane for lane in self.real.capacity.lanes}
-        self.waits = self.starts = self.express = 0
+        self.lanes = {lane.name: lane for lane in self.real.lanes}
+        self.work_of, self.admitted = {None: None}, []
+        self.real.on_admit = lambda entry: self.admitted.append(self.work_of[entry])
+        self.is_plain = rate is None and len(lanes) == 1
+        self.waits = self.starts = self.longest_batch = 0
 
     def some(self, *states):
         jobs = self.model.having(*states)
@@ -166,28 +167,33 @@ class Duel:
 
     def submit(self):
         rng, model = self.rng, self.model
-        terms = Terms(rng.choice(list(self.lanes.values())))
-        terms.expires, terms.delay = rng.choice([None, None, 4]), rng.choice([0, 0, 0, 1])
-        terms.cost, terms.preemptible = rng.choice([1, 2, 8]), rng.random() < 0.4
-        job = Work(len(model.jobs), terms, rng.randint(0, 3), rng.choice([None, 1, 2]), model.now)
-        if self.real.capacity.plain_lane and rng.random() < 0.8:
-            job = Work(job.number, Terms(terms.lane), 0, None, model.now)
+        lane = rng.choice(self.real.lanes)
+        terms, priority, key = JobSpec(None, lane.index, lane.name), 0, None
+        if not self.is_plain or rng.random() < 0.2:  # otherwise no two jobs would start in a row
+            terms.expires, terms.delay = rng.choice([None, None, 4]), rng.choice([0, 0, 0, 1])
+            terms.cost, terms.preemptible = rng.choice([1, 2, 8]), rng.random() < 0.4
+            priority, key = rng.randint(0, 3), rng.choice([None, 1, 2])
+        job = Work(len(model.jobs), terms, priority, key, model.now)
+        self.work_of[job.entry] = job
         job.blocked = not model.has_room(job)
-        fits = self.real.has_room(job, None, model.now)
-        if express.add(self.real, job):
-            assert fits
-            job.blocked = False  # it counts as room that a worker is free for it
-            self.express += 1
+        # The scheduler also counts as room that a worker is free for a job.
+        assert self.real.has_room(job.entry, None, model.now) or job.blocked
+        if job.blocked:
+            self.real.block(job.entry, False, model.now)
         else:
-            self.real.add(job, model.now, blocked=job.blocked)
+            self.real.add(job.entry, model.now)
         model.jobs.append(job)
 
     def end(self, job):
+        steps = [lambda: self.real.remove(job.entry, SUCCEEDED, self.model.now)]
         for waiter in self.model.jobs:
             if waiter.awaits is job or (waiter is job and job.awaits):
-                self.unpark(waiter)
-        self.real.remove(job, self.model.now)
-        job.state, job.phase = "done", SUCCEEDED
+                steps.append(lambda waiter=waiter: self.unpark(waiter))
+        if job.state == "running":
+            steps.append(lambda: self.real.end_attempt(job.entry, self.model.now))
+        for step in self.rng.sample(steps, len(steps)):  # a job may end before its attempt does
+            step()
+        job.state = "done"
 
     def finish(self):
         for job in self.some("running"):
@@ -202,34 +208,34 @@ class Duel:
             if job.awaits:
                 self.unpark(job)
             wait = self.rng.choice([0, 1])
-            self.real.requeue(job, self.model.now, wait)
+            self.real.end_attempt(job.entry, self.model.now)
+            self.real.requeue(job.entry, wait, self.model.now)
             job.state, job.ready_at = "waiting", self.model.now + wait
             job.giving_way = job.pinned = False
 
     def reprioritise(self):
         for job in self.some("waiting", "running", "suspended"):
             job.priority = self.rng.randint(0, 3)
-            self.real.reprioritise(job, job.priority, self.model.now)
+            self.real.reprioritise(job.entry, job.priority, self.model.now)
 
     def park(self):
         for parent, child in zip(self.some("running"), self.some("waiting"), strict=False):
             if not parent.awaits and not child.blocked:
                 self.waits += 1
                 parent.awaits, parent.pinned, child.waited_at = child, True, self.waits
-                self.real.pin(parent)
-                self.real.park(parent, 1, self.model.now)
-                self.real.await_job(child, 1, self.model.now)
+                self.real.spare(parent.entry)
+                self.real.count_wait(parent.entry, child.entry, 1, self.model.now)
 
     def unpark(self, parent):
-        self.real.park(parent, -1, self.model.now)
-        self.real.await_job(parent.awaits, -1, self.model.now)
+        self.real.count_wait(parent.entry, parent.awaits.entry, -1, self.model.now)
         parent.awaits = None
 
     def checkpoint(self):
         for job in self.some("running"):
             can = not job.awaits and not job.giving_way
-            if can and preemption.should_give_way(self.real.capacity, job, self.model.now):
-                self.real.suspend(job, self.model.now)
+            lane = self.lanes[job.lane]
+            if can and self.real.preemption.should_give_way(lane, job.entry, self.model.now):
+                self.real.suspend(job.entry, self.model.now)
                 job.state = "suspended"
 
     def pause(self):
@@ -237,18 +243,19 @@ class Duel:
         key = self.rng.choice([None, 1]) if name else None
         scope, until = (name, key) if key else name, self.model.now + self.rng.choice([0.5, 2])
         self.model.pauses[scope] = max(until, self.model.pauses.get(scope, -inf))
-        pauses.pause(self.real.capacity, self.lanes.get(name), key, until, self.model.now)
+        self.real.pause(self.lanes.get(name), key, until, False, self.model.now)
 
     def resize(self):
         reserved = sum(lane.reserved for lane in self.lanes.values())
-        self.model.workers = self.real.capacity.workers = reserved + self.rng.randint(1, 3)
+        self.model.workers = reserved + self.rng.randint(1, 3)
+        self.real.resize(self.model.workers)
 
     def tick(self):
         model = self.model
         model.now += 0.5
         expired = set()
         while due := self.real.deadlines.pop_due(model.now):
-            expired.add(self.real.ring(*due, model.now))
+            expired.add(self.work_of[self.real.ring(*due, model.now)])
         unstarted = (job for job in model.having("waiting") if job.started_at is None)
         expected = {j for j in unstarted if j.ready_at + (j.terms.expires or inf) <= model.now}
         assert expired - {None} == expected
@@ -257,27 +264,27 @@ class Duel:
 
     def dispatch(self):
         model, real = self.model, self.real
-        for job in express.start(real, self.rng.randint(0, 3), model.now):
-            assert [job] == model.acceptable()
-            assert model.allows(job, None, None)
-            job.state, job.started_at = "running", model.now
-            self.express += 1
+        most = self.rng.randint(1, 4)
         while True:
-            heads = model.acceptable()
-            owed = [head for head in heads if self.lanes[head.lane].owed]
-            job = real.start_next(model.now)
-            if job is None:
+            owed = [name for name, lane in self.lanes.items() if lane.owed]
+            # With several lanes the model must see `owed` before each start.
+            batch = real.start_batch(most if len(self.lanes) == 1 else 1, model.now)
+            for job in map(self.work_of.get, batch):
+                heads = model.acceptable()
+                fair = heads if model.rate else model.fairest(heads)
+                assert job in ([head for head in heads if head.lane in owed] or fair)
+                assert model.allows(job, model.rate, None)
+                if job.state == "waiting":
+                    scopes = None, job.lane, (job.lane, job.key)
+                    model.history.append((model.now, scopes, job.terms.cost))
+                job.state, job.blocked, job.started_at = "running", False, model.now
+            self.starts += len(batch)
+            self.longest_batch = max(self.longest_batch, len(batch))
+            if not batch:
+                heads = model.acceptable()
                 assert not heads or not all(model.allows(h, model.rate, None) for h in heads)
                 break
-            assert job in (owed or (heads if model.rate else model.fairest(heads)))
-            assert model.allows(job, model.rate, None)
-            if job.state == "waiting":
-                model.history.append(
-                    (model.now, (None, job.lane, (job.lane, job.key)), job.terms.cost)
-                )
-            job.state, job.blocked, job.started_at = "running", False, model.now
-            self.starts += 1
-        real.admitted.clear()
+        self.admitted.clear()
 
     def admit(self):
         model, expected = self.model, []
@@ -288,12 +295,12 @@ class Duel:
                 if model.has_room(job):
                     job.blocked = False
                     expected.append(job)
-        assert self.real.admitted == expected
-        self.real.admitted.clear()
+        assert self.admitted == expected
+        self.admitted.clear()
 
     def preempt(self):
         model = self.model
-        victims = preemption.victims(self.real.capacity, model.now)
+        victims = [self.work_of[entry] for entry in self.real.preemption.victims(model.now)]
         for name, lane in model.lanes.items():
             running = model.having("running", lane=name)
             able = [j for j in running if j.terms.preemptible and not j.pinned and not j.giving_way]
@@ -311,7 +318,7 @@ class Duel:
             assert chosen == (most if exact else most[: len(chosen)])
         for victim in victims:
             victim.giving_way = True
-            self.real.interrupt(victim, PREEMPTED)
+            self.real.interrupt(victim.entry, PREEMPTED, model.now)
 
     def step(self):
         actions = [self.submit] * 5 + [self.finish, self.tick] * 3
@@ -321,18 +328,20 @@ class Duel:
             self.dispatch()
             self.preempt()
         self.admit()
-        entries = sorted(self.real.entries(), key=lambda job: job.sequence)
-        assert entries == self.model.having("waiting", "running", "suspended")
+        waiting = sorted(self.real.waiting(), key=lambda entry: entry.sequence)
+        assert waiting == [job.entry for job in self.model.having("waiting", "suspended")]
+        assert self.real.capacity.running == len(self.model.having("running"))
+        assert self.real.unfinished == len(waiting) + self.real.capacity.running
 
 
 @pytest.mark.parametrize("batch", range(8))
 def test_the_scheduler_matches_brute_force(batch):
-    starts = express_moves = 0
+    starts = longest_batch = 0
     for seed in range(batch * 25, batch * 25 + 25):
         duel = Duel(seed)
         for _ in range(150):
             duel.step()
         starts += duel.starts
-        express_moves += duel.express
+        longest_batch = max(longest_batch, duel.longest_batch)
     assert starts > 200
-    assert express_moves > 0
+    assert longest_batch > 2

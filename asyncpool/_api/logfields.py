@@ -3,7 +3,7 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-from asyncpool._core.job import current_job
+from asyncpool._core.running import current_job
 
 
 def add_job_fields(

@@ -1,6 +1,7 @@
 """The bar behind `progress=True`."""
 
 import asyncio
+from collections.abc import Sized
 from datetime import timedelta
 
 from asyncpool._base.extras import needs_extra
@@ -16,16 +17,21 @@ with needs_extra("rich", "progress=True"):
 
 
 class ProgressBar:
-    """Counts in plain integers, and is drawn from a loop timer."""
+    """Counts in plain integers, and is drawn from a loop timer.
 
-    def __init__(self, label: str, total: int | None) -> None:
+    With no `items`, as in a group, the total grows with each submission.
+    """
+
+    def __init__(self, label: str, items: object) -> None:
         self._label = printable(label.rpartition("<locals>.")[2])
-        self._total = total
+        self._total = len(items) if isinstance(items, Sized) else None
+        self._grows = items is None
         self._done = self._failed = 0
         self._stopped = False
 
-    def expect_one_more(self) -> None:
-        self._total = (self._total or 0) + 1
+    def count_submission(self) -> None:
+        if self._grows:
+            self._total = (self._total or 0) + 1
 
     def advance(self, count: int, failed: bool) -> None:
         self._done += count

@@ -3,140 +3,208 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from asyncpool._base.errors import JobCancelled
+from asyncpool._base.native import Number
 from asyncpool._base.waiting import Signal
-from asyncpool._core.admission import WhenFull
-from asyncpool._core.blocked import Ticket
-from asyncpool._core.engine import Engine
-from asyncpool._core.job import Job, Watcher, waits_for_itself
-from asyncpool._core.maker import Planner
-from asyncpool._core.nesting import Parking
-from asyncpool._scheduling.entry import CANCELLING, SUCCEEDED
+from asyncpool._core.admission import Admission, Submitted, WhenFull
+from asyncpool._core.blocked import Door
+from asyncpool._core.clock import Clock
+from asyncpool._core.control import JobControl
+from asyncpool._core.job import Job, handle_of, record_of
+from asyncpool._core.nesting import Nesting, Parking, waits_for_itself
+from asyncpool._core.record import JobRecord
+from asyncpool._core.watchers import Watcher, Watchers
+from asyncpool._scheduling.capacity import Capacity
+from asyncpool._scheduling.phases import CANCELLED, SUCCEEDED
 
 if TYPE_CHECKING:
     from asyncpool._api.progress import ProgressBar
 
+# Told of each job that ends, and how many times it was submitted: above once through `unique`.
+OnAnyEnd: TypeAlias = Callable[[Job[Any], int], None]
+OnBadEnd: TypeAlias = Callable[[Job[Any]], None]  # told of those that did not succeed
+
 
 class Scope:
-    def __init__(self, engine: Engine, lane: Planner | None, progress: ProgressBar | None) -> None:
-        self._engine = engine
-        self._lane = lane
+    def __init__(
+        self,
+        clock: Clock,
+        capacity: Capacity,
+        admission: Admission,
+        control: JobControl,
+        nesting: Nesting,
+        watchers: Watchers,
+        progress: ProgressBar | None,
+    ) -> None:
+        self.pending: dict[JobRecord, int] = {}  # and how many times each was submitted
+        self.owner: JobRecord | None = None  # the job of this pool that runs the block, if any
+        self.changed = Signal()
         self._progress = progress
-        self._owner: Job[Any] | None = None  # the job of this pool that runs the block, if any
-        self._pending: dict[Job[Any], int] = {}  # above 1 if `unique` gave us a job again
-        self._tickets: set[Ticket] = set()
-        self._parkings: dict[Job[Any], Parking | None] = {}
-        self._changed = Signal()
-        self._entered = self._leaving = self._left = self._abandoned = False
-        self._watcher: Watcher | None = None  # bound once, not once a job
+        self.is_open = False  # between entering and having left
+        self.abandoned = False
+        self.submitting = 0  # submissions that still wait
+        self._clock = clock
+        self._capacity = capacity
+        self._admission = admission
+        self._control = control
+        self._nesting = nesting
+        self._watchers = watchers
+        self._door = Door()
+        self._parkings: dict[JobRecord, Parking | None] = {}
+        self._entered = self._leaving = False
+        # Only while it is open: they are cycles, which would put off logging unread failures.
+        self._watcher: Watcher | None = None
+        self._on_any_end: OnAnyEnd | None = None
+        self._on_bad_end: OnBadEnd | None = None
 
-    def _enter(self) -> None:
+    def enter(self, on_any_end: OnAnyEnd | None, on_bad_end: OnBadEnd | None) -> None:
         if self._entered:
             raise RuntimeError("this block has been entered already: make a new one")
-        self._engine.bind()
-        self._entered = True
-        self._watcher = self._on_settled
-        self._owner = self._engine.caller()
-        if self._owner is not None:
-            self._pending = OrderedDict()  # whose oldest is quick to find
+        self._clock.bind()
+        self._entered = self.is_open = True
+        self._watcher, self._on_any_end, self._on_bad_end = self._on_settled, on_any_end, on_bad_end
+        self.owner = self._nesting.caller()
+        if self.owner is not None:
+            self.pending = OrderedDict()  # whose oldest is quick to find
         if self._progress is not None:
             self._progress.start()
 
-    async def _leave(self, is_over: Callable[[], bool]) -> None:
+    async def leave(self, is_over: Callable[[], bool]) -> None:
         self._leaving = True
         self._park_on_all()
         try:
-            await self._changed.wait_out(is_over, self._abandon)
+            await self.changed.wait_out(is_over, self.abandon)
         finally:
-            self._unpark()
-            self._left = True
-            self._watcher = None  # a cycle, which would keep unread failures from being logged
+            self.unpark()
+            self.is_open = False
+            self._watcher = self._on_any_end = self._on_bad_end = None
             if self._progress is not None:
                 self._progress.stop()
 
-    async def _submit_to_pool(self, job: Job[Any], when_full: WhenFull) -> Job[Any]:
+    def submit(self, job: JobRecord, when_full: WhenFull) -> Submitted:
+        """Submit a job and make it ours. `abandon` calls off a submission that still waits."""
+        self._check_taking_jobs()
+        submitted = self._admission.submit(job, when_full, self._door)
+        if isinstance(submitted, Job):
+            return self._adopt(submitted)
+        self.submitting += 1
+        return self._adopt_when_accepted(submitted)
+
+    def submit_nowait(self, job: JobRecord) -> Job[Any]:
+        self._check_taking_jobs()
+        return self._adopt(self._admission.submit_nowait(job))
+
+    def pool_workers(self) -> int:
+        return self._capacity.workers
+
+    def abandon(self) -> None:
+        """Cancel our jobs. One that others share lives on, and is no longer waited for."""
+        if not self.abandoned:
+            self.abandoned = True
+            self._door.shut()
+            for job, times in list(self.pending.items()):
+                self._give_up(job, times)
+
+    def park_on_next(self, job: JobRecord) -> None:
+        """Await only this job, since awaiting all would put a long map ahead of urgent work."""
+        self._park_on(job)
+        if self._nesting.is_held_up(job):
+            self._park_on_all()  # something else holds that one back, and no other could start
+
+    def unpark(self) -> None:
+        while self._parkings:
+            parking = self._parkings.popitem()[1]
+            if parking is not None:
+                parking.end()
+
+    def _check_taking_jobs(self) -> None:
+        if not self.is_open:
+            raise RuntimeError("a group takes jobs only inside `async with pool.group() as group`")
+        if self.abandoned:
+            self._door.check_open()
+
+    async def _adopt_when_accepted(self, submitted: Awaitable[Job[Any]]) -> Job[Any]:
         try:
-            return await self._engine.intake.submit(job, when_full, self)
-        except BaseException:
-            if job.phase == CANCELLING:  # it got a worker in the step in which we gave up
-                self._adopt(job)
-            raise
+            handle = await submitted
+            was_abandoned = self.abandoned
+            self._adopt(handle)
+            if was_abandoned:  # just as the submitter was let in
+                self._give_up(record_of(handle), 1)
+                self._door.check_open()
+            return handle
+        finally:
+            self.submitting -= 1
+            while self._door.strays:
+                stray = self._door.strays.pop()
+                if stray.phase < SUCCEEDED:
+                    self._adopt(handle_of(stray))
+            if self._leaving:
+                self.changed.notify()
 
-    def _check_not_stopping(self) -> None:
-        if self._abandoned:
-            raise _stopping()
-
-    def _adopt(self, job: Job[Any]) -> None:
-        if job.extras is not None:
-            if job is self._owner:  # through `unique`
-                self._engine.leave(job)
+    def _adopt(self, handle: Job[Any]) -> Job[Any]:
+        job = record_of(handle)
+        if self._progress is not None:
+            self._progress.count_submission()
+        if job.spec.unique is not None:
+            if job is self.owner:
+                self._control.leave(job)
                 raise waits_for_itself("a block that it is a job of")
-            self._engine.hold(job, 1)
-            if job in self._pending:
-                self._pending[job] += 1
-                return
-        self._pending[job] = 1
+            self._control.hold(job)
+            if job in self.pending:
+                self.pending[job] += 1
+                return handle
         if job.phase >= SUCCEEDED:
-            self._on_settled(job)
-            return
+            self._finished(job, handle, 1)
+            return handle
         assert self._watcher is not None
-        job._watch(self._watcher)
+        self.pending[job] = 1
+        self._watchers.add(job, self._watcher)
         if self._leaving:
             self._park_on(job)
+        return handle
 
-    def _on_settled(self, job: Job[Any]) -> None:
-        times = self._pending.pop(job, 0)
-        if self._parkings:
-            self._parkings.pop(job, None)
-        if self._progress is not None and not job.cancelled():
-            self._progress.advance(times, failed=job.phase != SUCCEEDED)
-        self._finished(job, times)
-        if self._changed.waiters:
-            self._changed.notify()
-
-    def _finished(self, job: Job[Any], times: int) -> None:
-        raise NotImplementedError
-
-    def _park_on(self, job: Job[Any]) -> None:
-        if self._owner is not None and job not in self._parkings:
-            self._parkings[job] = self._engine.park(job, self._owner)
-
-    def _park_on_all(self) -> None:
-        if self._owner is not None:
-            # The newest wait is served first, so the most urgent job is awaited last.
-            for job in sorted(self._pending, key=lambda j: (j.rank, j.sequence), reverse=True):
-                self._park_on(job)
-
-    def _unpark(self) -> None:
-        while self._parkings:
-            if (unpark := self._parkings.popitem()[1]) is not None:
-                unpark()
-
-    def _abandon(self) -> None:
-        """Cancel our jobs. One that others share lives on, and is no longer waited for."""
-        if self._abandoned:
-            return
-        self._abandoned = True
-        for ticket in list(self._tickets):
-            ticket.refuse(_stopping())
-        for job, times in list(self._pending.items()):
-            self._give_up(job, times)
-
-    def _give_up(self, job: Job[Any], times: int) -> None:
+    def _give_up(self, job: JobRecord, times: int) -> None:
         for _ in range(times):
-            self._engine.hold(job, -1)
-            if job.done() or self._engine.leave(job):
+            if self._control.release(job):
                 return
         assert self._watcher is not None
-        job._unwatch(self._watcher)
-        del self._pending[job]
-        if (unpark := self._parkings.pop(job, None)) is not None:
-            unpark()
-        self._changed.notify()
+        self._watchers.discard(job, self._watcher)
+        del self.pending[job]
+        parking = self._parkings.pop(job, None)
+        if parking is not None:
+            parking.end()
+        self.changed.notify()
+
+    def _on_settled(self, job: JobRecord) -> None:
+        if self._parkings:
+            self._parkings.pop(job, None)
+        self._finished(job, job.handle, self.pending.pop(job, 0))
+
+    def _finished(self, job: JobRecord, handle: Any, times: int) -> None:
+        if self._progress is not None and job.phase != CANCELLED:
+            self._progress.advance(times, failed=job.phase != SUCCEEDED)
+        if self._on_any_end is not None:
+            self._on_any_end(handle, times)
+        if self._on_bad_end is not None and job.phase != SUCCEEDED:
+            self._on_bad_end(handle)
+        if self.changed.waiters:
+            self.changed.notify()
+
+    def _park_on(self, job: JobRecord) -> None:
+        if self.owner is not None and job not in self._parkings:
+            self._parkings[job] = self._nesting.park(job, self.owner)
+
+    def _park_on_all(self) -> None:
+        if self.owner is not None:
+            # The newest wait is served first, so the most urgent job is awaited last.
+            for job in sorted(self.pending, key=_urgency, reverse=True):
+                self._park_on(job)
 
 
-def _stopping() -> JobCancelled:
-    return JobCancelled("the block is stopping, and takes no more jobs")
+ScopeMaker: TypeAlias = Callable[["ProgressBar | None"], Scope]
+
+
+def _urgency(job: JobRecord) -> tuple[Number, int]:
+    return job.rank, job.sequence

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Sized
-from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
+from typing import Any, TypeVar, TypeVarTuple, Unpack
 
+from asyncpool._api.feed import Feed, Source
 from asyncpool._api.group import Group
+from asyncpool._api.scope import Scope, ScopeMaker
 from asyncpool._api.stream import Stream
 from asyncpool._base import checks
+from asyncpool._base.names import name_of
 from asyncpool._base.options import JobOptions, MapOptions
-from asyncpool._core.engine import Engine
-from asyncpool._core.job import Job, name_of
-from asyncpool._core.maker import Planner
-from asyncpool._scheduling import pauses
-
-if TYPE_CHECKING:
-    from asyncpool._api.progress import ProgressBar
+from asyncpool._core.admission import Admission
+from asyncpool._core.control import control_of
+from asyncpool._core.job import Job, record_of
+from asyncpool._core.limits import Limits
+from asyncpool._core.maker import JobMaker
+from asyncpool._scheduling.lane import LaneState
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -24,38 +25,45 @@ Args = TypeVarTuple("Args")
 
 
 class Submitter:
-    def __init__(self, engine: Engine, lane: Planner | None) -> None:
-        self._engine = engine
-        self._intake = engine.intake
-        self._prepare = engine.planning.prepare
+    def __init__(
+        self,
+        lane: LaneState | None,
+        maker: JobMaker,
+        admission: Admission,
+        limits: Limits,
+        new_scope: ScopeMaker,
+    ) -> None:
         self._lane = lane
+        self._maker = maker
+        self._admission = admission
+        self._limits = limits
+        self._new_scope = new_scope
 
     async def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Queue `fn(*args)`, waiting for room if need be. If cancelled, it leaves no job behind."""
-        intake, job = self._intake, self._prepare(fn, args, options, self._lane)
-        return job if intake.accept_in_burst(job) else await intake.submit(job)
+        job = self._admission.submit(self._maker.make(fn, args, options), "obey", None)
+        return job if isinstance(job, Job) else await job
 
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Queue `fn(*args)`, or raise `QueueFull` where `submit` would wait."""
-        job = self._prepare(fn, args, options, self._lane)
-        return self._intake.accept(job, job.submitted_at, "nowait")
+        return self._admission.submit_nowait(self._maker.make(fn, args, options))
 
     async def run(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> T:
         """Submit a job and return its result. Cancelling this cancels the job."""
         job = await self.submit(fn, *args, **options)
-        self._engine.hold(job, 1)
+        record = record_of(job)
+        control = control_of(record)
+        control.hold(record)
         try:
             return await job
         finally:
-            if not job.done():
-                self._engine.hold(job, -1)
-                self._engine.leave(job)
+            control.release(record)
 
     def map(
         self,
@@ -92,23 +100,15 @@ class Submitter:
 
         The first failure cancels the others, unless `fail_fast` is False.
         """
-        bar = _progress_bar("group", None) if progress else None
-        return Group(self._engine, self._lane, bar, bool(fail_fast))
+        return Group(self._maker, self._scope(progress, "group", None), bool(fail_fast))
 
     def pause(self, seconds: float | None = None, *, key: Hashable = None) -> None:
         """Start no jobs, or none of one key, for `seconds` or until `resume`."""
-        if seconds is None:
-            if not self._engine.closing:  # or the pool would never finish draining
-                self._pause_until(inf, key)
-        else:
-            seconds = checks.not_negative("seconds", seconds)
-            # A job is passing on a server's Retry-After, which the end of a batch must not lift.
-            firm = self._engine.caller() is not None
-            self._pause_until(self._engine.bind().time() + seconds, key, firm)
+        self._limits.pause(self._lane, key, seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
         """End the pause that `pause` began on this same pool, lane or key."""
-        self._pause_until(None, key)
+        self._limits.resume(self._lane, key)
 
     def _stream(
         self,
@@ -121,27 +121,16 @@ class Submitter:
         ordered: bool,
         jobs: bool,
     ) -> Stream[Any]:
-        bar = _progress_bar(name_of(fn), items) if progress else None
-        return Stream(
-            self._engine,
-            self._lane,
-            bar,
-            fn,
-            items,
-            options,
-            buffer=None if buffer is None else checks.count("buffer", buffer),
-            ordered=bool(ordered),
-            yields_jobs=jobs,
-        )
+        if buffer is not None:
+            checks.count("buffer", buffer)
+        scope = self._scope(progress, name_of(fn), items)
+        source = Source(self._maker, fn, items, options)
+        feed = Feed(source, scope, buffer, bool(ordered))
+        return Stream(feed, scope, yields_jobs=jobs)
 
-    def _pause_until(self, until: float | None, key: Hashable, firm: bool = False) -> None:
-        checks.hashable("key", key)
-        lane = None if self._lane is None else self._lane.lane
-        with self._engine.adjusting() as now:
-            pauses.pause(self._engine.scheduler.capacity, lane, key, until, now, firm)
+    def _scope(self, progress: bool, label: str, items: object) -> Scope:
+        if not progress:
+            return self._new_scope(None)
+        from asyncpool._api.progress import ProgressBar  # it needs an extra
 
-
-def _progress_bar(label: str, items: object) -> ProgressBar:
-    from asyncpool._api.progress import ProgressBar
-
-    return ProgressBar(label, len(items) if isinstance(items, Sized) else None)
+        return self._new_scope(ProgressBar(label, items))

@@ -1,11 +1,12 @@
 """The seam that integrations build on: observers, and wrappers that run inside an attempt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
+from asyncpool._base.stats import PoolStats
 
 Outcome: TypeAlias = Literal["succeeded", "failed", "timed_out", "cancelled", "preempted"]
 
@@ -37,6 +38,25 @@ class AttemptReport:
 
 Observer: TypeAlias = Callable[[AttemptReport], object]
 Wrapper: TypeAlias = Callable[[Attempt], AbstractContextManager[object]]
+
+
+class ObservablePool(Protocol):
+    """The part of `Pool` that monitoring uses.
+
+    The package offers `asyncpool.monitor` and its kin as attributes, so they cannot import it.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def lanes(self) -> Mapping[str, object]: ...
+
+    def stats(self) -> PoolStats: ...
+
+    def add_observer(self, observer: Observer) -> Callable[[], None]: ...
+
+    def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]: ...
 
 
 def outcome_of(error: BaseException | None) -> Outcome:

@@ -29,6 +29,10 @@ def _to_standard_logging(_logger: Any, _level: str, event: Any) -> Any:
     return (message + fields,), {"exc_info": exc_info}
 
 
+def report_hook_failure(role: str, error: BaseException) -> None:
+    logger().error("hook failed", hook=role, exc_info=error)
+
+
 def guarded(role: str, hook: Callable[..., T], *args: object) -> T | None:
     """Call user code that must not harm the pool. If it raises, log that and return None."""
     try:
@@ -36,5 +40,5 @@ def guarded(role: str, hook: Callable[..., T], *args: object) -> T | None:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:
-        logger().error("hook failed", hook=role, exc_info=error)
+        report_hook_failure(role, error)
         return None

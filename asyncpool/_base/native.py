@@ -1,14 +1,10 @@
-"""What the optional mypyc build needs. `setup.py` lists the modules that it compiles."""
+"""What the compiled build needs. `setup.py` lists the modules that mypyc compiles.
 
-from typing import TYPE_CHECKING, TypeAlias
+Those modules give the imports that every job uses a `Final` alias, such as `_Task`. Compiled code
+looks up any other global by name, each time.
+"""
+
+from typing import TypeAlias
 
 # Where a plain `float` would have mypyc turn a user's int into a float, and lose digits.
 Number: TypeAlias = int | float
-
-if TYPE_CHECKING:
-    from mypy_extensions import mypyc_attr as mypyc_attr
-else:
-
-    def mypyc_attr(**_):
-        """Only the compiler reads these, so they are worth no dependency."""
-        return lambda cls: cls

@@ -2,6 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Final
+
+# Of `within_target`. Two thresholds, so that a lane near one of them does not log at every job.
+MISSING_BELOW: Final = 0.95
+MEETING_FROM: Final = 0.99
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,199 +1,157 @@
-"""Accepts, blocks, refuses or drops the jobs that are submitted."""
+"""The one way in: accepts, blocks, refuses or drops the jobs that are submitted."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, Literal, TypeAlias
 
 from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
-from asyncpool._core.blocked import Ticket
-from asyncpool._core.job import CURRENT, Job
-from asyncpool._scheduling import express, overflow
-from asyncpool._scheduling.entry import DROPPED, NEW
-
-if TYPE_CHECKING:
-    from asyncpool._api.scope import Scope
-    from asyncpool._core.engine import Engine
+from asyncpool._core.blocked import Door
+from asyncpool._core.cancelling import Canceller
+from asyncpool._core.clock import Clock
+from asyncpool._core.job import Job, handle_of
+from asyncpool._core.meter import Meter
+from asyncpool._core.nesting import Nesting
+from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.settling import Settler
+from asyncpool._core.sharing import SharedJobs
+from asyncpool._core.status import PoolStatus
+from asyncpool._core.submitters import BlockedSubmitters
+from asyncpool._scheduling.phases import DROPPED
+from asyncpool._scheduling.scheduler import Scheduler
 
 # Follow the lane's `overflow`; follow it but refuse where it would wait; wait whatever it says.
 WhenFull: TypeAlias = Literal["obey", "nowait", "wait"]
+# The job's handle, or what its submitter must await to get that.
+Submitted: TypeAlias = Job[Any] | Awaitable[Job[Any]]
 
 # A producer yields to the loop after this many submissions, or this many seconds of them.
 # With the one that yields, that makes a dispatcher's batch: more would pile up in the queue.
 BURST: Final = 255
 BURST_SECONDS: Final = 0.02
 
+_new_handle: Final[Callable[[JobRecord], Job[Any]]] = Job
+_current: Final = CURRENT.get
 
-class Intake:
-    def __init__(self, engine: Engine) -> None:
-        self.tickets: dict[Job[Any], dict[Ticket, None]] = {}  # several only if `unique` is shared
-        self.uniques: dict[Hashable, Job[Any]] = {}
-        self.burst = 0  # submissions since the dispatcher's last round
+
+class Admission:
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        meters: list[Meter],
+        shared: SharedJobs,
+        nesting: Nesting,
+        blocked: BlockedSubmitters,
+        canceller: Canceller,
+        settler: Settler,
+    ) -> None:
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._meters = meters
+        self._shared = shared
+        self._nesting = nesting
+        self._blocked = blocked
+        self._leave = canceller.leave
+        self._settler = settler
+        self._burst = 0  # submissions since the dispatcher's last round
         self._burst_ends = 0.0
-        self._engine = engine
 
-    def accept_in_burst(self, job: Job[Any]) -> bool:
-        """Accept an outsider's job in the middle of a burst, when the dispatcher is awake anyway.
+    def submit(self, job: JobRecord, when_full: WhenFull, door: Door | None) -> Submitted:
+        """Accept a job, after a yield to the loop if the submitter has been hogging it."""
+        self._burst += 1
+        if self._burst == 1:
+            self._burst_ends = job.submitted_at + BURST_SECONDS
+        elif self._burst > BURST or job.submitted_at > self._burst_ends:
+            return self._accept_after_yielding(job, when_full, door)
+        return self._accept(job, when_full, door)
 
-        False means that it takes `submit`.
-        """
-        if (
-            0 < self.burst < BURST
-            and job.submitted_at <= self._burst_ends
-            and job.extras is None
-            and self._engine.dispatcher.awake
-            and not self._engine.closing
-            and CURRENT.get() is None
-            and express.add(self._engine.scheduler, job)
-        ):
-            self.burst += 1
-            return True
-        return False
+    def submit_nowait(self, job: JobRecord) -> Job[Any]:
+        handle = self._accept(job, "nowait", None)
+        assert isinstance(handle, Job)
+        return handle
 
-    def accept(self, job: Job[Any], now: float, when_full: WhenFull) -> Job[Any]:
-        """Accept, block, refuse or drop a job. Returns it, or the unfinished job it duplicates."""
-        engine = self._engine
-        scheduler = engine.scheduler
-        parent = None if CURRENT.get() is None else engine.caller()
-        if engine.closing and (parent is None or not engine.draining):
+    def end_burst(self) -> None:
+        self._burst = 0
+
+    def _accept(self, job: JobRecord, when_full: WhenFull, door: Door | None) -> Submitted:
+        """The handle is another job's, if this one duplicates that through `unique`."""
+        scheduler, now = self._scheduler, self._clock.latest
+        parent = None if _current() is None else self._nesting.submitter()
+        if self._status.closing and (parent is None or not self._status.draining):
             raise PoolClosed("the pool is closed, and takes no more jobs")
-        if parent is not None:
-            scheduler.pin(parent)
-        if job.extras is not None and (twin := self.uniques.get(job.extras.unique)) is not None:
-            return self._share(twin, job, parent, when_full)
+        if job.spec.unique is not None:
+            twin = self._shared.twin_of(job)
+            if twin is not None:
+                return self._share(twin, job, parent, when_full, door)
 
-        dropped = None
-        if scheduler.has_room(job, parent, now):
+        overflow = None if scheduler.has_room(job, parent, now) else self._overflow(job, when_full)
+        handle = job.handle = _new_handle(job)
+        if job.spec.unique is not None:
+            self._shared.add(job)
+        if overflow is None:
             scheduler.add(job, now)
+        elif overflow == "wait":
+            scheduler.block(job, parent is not None, now)
+            return self._wait_for_room(job, parent, door)
         else:
-            dropped = self._overflow(job, parent, now, when_full)
-        if job.extras is not None and job.extras.unique is not None:
-            self.uniques[job.extras.unique] = job
-        if not engine.dispatcher.awake:
-            if parent is None and self._changes_nothing(job):
-                self.burst = 0  # its submitter is about to wait
-            else:
-                engine.dispatcher.wake()
-        if scheduler.admitted:
-            self.wake_admitted()
-        if dropped is not None:
-            error = JobDropped(f"job {dropped.name!r} ranked lowest in a full queue")
-            engine.fail(dropped, DROPPED, error, now)
-        return job
+            self._add_and_drop_lowest(job, now)
+        return handle
 
-    async def submit(
-        self, job: Job[Any], when_full: WhenFull = "obey", scope: Scope | None = None
+    async def _accept_after_yielding(
+        self, job: JobRecord, when_full: WhenFull, door: Door | None
     ) -> Job[Any]:
-        """`accept`, plus the wait for room, which a `scope` can call off."""
-        now = job.submitted_at
-        if self._hogs_the_loop(now):
-            await asyncio.sleep(0)
-            now = self._engine.now()
-            if scope is not None:
-                scope._check_not_stopping()
-        job = self.accept(job, now, when_full)
-        if job.extras is not None and job.is_blocked():
-            await self._wait_for_room(job, set() if scope is None else scope._tickets)
-        return job
+        self._scheduler.wake()  # the dispatcher's next round ends the burst
+        await asyncio.sleep(0)
+        self._clock.now()
+        if door is not None:
+            door.check_open()
+        submitted = self._accept(job, when_full, door)
+        return submitted if isinstance(submitted, Job) else await submitted
 
-    def _hogs_the_loop(self, now: float) -> bool:
-        self.burst += 1
-        if self.burst == 1:
-            self._burst_ends = now + BURST_SECONDS
-        elif self.burst > BURST or now > self._burst_ends:
-            if not self._engine.closing:
-                self._engine.dispatcher.wake()  # its next round ends the burst
-            return True
-        return False
-
-    def admit_blocked(self) -> None:
-        for lane in self._engine.scheduler.capacity.lanes:
-            self._engine.scheduler.admit_blocked(lane)
-        self.wake_admitted()
-
-    def wake_admitted(self) -> None:
-        admitted = self._engine.scheduler.admitted
-        for job in admitted:
-            for ticket in self.tickets.pop(job, ()):
-                ticket.admit()
-        admitted.clear()
-
-    def refuse_blocked(self, outsiders_only: bool) -> None:
-        for job in list(self.tickets):
-            if not (outsiders_only and job in job.terms.lane.room.from_jobs):
-                self.withdraw(job)
-
-    def withdraw(self, job: Job[Any]) -> None:
-        """Remove a submission that was never accepted, as if it had not been made."""
-        engine = self._engine
-        engine.scheduler.remove(job, engine.now())
-        self.forget_unique(job)
-        job.phase = NEW
-        for ticket in self.tickets.pop(job, ()):
-            ticket.refuse(PoolClosed("the pool closed while this job waited for room"))
-        engine.dispatcher.wake()
-        engine.changed.notify()
-
-    def forget_unique(self, job: Job[Any]) -> None:
-        unique = job.extend().unique
-        if self.uniques.get(unique) is job:
-            del self.uniques[unique]
-            if not self.uniques:
-                self.uniques.clear()  # a dict keeps its table otherwise
-
-    def _changes_nothing(self, job: Job[Any]) -> bool:
-        """Whether a new job gives the dispatcher nothing to do until some other job ends."""
-        capacity = self._engine.scheduler.capacity
-        return (
-            job.is_blocked()
-            and job.alarm is None
-            and capacity.running >= capacity.workers
-            and not (capacity.parked or self._engine.preempts)
-        )
-
-    def _policy(self, job: Job[Any], when_full: WhenFull) -> str:
-        policy = "wait" if when_full == "wait" else job.terms.lane.settings.overflow
+    def _overflow(self, job: JobRecord, when_full: WhenFull) -> str:
+        """The policy for a job that has no room, unless that is to refuse it."""
+        lane = self._scheduler.lanes[job.spec.lane]
+        policy = "wait" if when_full == "wait" else lane.room.overflow
         if policy == "reject" or (policy == "wait" and when_full == "nowait"):
-            job.plan.meter.rejected += 1
-            self.wake_admitted()
-            bound = "key_queue_size" if job.terms.lane.room.full_key(job) else "queue_size"
-            raise QueueFull(f"lane {job.lane!r} has reached its {bound}")
-        return str(policy)
+            self._meters[lane.index].rejected += 1
+            bound = "queue_size" if lane.room.full_key(job) is None else "key_queue_size"
+            raise QueueFull(f"lane {lane.name!r} has reached its {bound}")
+        return policy
 
-    def _overflow(
-        self, job: Job[Any], parent: Job[Any] | None, now: float, when_full: WhenFull
-    ) -> Job[Any] | None:
-        """Apply the policy for a full queue. Returns the job to drop, if there is one."""
-        scheduler, room = self._engine.scheduler, job.terms.lane.room
-        if self._policy(job, when_full) == "wait":
-            scheduler.add(job, now, blocked=True, from_job=parent is not None)
-            return None
-        full_key = room.full_key(job)
-        scheduler.add(job, now)
-        return overflow.lowest_to_drop(scheduler.capacity, job.terms.lane, full_key, now)  # type: ignore[no-any-return]
+    def _wait_for_room(
+        self, job: JobRecord, parent: JobRecord | None, door: Door | None
+    ) -> Submitted:
+        if not self._scheduler.dispatcher_awake:
+            self.end_burst()  # no round will, and the submitter is about to yield anyway
+        return self._blocked.add(job, parent, door, self._leave)
+
+    def _add_and_drop_lowest(self, job: JobRecord, now: float) -> None:
+        lowest = self._scheduler.add_and_find_lowest(job, now)
+        if isinstance(lowest, JobRecord):
+            error = JobDropped(f"job {lowest.spec.name!r} ranked lowest in a full queue")
+            self._settler.fail(lowest, DROPPED, error, now)
 
     def _share(
-        self, twin: Job[Any], job: Job[Any], parent: Job[Any] | None, when_full: WhenFull
-    ) -> Job[Any]:
-        if twin.is_blocked():
-            if when_full == "nowait" and twin.terms.lane.settings.overflow == "drop_lowest":
-                raise QueueFull(f"lane {twin.lane!r} has reached its queue_size")
-            self._policy(twin, when_full)
+        self,
+        twin: JobRecord,
+        job: JobRecord,
+        parent: JobRecord | None,
+        when_full: WhenFull,
+        door: Door | None,
+    ) -> Submitted:
+        scheduler = self._scheduler
+        lane, is_blocked = scheduler.lanes[twin.spec.lane], scheduler.is_blocked(twin)
+        if is_blocked:
+            if when_full == "nowait" and lane.room.overflow == "drop_lowest":
+                raise QueueFull(f"lane {lane.name!r} has reached its queue_size")
+            self._overflow(twin, when_full)
             if parent is not None:
-                twin.terms.lane.room.from_jobs[twin] = None
-        twin.extend().callers += 1
-        if job.priority > twin.priority:
-            twin.priority = job.priority
-        return twin
-
-    async def _wait_for_room(self, job: Job[Any], listed: set[Ticket]) -> None:
-        ticket = Ticket(job)
-        listed.add(ticket)
-        try:
-            await ticket
-        except BaseException:
-            ticket.give_up()  # it may have been admitted in the step that cancelled us
-            raise
-        finally:
-            listed.remove(ticket)
+                lane.room.note_from_job(twin)
+        self._shared.join(twin)
+        if job.rank < twin.rank:
+            scheduler.reprioritise(twin, -job.rank, self._clock.latest)
+        return self._wait_for_room(twin, parent, door) if is_blocked else handle_of(twin)

@@ -1,161 +1,195 @@
-"""The two ends of an attempt: making its Task, and deciding what its outcome means."""
+"""One run of a job: making its Task, interrupting it, and deciding what its end means."""
 
 from __future__ import annotations
 
-import asyncio
+from asyncio import CancelledError, Future, Task
+from collections.abc import Coroutine
 from contextvars import Context
+from functools import partial
 from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Final
 
-from asyncpool._base.hooks import Attempt, AttemptReport, Observer, Wrapper
-from asyncpool._base.log import guarded
+from asyncpool._base.log import guarded, report_hook_failure
 from asyncpool._base.settings import matches
-from asyncpool._core.calling import NotAwaitable, call, call_wrapped, cancellation, error_for_phase
-from asyncpool._core.job import CURRENT, Job
-from asyncpool._core.worker import Inbox
-from asyncpool._scheduling.entry import (
+from asyncpool._core.calling import NotAwaitable, call, interruption_of
+from asyncpool._core.clock import Clock
+from asyncpool._core.hooks import Hooks
+from asyncpool._core.meter import Meter
+from asyncpool._core.record import CURRENT, Cancellation, JobRecord
+from asyncpool._core.settling import Settler
+from asyncpool._core.status import PoolStatus
+from asyncpool._scheduling.lane import LaneState
+from asyncpool._scheduling.phases import (
     CANCELLED,
     CANCELLING,
     FAILED,
     PREEMPTED,
     RUNNING,
     SUCCEEDED,
-    SUSPENDED,
+    TIMED_OUT,
 )
+from asyncpool._scheduling.scheduler import Scheduler
 
-if TYPE_CHECKING:
-    from asyncpool._core.engine import Engine
+_TASK_CANCELLED: Final = Cancellation("its task was cancelled")
 
-_set_current = CURRENT.set
+_Task: Final = Task
+_Context: Final = Context
+_FUNCTION: Final = FunctionType
+_IS_ASYNC: Final[int] = CO_COROUTINE
+_set_current: Final = CURRENT.set
 
 
 class Attempts:
-    def __init__(self, engine: Engine) -> None:
-        self.observers: tuple[Observer, ...] = ()
-        self.wrappers: tuple[Wrapper, ...] = ()
-        self.direct = True  # with no task factory, starting a job runs no user code
-        self._now = 0.0
-        self._engine = engine
-        self._observed: dict[Job[Any], Attempt] = {}
-        self._settling = Context()  # one for all done callbacks, which would each copy their own
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        meters: list[Meter],
+        hooks: Hooks,
+        settler: Settler,
+    ) -> None:
+        # Of every running or suspended job. None while an eager task takes its first step.
+        self.tasks: dict[JobRecord, Future[object] | None] = {}
+        self.now = 0.0  # for the batch that is being started
+        self._has_factory = False
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._meters = meters
+        self._hooks = hooks
+        self._settler = settler
 
-    def prepare(self, now: float) -> None:
-        """Look up once what holds for a whole batch of starts."""
-        self._now = now
-        self.direct = self._engine.loop.get_task_factory() is None
+    def prepare_batch(self, now: float) -> bool:
+        """Returns whether a start may run user code, as an eager task factory does."""
+        self.now = now
+        self._has_factory = self._clock.loop.get_task_factory() is not None
+        return self._has_factory
 
-    def start(self, job: Job[Any], inbox: Inbox) -> float:
-        """Run the job in a new Task, which is sent to `inbox` when done. Returns the time."""
-        loop, plan, now = self._engine.loop, job.plan, self._now
+    def start(self, job: JobRecord) -> Future[object]:
+        """Run the job in a new Task. If that cannot be made, the future holds the reason."""
+        loop, spec, fn = self._clock.loop, job.spec, job.fn
+        assert fn is not None
         job.attempts += 1
-        if job.started_at is None:
-            job.started_at = now
-        wait = now - (job.submitted_at if job.extras is None else job.ready_since())
-        plan.meter.record_wait(wait, now)
-
-        context = Context() if job._context is None else job._context.copy()
+        wait = self.now - self._scheduler.lanes[spec.lane].ready_since(job)
+        self._meters[spec.lane].record_wait(wait, self.now)
+        context = _Context() if job.context is None else job.context.copy()
         context.run(_set_current, job)
-        fn, name = job._fn, plan.name
+
         coroutine: Any = None
-        task: Any
+        task: Future[object]
         try:
-            if self.observers or self.wrappers:
-                coroutine = self._hooked(job, wait)
-            elif type(fn) in _FUNCTIONS and fn.__code__.co_flags & CO_COROUTINE:
+            function: Any = fn if type(fn) is _FUNCTION else _function_of_method(fn)
+            if self._hooks.in_use:
+                coroutine = self._hooks.call(job, fn, wait)
+            elif function is not None and function.__code__.co_flags & _IS_ASYNC:
                 coroutine = fn(*job.args)  # runs no code yet, and so needs no wrapper
-                name = name or fn.__qualname__  # spares making up a name for each task
             else:
                 coroutine = call(fn, job.args)
-            if self.direct:
-                task = asyncio.Task(coroutine, loop=loop, name=name, context=context)
+            if self._has_factory:
+                task = self._task_from_factory(job, coroutine, context)
             else:
-                task = loop.create_task(coroutine, name=name, context=context)
-        except (Exception, asyncio.CancelledError) as error:
+                task = _Task(coroutine, loop=loop, name=spec.name, context=context)
+        except (Exception, CancelledError) as error:
             if coroutine is not None:
                 coroutine.close()
             task = loop.create_future()
-            task.set_exception(_without_our_frame(error))
-        job._task = task
-        task.add_done_callback(inbox, context=self._settling)
-        if job.phase != RUNNING and job.phase != SUSPENDED:
-            task.cancel()  # it was started eagerly, and interrupted before we had its task
+            task.set_exception(error.with_traceback(None))  # its frames refer to the job
+        self.tasks[job] = task
+        return task
+
+    def finish(
+        self, job: JobRecord, value: object, error: BaseException | None, began: float
+    ) -> None:
+        """Settle or requeue a job whose Task has ended."""
+        if error is None:
+            self._settler.settle(job, SUCCEEDED, value, self._end(job, None, began))
+        else:
+            self._fail(job, error, began)
+
+    def interrupt(self, job: JobRecord, phase: int, spare_cancelling: bool = False) -> None:
+        """Cancel a job's task, but only once: a second cancel would cut its clean-up short."""
+        is_first = job.phase <= RUNNING
+        self._scheduler.interrupt(job, phase, self._clock.now())
+        task = self.tasks.get(job)
+        if is_first and isinstance(task, Future) and not (spare_cancelling and _is_ending(task)):
+            task.cancel()
+
+    def _task_from_factory(
+        self, job: JobRecord, coroutine: Coroutine[Any, Any, object], context: Context
+    ) -> Future[object]:
+        self.tasks[job] = None
+        task = self._clock.loop.create_task(coroutine, name=job.spec.name, context=context)
+        if job.phase > RUNNING:
+            task.cancel()  # it was started eagerly, and interrupted before we had it
+        return task
+
+    def _fail(self, job: JobRecord, raised: BaseException, began: float) -> None:
+        task = self.tasks[job]
+        cancelled = task is not None and task.cancelled()
+        error = interruption_of(job) if cancelled else raised
+        if cancelled and job.phase in (RUNNING, CANCELLING):
+            cancellation = _TASK_CANCELLED if job.phase == RUNNING else job.outcome
+            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error, began))
+            return
+        if cancelled:
+            error.__cause__ = raised  # shows where the job was stuck
+        if cancelled and job.phase != TIMED_OUT:
+            job.attempts -= 1
+            self._settler.requeue(job, 0, self._end(job, error, began))
+            return
+        self._learn_from_failure(job, error, began)
+        wait = self._backoff(job, error)
+        now = self._end(job, error, began)
+        if wait is None:
+            self._settler.fail(job, FAILED, error, now)
+        else:
+            self._meters[job.spec.lane].retried += 1
+            self._settler.requeue(job, wait, now)
+
+    def _end(self, job: JobRecord, error: BaseException | None, began: float) -> float:
+        """Let go of all that the attempt holds. Returns the time."""
+        now, scheduler = self._clock.loop.time(), self._scheduler
+        del self.tasks[job]
+        self._meters[job.spec.lane].record_run(now - began, now)
+        if self._hooks.observed:
+            self._hooks.report(job, now - began, error)
+        lane = scheduler.lanes[job.spec.lane]
+        if lane.adaptive is not None and error is None and job.phase == RUNNING:
+            scheduler.adapt(lane, False, began, now)
+        scheduler.end_attempt(job, now)
         return now
 
-    def finish(self, job: Job[Any], began: float) -> None:
-        """Settle or requeue a job whose Task has ended."""
-        engine, task = self._engine, job._task
-        assert task is not None
-        job._task = None
-        now: float = engine.loop.time()
-        job.plan.meter.record_run(now - began, now)
-        cancelled = task.cancelled()
-        error = _interruption(job, task) if cancelled else task.exception()
-        if job.terms.lane.adaptive is not None:
-            self._adapt(job, error, began, now)
-        if self._observed and (attempt := self._observed.pop(job, None)) is not None:
-            report = AttemptReport(attempt, now - began, error or cancellation(cancelled))
-            for observer in self.observers:
-                guarded("observer", observer, report)
-
-        if error is None and not cancelled:
-            engine.settle(job, SUCCEEDED, task.result(), now)
-        elif error is None:
-            engine.settle(job, CANCELLED, job._outcome, now)
-        elif cancelled and job.phase == PREEMPTED:
-            job.attempts -= 1
-            engine.requeue(job, 0, now)
-        elif (wait := self._backoff(job, error)) is not None:
-            job.plan.meter.retried += 1
-            engine.requeue(job, wait, now)
-        else:
-            engine.fail(job, FAILED, error, now)
-
-    def _backoff(self, job: Job[Any], error: BaseException) -> float | None:
-        retry = job.plan.retry
-        if retry is None or job.phase == CANCELLING or not self._engine.draining:
+    def _backoff(self, job: JobRecord, error: BaseException) -> float | None:
+        """The seconds until a retry, or None. Only here must user code run before settling."""
+        retry = job.spec.retry
+        if retry is None or job.phase == CANCELLING or not self._status.draining:
             return None
         if isinstance(error, NotAwaitable):
             return None
-        wait = guarded("retry", retry.wait_after, error, job.attempts)
+        try:
+            wait = retry.wait_after(error, job.attempts)
+        except BaseException as mistake:
+            self._settler.afterwards(partial(report_hook_failure, "retry", mistake))
+            return None
         return None if job.phase == CANCELLING else wait  # the predicate may have cancelled it
 
-    def _adapt(self, job: Job[Any], error: BaseException | None, began: float, now: float) -> None:
-        lane = job.terms.lane
-        assert lane.adaptive is not None
-        if error is None:
-            if job.phase == RUNNING:
-                lane.adapt(False, began, now)
-        elif job.phase != PREEMPTED and guarded(
+    def _learn_from_failure(self, job: JobRecord, error: BaseException, began: float) -> None:
+        lane = self._scheduler.lanes[job.spec.lane]
+        if lane.adaptive is not None and job.phase != PREEMPTED:
+            self._settler.afterwards(partial(self._cut_if_overloaded, lane, error, began))
+
+    def _cut_if_overloaded(self, lane: LaneState, error: BaseException, began: float) -> None:
+        if lane.adaptive is not None and guarded(
             "Adaptive.on", matches, lane.adaptive.settings.on, error
         ):
-            lane.adapt(True, began, now)
-
-    def _hooked(self, job: Job[Any], wait: float) -> Any:
-        attempt = Attempt(self._engine.name, job.name, job.lane, job.priority, job.attempts, wait)
-        if self.observers:
-            self._observed[job] = attempt
-        return call_wrapped(job._fn, job.args, attempt, self.wrappers)
+            self._scheduler.adapt(lane, True, began, self._clock.now())
 
 
-_FUNCTIONS = (FunctionType, MethodType)
+def _function_of_method(fn: object) -> object:
+    return fn.__func__ if type(fn) is MethodType and type(fn.__func__) is FunctionType else None
 
 
-def _interruption(job: Job[Any], task: asyncio.Task[Any]) -> BaseException | None:
-    """The error that a cancelled task stands for, or None if the job is simply cancelled."""
-    if job.phase == CANCELLING:
-        return None
-    error = error_for_phase(job)
-    if error is None:
-        job._outcome = "its task was cancelled"
-        return None
-    try:
-        task.result()
-    except asyncio.CancelledError as cause:
-        error.__cause__ = _without_our_frame(cause)  # shows where the job was stuck
-    return error
-
-
-def _without_our_frame(error: BaseException) -> BaseException:
-    """Drop the catching frame, which refers to the job."""
-    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+def _is_ending(task: Future[object]) -> bool:
+    return task.done() or (isinstance(task, Task) and task.cancelling() > 0)

@@ -1,47 +1,77 @@
 """What a submitter waits on while the queue is full."""
 
+from __future__ import annotations
+
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
-from asyncpool._core.job import Job
-from asyncpool._scheduling.entry import NEW
+from asyncpool._base.errors import JobCancelled
+from asyncpool._core.nesting import Parking
+from asyncpool._core.record import JobRecord
+from asyncpool._scheduling.phases import CANCELLING, NEW, SUCCEEDED
 
 
-class Ticket(asyncio.Future[None]):
-    """Every way out takes effect at once, not when the submitter wakes a loop step later.
+class BlockedSubmit(asyncio.Future[Any]):
+    """Its result is the job's handle.
 
-    The dispatcher could otherwise start the job of a submitter that has given up.
+    Every way out takes effect at once, not when the submitter wakes a loop step later. The
+    dispatcher could otherwise start the job of a submitter that has given up.
     """
 
-    def __init__(self, job: Job[Any]) -> None:
-        engine = job.plan.engine
-        super().__init__(loop=engine.loop)
-        self._job: Job[Any] | None = job
-        self._unpark = engine.park(None)
-        engine.intake.tickets.setdefault(job, {})[self] = None
+    # `BlockedSubmitters.add` sets these, as an `__init__` would double the cost of making one.
+    __slots__ = ("job", "parking", "door", "leave")
 
-    def admit(self) -> None:
-        if self._unpark is not None:
-            self._unpark()
-        self.set_result(None)
+    job: JobRecord | None  # until its submitter gives up
+    parking: Parking | None
+    door: Door | None
+    leave: Callable[[JobRecord], object]
 
     def refuse(self, error: BaseException) -> None:
-        if not self.done():
-            self.give_up()
+        if self.job is not None and not self.done():
+            self._give_up()
             self.set_exception(error)
 
-    def cancel(self, msg: Any = None) -> bool:
-        if not self.done():
-            self.give_up()
+    def cancel(self, msg: object = None) -> bool:
+        """A task calls this even if we are done, when it is cancelled before it has woken."""
+        self._give_up()
         return super().cancel(msg)
 
-    def give_up(self) -> None:
-        job, self._job = self._job, None
+    def stop_waiting(self) -> None:
+        if self.parking is not None:
+            self.parking.end()
+        if self.door is not None:
+            self.door.waiting.discard(self)
+
+    def _give_up(self) -> None:
+        job, self.job = self.job, None
         if job is None:
             return
-        if self._unpark is not None:
-            self._unpark()
-        engine = job.plan.engine
-        engine.intake.tickets.get(job, {}).pop(self, None)
-        if job.phase != NEW and not job.done():
-            engine.leave(job)
+        self.stop_waiting()
+        if NEW < job.phase < SUCCEEDED:
+            self.leave(job)
+        if self.door is not None and job.phase == CANCELLING:
+            self.door.strays.append(job)
+
+
+class Door:
+    """How a block such as a group calls off the submissions that were made through it."""
+
+    def __init__(self) -> None:
+        self.is_shut = False
+        self.waiting: set[BlockedSubmit] = set()
+        # Jobs that got a worker in the step in which their submitter gave up, and still clean up.
+        self.strays: list[JobRecord] = []
+
+    def check_open(self) -> None:
+        if self.is_shut:
+            raise _stopping()
+
+    def shut(self) -> None:
+        self.is_shut = True
+        for submit in list(self.waiting):
+            submit.refuse(_stopping())
+
+
+def _stopping() -> JobCancelled:
+    return JobCancelled("the block is stopping, and takes no more jobs")

@@ -1,4 +1,8 @@
-"""The coroutines that call a job's function from inside its Task, when it needs one."""
+"""The coroutines that call a job's function from inside its Task, when it needs one.
+
+Their frames end up in tracebacks, so they must not refer to the job: that cycle would put off
+logging an unread failure.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -9,19 +13,16 @@ from typing import Any
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.hooks import Attempt, Wrapper
 from asyncpool._base.log import guarded
-from asyncpool._core.job import CURRENT, Job, name_of
-from asyncpool._scheduling.entry import PREEMPTED, TIMED_OUT
+from asyncpool._base.names import name_of
+from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._scheduling.phases import PREEMPTED, TIMED_OUT
 
 
 class NotAwaitable(TypeError):
     """A mistake in the program, which a retry would only repeat, side effects and all."""
 
 
-# These two frames end up in tracebacks, so they must not refer to the job: that cycle would put
-# off logging an unread failure.
-
-
-async def call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+async def call(fn: Callable[..., object], args: tuple[Any, ...]) -> object:
     awaitable = fn(*args)
     if not isawaitable(awaitable):
         raise NotAwaitable(
@@ -32,24 +33,36 @@ async def call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
 
 
 async def call_wrapped(
-    fn: Callable[..., Any], args: tuple[Any, ...], attempt: Attempt, wrappers: tuple[Wrapper, ...]
-) -> Any:
+    fn: Callable[..., object],
+    args: tuple[Any, ...],
+    attempt: Attempt,
+    wrappers: tuple[Wrapper, ...],
+) -> object:
     entered = [guarded("wrapper", _enter, wrapper, attempt) for wrapper in wrappers]
     seen: BaseException | None = None
     try:
         return await call(fn, args)
     except asyncio.CancelledError:
-        seen = error_for_phase(CURRENT.get()) or cancellation(True)  # type: ignore[arg-type]
+        seen = interruption_of(CURRENT.get())
         raise
     except BaseException as error:
         seen = error
         raise
     finally:
-        details = (None, None, None) if seen is None else (type(seen), seen, seen.__traceback__)
         for manager in reversed(entered):
             if manager is not None:
-                guarded("wrapper", _exit, manager, details)
-        del seen, details
+                guarded("wrapper", _exit, manager, seen)
+        del seen
+
+
+def interruption_of(job: JobRecord | None) -> Exception:
+    """The error that the cancellation of a job's task stands for."""
+    if job is not None and job.phase == TIMED_OUT:
+        spec = job.spec
+        return JobTimeout(f"job {spec.name!r} ran longer than its timeout of {spec.timeout:g} s")
+    if job is not None and job.phase == PREEMPTED:
+        return JobPreempted(f"job {job.spec.name!r} gave way")
+    return JobCancelled("the attempt was cancelled")
 
 
 def _enter(wrapper: Wrapper, attempt: Attempt) -> AbstractContextManager[object]:
@@ -58,17 +71,9 @@ def _enter(wrapper: Wrapper, attempt: Attempt) -> AbstractContextManager[object]
     return stack
 
 
-def _exit(manager: AbstractContextManager[object], details: Any) -> None:
-    manager.__exit__(*details)  # its verdict is ignored: a wrapper cannot swallow an error
-
-
-def cancellation(cancelled: bool) -> JobCancelled | None:
-    return JobCancelled("the attempt was cancelled") if cancelled else None
-
-
-def error_for_phase(job: Job[Any]) -> BaseException | None:
-    if job.phase == TIMED_OUT:
-        return JobTimeout(
-            f"job {job.name!r} ran longer than its timeout of {job.terms.timeout:g} s"
-        )
-    return JobPreempted(f"job {job.name!r} gave way") if job.phase == PREEMPTED else None
+def _exit(manager: AbstractContextManager[object], error: BaseException | None) -> None:
+    # Its verdict is ignored: a wrapper cannot swallow an error.
+    if error is None:
+        manager.__exit__(None, None, None)
+    else:
+        manager.__exit__(type(error), error, error.__traceback__)

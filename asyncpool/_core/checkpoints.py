@@ -1,33 +1,44 @@
-"""Lets a long job step aside for urgent work without losing its progress."""
+"""Jobs that step aside for urgent work without losing their progress."""
 
 import asyncio
 
-from asyncpool._core.job import current_job
-from asyncpool._scheduling import preemption
-from asyncpool._scheduling.entry import RUNNING, SUSPENDED
+from asyncpool._base.waiting import wake
+from asyncpool._core.clock import Clock
+from asyncpool._core.record import JobRecord
+from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.phases import RUNNING, SUSPENDED
+from asyncpool._scheduling.scheduler import Scheduler
 
 
-async def checkpoint() -> None:
-    """Yield to the loop. In a job, also give up the worker if it is needed or the lane is paused.
+class Checkpoints:
+    def __init__(self, clock: Clock, scheduler: Scheduler) -> None:
+        self.suspended: dict[Entry, asyncio.Future[None]] = {}
+        self._clock = clock
+        self._scheduler = scheduler
 
-    The job's timeout clock stops until it goes on. It keeps its place under `key_limit`.
-    If cancelled here, it takes a worker back at once for its clean-up.
-    """
-    await asyncio.sleep(0)
-    job = current_job()
-    if job is None or job.phase != RUNNING or job._task is not asyncio.current_task():
-        return
-    engine = job.plan.engine
-    scheduler, now = engine.scheduler, engine.now()
-    if not preemption.should_give_way(scheduler.capacity, job, now):
-        return
-    scheduler.suspend(job, now)
-    resumed = engine.suspended[job] = engine.loop.create_future()
-    engine.dispatcher.wake()
-    try:
-        await resumed
-    finally:
-        engine.suspended.pop(job, None)
-        if job.phase == SUSPENDED:
-            scheduler.occupy(job, engine.now())
-            engine.dispatcher.wake()
+    async def give_way(self, job: JobRecord) -> None:
+        """Call this in the job's own task. It gives up its place if that is needed."""
+        scheduler, now = self._scheduler, self._clock.now()
+        lane = scheduler.lanes[job.spec.lane]
+        if job.phase != RUNNING or not scheduler.preemption.should_give_way(lane, job, now):
+            return
+        scheduler.suspend(job, now)
+        resumed = self.suspended[job] = self._clock.loop.create_future()
+        try:
+            await resumed
+        finally:
+            self.suspended.pop(job, None)
+            if job.phase == SUSPENDED:
+                scheduler.resume(job, self._clock.now())
+
+    def wake_among(self, started: list[Entry]) -> list[Entry]:
+        """Wake those that are at a checkpoint, whose workers never left them. Returns the rest."""
+        if not self.suspended:
+            return started
+        rest = []
+        for job in started:
+            if job in self.suspended:
+                wake(self.suspended.pop(job))
+            else:
+                rest.append(job)
+        return rest

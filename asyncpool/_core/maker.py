@@ -1,131 +1,141 @@
-"""Checks a submission and makes its job, changing nothing else."""
+"""Checks a submission and makes its record, changing nothing in the pool."""
 
 from __future__ import annotations
 
-from asyncio import _get_running_loop
+import asyncio
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any
+from typing import Any, Final
 
 from asyncpool._base import checks
-from asyncpool._base.native import Number
+from asyncpool._base.names import name_of
 from asyncpool._base.options import JobOptions
 from asyncpool._base.settings import check_retry
-from asyncpool._core.job import Job, Plan
+from asyncpool._core.clock import Clock
+from asyncpool._core.record import JobRecord
+from asyncpool._scheduling.entry import JobSpec
 from asyncpool._scheduling.lane import LaneState
 
-if TYPE_CHECKING:
-    from asyncpool._core.engine import Engine
+MAX_NAMES: Final = 256  # of functions that a spec is remembered for
+
+_running_loop: Final = asyncio._get_running_loop
+_copy_context: Final = copy_context
 
 
-class Planner:
-    """Makes the plans of one lane. A run of jobs with equal options shares one plan."""
+class SharedSpecs:
+    """The specs for one set of options, which differ only in the name of the job's function."""
 
-    def __init__(self, engine: Engine, lane: LaneState) -> None:
-        settings = lane.settings
+    def __init__(self, owner: object, lane: LaneState, options: dict[str, Any]) -> None:
+        self.options = options
+        self._latest = JobSpec(owner, lane.index, lane.name)
+        self._by_name: dict[str, JobSpec] = {}
+        self._is_named = options.get("name") is not None
+        for option in ("timeout", "expires", "retry"):
+            _set_option(self._latest, option, getattr(lane.settings, option))
+        for option, value in options.items():
+            _set_option(self._latest, option, value)
+
+    def spec_for(self, fn: object) -> JobSpec:
+        if self._is_named or getattr(fn, "__qualname__", None) is self._latest.name:
+            return self._latest
+        name = name_of(fn)
+        spec = self._by_name.get(name)
+        if spec is None:
+            if len(self._by_name) >= MAX_NAMES:
+                self._by_name.clear()
+            spec = self._by_name[name] = self._latest.named(name)
+        self._latest = spec
+        return spec
+
+
+class LaneSpecs:
+    """A run of jobs with equal options shares one spec, and is checked once."""
+
+    def __init__(self, owner: object, lane: LaneState) -> None:
         self.lane = lane
-        self._engine = engine
-        self._bounds: Any = settings.priority_range
-        self._defaults = {
-            name: getattr(settings, name)
-            for name in ("timeout", "expires", "retry")
-            if getattr(settings, name) is not None
-        }
-        self._last_options: dict[str, Any] = {}
-        self._last_plan = _make_plan(engine, lane, self._defaults)
-        self.default = self._last_plan
-        self.default_rank = -self.priority(0)
+        self.default_rank = lane.rank_for(0)
+        self.plain = self._latest = SharedSpecs(owner, lane, {})
+        self._owner = owner
 
-    def priority(self, given: object) -> Number:
-        priority = checks.number("priority", given)
-        if self._bounds is None:
-            return priority
-        return min(max(self._bounds[0], priority), self._bounds[1])
-
-    def plan(self, options: dict[str, Any]) -> Plan:
-        if options != self._last_options:
-            self._last_plan = _make_plan(self._engine, self.lane, self._defaults | options)
-            self._last_options = options
-        return self._last_plan
+    def with_options(self, options: dict[str, Any]) -> SharedSpecs:
+        if options != self._latest.options:
+            self._latest = SharedSpecs(self._owner, self.lane, options)
+        return self._latest
 
 
-def _make_plan(engine: Engine, lane: LaneState, options: dict[str, Any]) -> Plan:
-    plan = Plan(lane, engine)
-    for option, value in options.items():
-        if option == "timeout":
-            plan.timeout = checks.time_limit(option, value)
-        elif option == "expires":
-            plan.expires = checks.time_limit(option, value)
-        elif option == "delay":
-            plan.delay = checks.not_negative(option, value)
-        elif option == "cost":
-            plan.cost = checks.not_negative(option, value)
-        elif option == "retry":
-            plan.retry = check_retry(value)
-        elif option == "name":
-            plan.name = None if value is None else str(value)
-        elif option == "preemptible":
-            plan.preemptible = checks.instance(option, value, bool, "True or False")
-            engine.preempts |= plan.preemptible
-        else:
-            advice = "pass keywords to your function with functools.partial"
-            checks.unknown_option(option, JobOptions.__annotations__, advice)
-    return plan
+class JobMaker:
+    """Makes the jobs of a pool or, given `only_lane`, of one of its lanes."""
 
+    def __init__(self, clock: Clock, lanes: dict[str, LaneSpecs], only_lane: str | None) -> None:
+        self._clock = clock
+        self._lanes = lanes
+        self._only_lane = only_lane
+        self._default = lanes.get("default" if only_lane is None else only_lane)
 
-class Planning:
-    def __init__(self, engine: Engine) -> None:
-        self.lanes = {lane.name: Planner(engine, lane) for lane in engine.scheduler.capacity.lanes}
-        self._engine = engine
-        self._default = self.lanes.get("default")
-
-    def prepare(
-        self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        options: Any,
-        planner: Planner | None,
-    ) -> Job[Any]:
-        """`planner` is set for a submission through a lane. This uses up `options`."""
+    def make(self, fn: Callable[..., object], args: tuple[Any, ...], options: Any) -> JobRecord:
+        """This uses up `options`."""
         if not callable(fn):
             checks.job_function(fn)
-        engine = self._engine
-        if _get_running_loop() is not engine.loop or engine.loop is None:
-            engine.bind()
-        if options and "lane" in options:
-            planner = self._choose(options.pop("lane"), planner)
-        planner = planner or self._default or self._choose(None, None)
-        job: Job[Any] = Job(
-            fn, args, planner.default, planner.default_rank, copy_context(), engine.now()
-        )
+        clock, specs = self._clock, self._default
+        if _running_loop() is not clock.loop:
+            clock.bind()
+        if specs is None or (options and "lane" in options):
+            specs = self._lane_named(options.pop("lane", None))
+        spec = specs.plain.spec_for(fn)
+        job = JobRecord(fn, args, _copy_context(), spec, specs.default_rank, clock.now())
         if options:
-            _apply(options, job, planner)
+            _apply(options, job, specs)
         return job
 
-    def _choose(self, name: object, fixed: Planner | None) -> Planner:
+    def _lane_named(self, name: object) -> LaneSpecs:
         if name is None:
-            found = fixed or self._default
+            found = self._default
         else:
-            found = self.lanes.get(name) if isinstance(name, str) else None
+            found = self._lanes.get(name) if isinstance(name, str) else None
         if found is None:
             problem = "this pool has no default lane" if name is None else f"no lane {name!r}"
-            raise ValueError(f"{problem}: pass lane= one of {list(self.lanes)}")
-        if fixed is not None and found is not fixed:
+            raise ValueError(f"{problem}: pass lane= one of {list(self._lanes)}")
+        if self._only_lane is not None and found is not self._default:
             raise ValueError(f"lane={name!r} names another lane: submit through the pool instead")
         return found
 
 
-def _apply(options: dict[str, Any], job: Job[Any], planner: Planner) -> None:
-    """The options that differ from job to job go on the job, and the rest into its plan."""
+def _apply(options: dict[str, Any], job: JobRecord, specs: LaneSpecs) -> None:
+    """The options that differ from job to job go on the job, and the rest into its spec."""
     if "priority" in options:
-        job.rank = -planner.priority(options.pop("priority"))
+        job.rank = specs.lane.rank_for(checks.number("priority", options.pop("priority")))
     if "key" in options:
         job.key = checks.hashable("key", options.pop("key"))
-    if "unique" in options and (unique := options.pop("unique")) is not None:
+    if "context" in options:
+        context = options.pop("context")
+        if context is not None:
+            checks.instance("context", context, Context, "a contextvars.Context")
+            job.context = context.copy()
+    unique = options.pop("unique", None)
+    if options:
+        job.spec = specs.with_options(options).spec_for(job.fn)
+    if unique is not None:
         if isinstance(unique, bool) or callable(unique):  # every job would share this one id
             raise TypeError("unique is the id that duplicates share: write unique=url")
-        job.extend().unique = checks.hashable("unique", unique)
-    if "context" in options and (context := options.pop("context")) is not None:
-        job._context = checks.instance("context", context, Context, "a contextvars.Context").copy()
-    if options:
-        job.terms = job.plan = planner.plan(options)
+        job.spec = job.spec.named(job.spec.name)
+        job.spec.unique = checks.hashable("unique", unique)
+
+
+def _set_option(spec: JobSpec, option: str, value: Any) -> None:
+    if option == "timeout":
+        spec.timeout = checks.time_limit(option, value)
+    elif option == "expires":
+        spec.expires = checks.time_limit(option, value)
+    elif option == "delay":
+        spec.delay = checks.not_negative(option, value)
+    elif option == "cost":
+        spec.cost = checks.not_negative(option, value)
+    elif option == "retry":
+        spec.retry = check_retry(value)
+    elif option == "name":
+        spec.name = str(value)
+    elif option == "preemptible":
+        spec.preemptible = checks.instance(option, value, bool, "True or False")
+    else:
+        advice = "pass keywords to your function with functools.partial"
+        checks.unknown_option(option, JobOptions.__annotations__, advice)

@@ -1,21 +1,21 @@
 """A lane's totals, and its timings over the last minute."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from threading import Lock
 from typing import Final
 
 from asyncpool._base.log import logger
+from asyncpool._base.stats import MEETING_FROM, MISSING_BELOW
 from asyncpool._core.histogram import Histogram
-from asyncpool._scheduling.entry import DROPPED, FAILED, SUCCEEDED
+from asyncpool._scheduling.phases import DROPPED, FAILED, SUCCEEDED
 
 WINDOW: Final = 60.0
 SLICE: Final = 5.0
 MAX_SAMPLES: Final = 2048
-# Two thresholds, so that a lane near one of them does not log at every job.
-MISSING_BELOW: Final = 0.95
-MEETING_FROM: Final = 0.99
 
 
 @dataclass(slots=True)
@@ -63,8 +63,8 @@ class Meter:
             self._fold(now)
         self._runs.append(seconds)
 
-    def judge(self, on_target: bool, now: float) -> None:
-        """Count a finished job against the target, and log when the lane's record turns."""
+    def judge(self, on_target: bool, now: float) -> Callable[[], None] | None:
+        """Count a finished job against the target. If the record turns, returns what logs that."""
         if now >= self._slice_ends:
             self._fold(now)
         self._slices[-1].judged += 1
@@ -74,11 +74,8 @@ class Meter:
         share = self._on_target / self._judged
         if share >= MEETING_FROM if self._missing else share < MISSING_BELOW:
             self._missing = not self._missing
-            log = logger().bind(**self._names, target=self.target, within_target=round(share, 3))
-            if self._missing:
-                log.warning("lane is missing its target")
-            else:
-                log.info("lane is meeting its target again")
+            return partial(self._log_turn, self._missing, share)
+        return None
 
     def recent(self, now: float) -> Period:
         """The last minute as one period. Safe from any thread."""
@@ -90,6 +87,13 @@ class Meter:
             if self._slice_ends > total.began:
                 self._add_samples(total)
         return total
+
+    def _log_turn(self, missing: bool, share: float) -> None:
+        log = logger().bind(**self._names, target=self.target, within_target=round(share, 3))
+        if missing:
+            log.warning("lane is missing its target")
+        else:
+            log.info("lane is meeting its target again")
 
     def _add_samples(self, period: Period) -> int:
         period.wait.add(self._waits.copy())

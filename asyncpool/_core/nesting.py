@@ -1,39 +1,134 @@
-"""Tells the scheduler that a job is waiting on its own pool."""
+"""Jobs that use their own pool. The rest of the core deals with them only through `Nesting`.
 
-from typing import Any
+`asyncpool._scheduling.nesting` has the rule itself.
+"""
 
-from asyncpool._core.job import Job
+import asyncio
+from typing import Final
+
+from asyncpool._core.attempts import Attempts
+from asyncpool._core.checkpoints import Checkpoints
+from asyncpool._core.clock import Clock
+from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.watchers import Watchers
+from asyncpool._scheduling.scheduler import Scheduler
+
+ADMIT_AT_ONCE: Final = 256
+
+
+def waits_for_itself(awaited: str) -> RuntimeError:
+    return RuntimeError(f"a job cannot await {awaited}: it would wait for its own end")
 
 
 class Parking:
-    """One wait, for a job or for room in the queue. Call it to end the wait; twice is harmless.
+    """One wait of a job, for another job or for room. Ending it twice is harmless.
 
     It ends by itself when the awaited job settles. Were that left until the waiter wakes, a
     limit could bend in between for a job that is about to run.
     """
 
-    __slots__ = ("_parent", "_awaited")
+    __slots__ = ("_parent", "_awaited", "_clock", "_scheduler", "_watchers")
 
-    def __init__(self, parent: Job[Any], awaited: Job[Any] | None) -> None:
-        self._parent: Job[Any] | None = parent
+    def __init__(
+        self,
+        parent: JobRecord,
+        awaited: JobRecord | None,
+        clock: Clock,
+        scheduler: Scheduler,
+        watchers: Watchers,
+    ) -> None:
+        self._parent: JobRecord | None = parent
         self._awaited = awaited
-        parent.plan.engine.scheduler.pin(parent)
-        self._count(parent, 1)
+        self._clock = clock
+        self._scheduler = scheduler
+        self._watchers = watchers
+        scheduler.count_wait(parent, awaited, 1, clock.now())
         if awaited is not None:
-            awaited._watch(self)
+            watchers.add(awaited, self)
 
-    def __call__(self, _: object = None) -> None:
+    def __call__(self, _: JobRecord) -> None:
+        self.end()
+
+    def end(self) -> None:
         parent, self._parent = self._parent, None
         if parent is not None:
-            self._count(parent, -1)
+            self._scheduler.count_wait(parent, self._awaited, -1, self._clock.now())
             if self._awaited is not None:
-                self._awaited._unwatch(self)
+                self._watchers.discard(self._awaited, self)
 
-    def _count(self, parent: Job[Any], change: int) -> None:
-        engine = parent.plan.engine
-        now = engine.now()
-        engine.scheduler.park(parent, change, now)
-        if self._awaited is not None:
-            engine.scheduler.await_job(self._awaited, change, now)
-        if engine.scheduler.unfinished:
-            engine.dispatcher.wake()
+
+class Nesting:
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        attempts: Attempts,
+        watchers: Watchers,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._clock = clock
+        self._scheduler = scheduler
+        self._attempts = attempts
+        self._watchers = watchers
+        self._checkpoints = checkpoints
+
+    # Who is calling
+
+    def caller(self) -> JobRecord | None:
+        """The running job of this pool that the current code belongs to."""
+        job = CURRENT.get()
+        return job if job is not None and job in self._attempts.tasks else None
+
+    def submitter(self) -> JobRecord | None:
+        """The caller, which is no longer preempted: it would only submit its preemptors again."""
+        job = self.caller()
+        if job is not None:
+            self._scheduler.spare(job)
+        return job
+
+    def is_in_task_of(self, job: JobRecord) -> bool:
+        """Whether this is the job's own task, as opposed to one that the job started."""
+        task = self._attempts.tasks.get(job)
+        return task is not None and task is asyncio.current_task()
+
+    def may_be_in_task_of(self, job: JobRecord) -> bool:
+        """The same, but true too while an eager task takes its first step, and is not known."""
+        return self.caller() is job and self._attempts.tasks[job] in (None, asyncio.current_task())
+
+    async def refuse_inside_job(self, awaited: str) -> None:
+        if (job := self.caller()) is not None:
+            if self._attempts.tasks[job] is None:
+                await asyncio.sleep(0)  # by then an eager task is known
+            if self.is_in_task_of(job):
+                raise waits_for_itself(awaited)
+
+    # Waits
+
+    def park(self, awaited: JobRecord | None, parent: JobRecord | None = None) -> Parking | None:
+        """Note that `parent`, or else the caller, waits for a job or, with None, for room."""
+        parent = parent or self.caller()
+        if parent is None or parent is awaited:
+            return None
+        self._scheduler.spare(parent)
+        return Parking(parent, awaited, self._clock, self._scheduler, self._watchers)
+
+    def is_held_up(self, awaited: JobRecord) -> bool:
+        """Whether its lane is stuck, and awaiting this job lets none start."""
+        scheduler = self._scheduler
+        is_stuck = scheduler.nesting.is_stuck(scheduler.lanes[awaited.spec.lane])
+        return is_stuck and scheduler.next_job(self._clock.now()) is None
+
+    def break_deadlocks(self, now: float) -> bool:
+        """Returns whether there may be more to do, once the loop has had a turn."""
+        scheduler, checkpoints = self._scheduler, self._checkpoints
+        if checkpoints.suspended:
+            job = scheduler.nesting.job_to_resume(checkpoints.suspended, now)
+            if job is not None:
+                scheduler.resume(job, now)
+                checkpoints.wake_among([job])
+                return True
+        for _ in range(ADMIT_AT_ONCE):
+            if (blocked := scheduler.nesting.submission_to_admit(now)) is None:
+                return False
+            scheduler.admit(blocked)
+        return True

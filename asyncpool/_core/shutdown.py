@@ -1,75 +1,76 @@
 """Closing a pool."""
 
-from __future__ import annotations
-
 import asyncio
 from math import inf
-from typing import TYPE_CHECKING, Final
 
-from asyncpool._scheduling import pauses
-from asyncpool._scheduling.entry import CANCELLING, READY
-
-if TYPE_CHECKING:
-    from asyncpool._core.engine import Engine
-
-POOL_CLOSED: Final = "its pool closed"
+from asyncpool._core.cancelling import Canceller
+from asyncpool._core.clock import Clock
+from asyncpool._core.dispatcher import Dispatcher
+from asyncpool._core.idle import IdleWorkers
+from asyncpool._core.settling import Settler
+from asyncpool._core.status import POOL_CLOSED, PoolStatus
+from asyncpool._core.submitters import BlockedSubmitters
+from asyncpool._scheduling.scheduler import Scheduler
 
 
 class Shutdown:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        blocked: BlockedSubmitters,
+        canceller: Canceller,
+        settler: Settler,
+        idle: IdleWorkers,
+        dispatcher: Dispatcher,
+    ) -> None:
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._blocked = blocked
+        self._canceller = canceller
+        self._settler = settler
+        self._idle = idle
+        self._dispatcher = dispatcher
         self._grace_ends = inf
         self._grace_timer: asyncio.Handle | None = None
 
     async def close(self, grace: float | None, drain: bool) -> None:
         self._begin(grace, drain)
         try:
-            await self._engine.changed.wait_out(self._is_over, lambda: self.abort(POOL_CLOSED))
+            await self._status.changed.wait_out(self._is_over, self._abort)
         finally:
             if self._is_over():  # not if this coroutine was merely thrown away
                 self._tidy_up()
 
-    def abort(self, reason: str, spare_cancelling: bool = False) -> None:
-        """Cancel everything. `spare_cancelling` is for when the loop may have done so already."""
-        self._engine.closing = True
-        self._cancel_up_to(CANCELLING, reason, spare_cancelling)
-
     def _begin(self, grace: float | None, drain: bool) -> None:
-        engine = self._engine
-        if not engine.closing:
-            engine.closing = True
-            pauses.lift_all(engine.scheduler.capacity, engine.now())
-            engine.intake.refuse_blocked(outsiders_only=True)
-            if engine.dispatcher.task is not None:
-                engine.dispatcher.wake()
+        now = self._clock.now()
+        if not self._status.closing:
+            self._status.begin_closing()
+            self._scheduler.lift_pauses(now)
+            self._blocked.refuse_all(spare_nested=True)
         if grace == 0:
-            self.abort(POOL_CLOSED)
+            self._abort()
             return
         if not drain:
-            self._cancel_up_to(READY, POOL_CLOSED)
-        if grace is not None and engine.now() + grace < self._grace_ends:
+            self._canceller.cancel_waiting(POOL_CLOSED)
+        if grace is not None and now + grace < self._grace_ends:
             self._cancel_grace_timer()
-            self._grace_ends = engine.now() + grace
-            self._grace_timer = engine.loop.call_later(grace, self.abort, POOL_CLOSED)
+            self._grace_ends = now + grace
+            self._grace_timer = self._clock.loop.call_later(grace, self._abort)
 
-    def _cancel_up_to(self, phase: int, reason: str, spare_cancelling: bool = False) -> None:
-        engine = self._engine
-        engine.draining = False
-        engine.intake.refuse_blocked(outsiders_only=False)
-        for job in engine.scheduler.entries():
-            if job.phase <= phase:
-                engine.cancel(job, reason, spare_cancelling)
+    def _abort(self) -> None:
+        self._canceller.cancel_all(POOL_CLOSED)
 
     def _is_over(self) -> bool:
-        return not self._engine.scheduler.unfinished and self._engine.dispatcher.task is None
+        return not self._scheduler.unfinished and not self._dispatcher.has_task()
 
     def _tidy_up(self) -> None:
-        engine = self._engine
         self._cancel_grace_timer()
-        engine.dispatcher.dismiss_idle()
-        for lane in engine.scheduler.capacity.lanes:
-            lane.keys.forget_all()
-        engine.failures.report_unread()
+        self._idle.dismiss_all()
+        self._scheduler.forget_keys()
+        self._settler.report_unread_failures()
 
     def _cancel_grace_timer(self) -> None:
         if self._grace_timer is not None:

@@ -1,31 +1,28 @@
 """Builds `PoolStats`. It only reads, so any thread may call it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncpool._base.stats import LaneStats, PoolStats
-from asyncpool._core.meter import Period, window_start
-from asyncpool._scheduling.entry import CANCELLED, DROPPED, EXPIRED, FAILED, SUCCEEDED
+from asyncpool._core.clock import Clock
+from asyncpool._core.meter import Meter, Period, window_start
+from asyncpool._scheduling.capacity import Capacity
+from asyncpool._scheduling.phases import CANCELLED, DROPPED, EXPIRED, FAILED, SUCCEEDED
 
-if TYPE_CHECKING:
-    from asyncpool._core.engine import Engine
 
-
-def take_snapshot(engine: Engine) -> PoolStats:
-    now, capacity = engine.time_from_any_thread(), engine.scheduler.capacity
+def take_snapshot(clock: Clock, capacity: Capacity, meters: list[Meter]) -> PoolStats:
+    now = clock.now_from_any_thread()
     # A young pool's throughput is over its own life, not over a minute that it did not see.
-    span = max(now - max(window_start(now), engine.bound_at), 1.0)
+    span = max(now - max(window_start(now), clock.bound_at), 1.0)
     reserved = sum(lane.reserved for lane in capacity.lanes)
     lanes: dict[str, LaneStats] = {}
     sums: dict[str, Any] = {}
     overall = Period(now)
     for lane in capacity.lanes:
-        meter = engine.meters[lane.name]
+        meter = meters[lane.index]
         counts: dict[str, Any] = {
             "running": lane.running,
             "queued": lane.room.waiting,
-            "blocked": lane.room.blocked,
+            "blocked": len(lane.room.blocked),
             "submitted": lane.room.accepted,
             "succeeded": meter.ended[SUCCEEDED],
             "failed": meter.ended[FAILED],

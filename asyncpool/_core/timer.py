@@ -5,8 +5,7 @@ from collections.abc import Callable
 from contextvars import Context
 from math import inf
 
-from asyncpool._scheduling.deadlines import EPSILON
-from asyncpool._scheduling.throttle import CLOCK_TICK
+from asyncpool._base.timing import CLOCK_TICK, EPSILON
 
 
 class Timer:

@@ -1,47 +1,50 @@
-"""A worker: register as idle, receive a job, run it, settle it, repeat.
+"""A worker: register as idle, receive a job, await it, settle it, repeat.
 
-A worker has no Task. It is a coroutine in the generator style, whose `send` is its inbox, as
-an unbuffered channel would be in Go: the dispatcher sends it a job, and that job's Task sends
-itself when it is done. Each bare `yield` is a receive; `await` would cost a second frame.
+A worker is a coroutine with no Task. Its `send` is its inbox, as an unbuffered channel would be in
+Go: the dispatcher sends it a job, and that job's Task wakes it through the same inbox when done.
 """
 
-from __future__ import annotations
-
 import asyncio
+import types
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from asyncpool._core.attempts import Attempts
+from asyncpool._core.attempts import Attempts
 
-Inbox: TypeAlias = Callable[[Any], None]
+# Sent a job, it answers with the job's Task.
+Inbox: TypeAlias = Callable[[object], Any]
 
 
-def worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> Generator[None, Any, None]:
-    inbox = yield
+async def worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
+    inbox = await _receive()
     while True:
         idle.put_nowait(inbox)
-        job = yield
+        job = await _receive()
         if job is None:
             return
-        began = attempts.start(job, inbox)
-        yield
-        attempts.finish(job, began)
-        del job  # an idle worker must not keep a result alive
-
-
-def hire(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
-    """Start a worker, which registers on `idle`."""
-    coroutine = worker(idle, attempts)
-    next(coroutine)
-    inbox = coroutine.send
-    inbox(inbox)
-
-
-def dismiss(idle: asyncio.Queue[Inbox], count: int) -> None:
-    """Tell this many idle workers to quit."""
-    for _ in range(count):
+        began = attempts.now
+        task = attempts.start(job)
+        if task.done():  # an eager one is settled from its callback too, not inside the dispatcher
+            await _receive(task)
         try:
-            idle.get_nowait()(None)
-        except StopIteration:
-            pass
+            value, error = await task, None
+        except BaseException as raised:
+            value, error = None, _error_of(task, raised)
+        attempts.finish(job, value, error, began)
+        del job, task, value, error  # an idle worker must keep no result alive
+
+
+@types.coroutine
+def _receive(answer: object = None) -> Generator[object, Any, Any]:
+    return (yield answer)
+
+
+def _error_of(task: asyncio.Future[object], raised: BaseException) -> BaseException:
+    """The task's error, without the worker's frame. Any other is the worker's own."""
+    if task.cancelled():
+        is_the_tasks = isinstance(raised, asyncio.CancelledError)
+    else:
+        is_the_tasks = task.done() and task.exception() is raised
+    if not is_the_tasks:
+        raise raised  # as when it is thrown away, along with its loop
+    return raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)

@@ -30,7 +30,15 @@ class AdaptiveLimit:
         self._rounds = 0.0
         self._cut_at = -inf
 
-    def succeeded(self) -> None:
+    def learn(self, overloaded: bool, began: float, now: float) -> int:
+        """Take in how an attempt went, and return the new limit."""
+        if overloaded:
+            self._cut(began, now)
+        else:
+            self._grow()
+        return int(self.value)
+
+    def _grow(self) -> None:
         if self.value >= 2 * self.in_use + 1:
             return  # success under a light load says nothing about a heavier one
         if self._ceiling is None:
@@ -43,7 +51,7 @@ class AdaptiveLimit:
             value = self._ceiling * (PLATEAU + (PLATEAU - CUT_TO) * curve)
         self.value = min(max(value, self.settings.min), self.settings.max)
 
-    def overloaded(self, began: float, now: float) -> None:
+    def _cut(self, began: float, now: float) -> None:
         if began < self._cut_at:
             return  # the last cut has answered for this attempt already
         self._ceiling = min(self.value, max(self.in_use, self.settings.min))

@@ -1,17 +1,16 @@
 """The one structure behind timeouts, delays, backoff, expiry, pauses and rates."""
 
 from math import inf
-from typing import Any, Final
+from typing import Final
 
+from asyncpool._base.timing import EPSILON
 from asyncpool._scheduling.heap import Handle, Heap
 
-# Times this close are equal: sums of floats are not exact.
-EPSILON: Final = 1e-9
 MAX_SHARING: Final = 256  # finding a dict's first item costs a step for each one deleted before it
 
 
 class Alarmed:
-    """Something that can have a deadline: a job or a gate."""
+    """Something that can have a deadline: a job or a throttle. `Deadlines` owns `alarm`."""
 
     __slots__ = ("alarm",)
 
@@ -27,7 +26,7 @@ class Deadlines(Heap):
     __slots__ = ("_added", "_latest")
 
     def __init__(self) -> None:
-        super().__init__()
+        Heap.__init__(self)
         self._added = 0
         self._latest: Handle = []
 
@@ -45,7 +44,8 @@ class Deadlines(Heap):
         target.alarm = handle
 
     def unset(self, target: Alarmed) -> None:
-        if (handle := target.alarm) is not None:
+        handle = target.alarm
+        if handle is not None:
             target.alarm = None
             del handle[2][target]
             if not handle[2]:
@@ -54,7 +54,7 @@ class Deadlines(Heap):
     def earliest(self) -> float:
         return self.handles[0][0] if self.live else inf
 
-    def pop_due(self, now: float) -> tuple[float, Any] | None:
+    def pop_due(self, now: float) -> tuple[float, Alarmed] | None:
         if not self.live or self.handles[0][0] > now + EPSILON:
             return None
         when, _, targets = self.handles[0]
@@ -62,5 +62,5 @@ class Deadlines(Heap):
         self.unset(target)
         return when, target
 
-    def targets(self) -> list[Any]:
+    def targets(self) -> list[Alarmed]:
         return [target for targets in self.items() for target in targets]

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from asyncpool._base.native import Number
 
 # [order, tie-breaker, item]. Removal pops the item off, which frees it at once and leaves a
 # two-element husk that still sorts where it did.
 Handle: TypeAlias = list[Any]
+
+_push: Final = heappush
+_pop: Final = heappop
 
 
 class Heap:
@@ -20,7 +23,7 @@ class Heap:
 
     def add(self, order: Number, tie: int, item: object) -> Handle:
         handle = [order, tie, item]
-        heappush(self.handles, handle)
+        _push(self.handles, handle)
         self.live += 1
         return handle
 
@@ -35,7 +38,7 @@ class Heap:
             heapify(self.handles)
         else:
             while len(handles[0]) == 2:
-                heappop(handles)
+                _pop(handles)
 
     def first(self) -> Any:
         return self.handles[0][2]

@@ -5,18 +5,19 @@ from math import inf
 from typing import Final
 
 from asyncpool._base.settings import Lane, Rate, rate_list
-from asyncpool._scheduling.deadlines import EPSILON, Deadlines
+from asyncpool._base.timing import EPSILON
+from asyncpool._scheduling.deadlines import Deadlines
 from asyncpool._scheduling.heap import Handle, Heap
-from asyncpool._scheduling.throttle import Gate
+from asyncpool._scheduling.throttle import Throttle
 
-# The order of a job that a parked job awaits.
-AWAITED: Final = -inf
+# The order of a job that goes ahead of every rank, and past a stuck key's limit.
+PROMOTED: Final = -inf
 
 
-class Key(Gate):
+class Key(Throttle):
     __slots__ = (
         "name",
-        "table",
+        "lane",
         "ready",
         "offered",
         "offer",
@@ -25,14 +26,12 @@ class Key(Gate):
         "waiting",
         "running",
         "parked",
-        "line",
-        "droppable",
     )
 
-    def __init__(self, name: Hashable, table: "Keys", rates: tuple[Rate, ...]) -> None:
-        super().__init__(rates)
+    def __init__(self, name: Hashable, lane: int, rates: tuple[Rate, ...]) -> None:
+        Throttle.__init__(self, rates)
         self.name = name
-        self.table = table
+        self.lane = lane  # its place in the scheduler's list
         self.ready = Heap()
         self.offered: Handle | None = None  # the first of `ready`, while it may start
         self.offer: Handle | None = None  # its twin in the lane's heap
@@ -40,28 +39,28 @@ class Key(Gate):
         self.members = 0  # unfinished jobs, blocked ones too
         self.waiting = 0
         self.running = 0  # with suspended jobs
-        self.parked = 0
-        self.line: Heap | None = None  # submitters that wait for room under `key_queue_size`
-        self.droppable: Heap | None = None
+        self.parked = 0  # of the running
 
 
 class Keys:
     """The keys of one lane. `named` creates a key, and `refresh` forgets an idle one."""
 
-    __slots__ = ("known", "limit", "surplus", "stuck", "_rates", "_offers", "_deadlines")
+    __slots__ = ("known", "limit", "surplus", "stuck", "_lane", "_rates", "_offers", "_deadlines")
 
-    def __init__(self, settings: Lane, offers: Heap, deadlines: Deadlines) -> None:
+    def __init__(self, lane: int, settings: Lane, offers: Heap, deadlines: Deadlines) -> None:
         self.known: dict[Hashable, Key] = {}
         self.limit = float(settings.key_limit or inf)
         self.surplus = 0.0  # summed over the keys
         self.stuck: set[Key] = set()  # at their limit, with every holder parked
+        self._lane = lane
         self._rates = rate_list("key_rate", settings.key_rate)
         self._offers = offers
         self._deadlines = deadlines
 
     def named(self, name: Hashable) -> Key:
-        if (key := self.known.get(name)) is None:
-            key = self.known[name] = Key(name, self, self._rates)
+        key = self.known.get(name)
+        if key is None:
+            key = self.known[name] = Key(name, self._lane, self._rates)
         return key
 
     def could_start_another(self, name: Hashable, cost: float, now: float) -> bool:
@@ -75,20 +74,15 @@ class Keys:
         """Bring the key's offer up to date. Call this after any change to the key."""
         free = self.limit - key.running
         if key.parked or self.stuck:
-            if free <= 0 and key.parked == key.running:
-                self.stuck.add(key)
-                if key.ready.live and key.ready.handles[0][0] == AWAITED:
-                    free = 1.0
-            else:
-                self.stuck.discard(key)
+            free = self._review_stuck(key, free)
 
         best = key.ready.handles[0] if free > 0 and key.ready.live else None
         if best is not None and key.restricts:
-            cost = best[2].terms.cost
+            cost = best[2].spec.cost
             free = min(free, key.allowance(cost, now))
             if not free:
                 best = None
-                self._wake(key, key.opens_at(cost))
+                self._refresh_at(key, key.opens_at(cost))
 
         if best is not key.offered:
             if key.offer is not None:
@@ -99,8 +93,19 @@ class Keys:
         if surplus != key.surplus:
             self.surplus += surplus - key.surplus
             key.surplus = surplus
-        if not key.members:
-            self._forget(key, now)
+        self.forget_if_idle(key, now)
+
+    def forget_if_idle(self, key: Key, now: float) -> None:
+        if key.members or key.running:
+            return
+        if key.restricts and key.rested_at() > now + EPSILON:
+            self._refresh_at(key, key.rested_at())
+            return
+        if key.alarm is not None:
+            self._deadlines.unset(key)
+        del self.known[key.name]
+        if not self.known:
+            self.known.clear()  # a dict keeps its table otherwise
 
     def forget_all(self) -> None:
         """For a closed pool, whose idle keys need not wait until their rates have rested."""
@@ -108,16 +113,14 @@ class Keys:
             self._deadlines.unset(key)
         self.known.clear()
 
-    def _wake(self, key: Key, when: float) -> None:
+    def _review_stuck(self, key: Key, free: float) -> float:
+        """Returns the places that are free, with the one that a stuck key lends."""
+        if free > 0 or key.parked != key.running:
+            self.stuck.discard(key)
+            return free
+        self.stuck.add(key)
+        return 1.0 if key.ready.live and key.ready.handles[0][0] == PROMOTED else free
+
+    def _refresh_at(self, key: Key, when: float) -> None:
         if when < inf:
             self._deadlines.set(key, when)
-
-    def _forget(self, key: Key, now: float) -> None:
-        if key.restricts and (rested_at := key.rested_at()) > now + EPSILON:
-            self._wake(key, rested_at)
-            return
-        if key.alarm is not None:
-            self._deadlines.unset(key)
-        del self.known[key.name]
-        if not self.known:
-            self.known.clear()  # a dict keeps its table otherwise

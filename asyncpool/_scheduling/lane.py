@@ -1,23 +1,22 @@
 """One lane: its ready jobs in order, and the counts that its limits apply to."""
 
-from collections.abc import Iterator
 from math import inf
-from typing import Any
 
 from asyncpool._base.native import Number
 from asyncpool._base.settings import Adaptive, Lane, rate_list
 from asyncpool._scheduling.adaptive import AdaptiveLimit
 from asyncpool._scheduling.deadlines import Deadlines
-from asyncpool._scheduling.entry import SUSPENDED, Entry
-from asyncpool._scheduling.heap import Heap
-from asyncpool._scheduling.keys import AWAITED, Keys
+from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.keys import PROMOTED, Keys
+from asyncpool._scheduling.phases import READY, SUSPENDED
 from asyncpool._scheduling.queue import IN_FIFO, ReadyQueue
 from asyncpool._scheduling.room import UNBOUNDED, WaitingRoom
-from asyncpool._scheduling.throttle import Gate
+from asyncpool._scheduling.throttle import Throttle
 
 
-class LaneState(Gate):
+class LaneState(Throttle):
     __slots__ = (
+        "index",
         "name",
         "settings",
         "reserved",
@@ -31,26 +30,27 @@ class LaneState(Gate):
         "running",
         "parked",
         "turn",
-        "preemptible",
-        "yielding",
         "owed",
+        "promoted",
+        "ready_at",
         "_cohorts",
     )
 
-    def __init__(self, name: str, settings: Lane, deadlines: Deadlines) -> None:
-        super().__init__(rate_list("rate", settings.rate))
+    def __init__(self, index: int, name: str, settings: Lane, deadlines: Deadlines) -> None:
+        Throttle.__init__(self, rate_list("rate", settings.rate))
+        self.index = index
         self.name = name
         self.aging = settings.aging
         self.adaptive: AdaptiveLimit | None = None
         self.ready = ReadyQueue()
-        self.keys = Keys(settings, self.ready.heap, deadlines)
-        self.room = WaitingRoom(settings, self.keys, self.rank)
+        self.keys = Keys(index, settings, self.ready.heap, deadlines)
+        self.room = WaitingRoom(settings, self.keys)
         self.running = 0
         self.parked = 0  # of the running
         self.turn = 0.0  # virtual time, which breaks ties between lanes by weight
-        self.preemptible = Heap()  # running jobs, lowest-ranked first
-        self.yielding: set[Entry] = set()  # preempted jobs that have not ended yet
         self.owed = 0  # workers freed for this lane's waiters, which no other lane may take
+        self.promoted: dict[Entry, int] = {}  # ahead of every rank; the highest number first
+        self.ready_at: dict[Entry, float] = {}  # for jobs that became ready after submission
         # Ready jobs outside the FIFO, counted by the millisecond in which they became ready.
         self._cohorts: dict[int, int] = {}
         self.configure(settings)
@@ -60,41 +60,31 @@ class LaneState(Gate):
         self.settings = settings
         self.reserved = settings.reserved
         self.weight = settings.weight
-        self.room.size = settings.queue_size if isinstance(settings.queue_size, int) else UNBOUNDED
+        size = settings.queue_size
+        self.room.size = min(size, UNBOUNDED) if isinstance(size, int) else UNBOUNDED
         if isinstance(settings.limit, Adaptive):
             if self.adaptive is None or self.adaptive.settings != settings.limit:
                 self.adaptive = AdaptiveLimit(settings.limit)
             self.limit = int(self.adaptive.value)
         else:
             self.adaptive = None
-            self.limit = settings.limit or UNBOUNDED
+            self.limit = min(settings.limit or UNBOUNDED, UNBOUNDED)
 
-    def adapt(self, overloaded: bool, began: float, now: float) -> None:
-        assert self.adaptive is not None
-        if overloaded:
-            self.adaptive.overloaded(began, now)
-        else:
-            self.adaptive.succeeded()
-        self.limit = int(self.adaptive.value)
-
-    def rank(self, entry: Entry) -> Number:
-        """Lower starts first. Jobs age at one pace, so their order never needs recomputing."""
-        if self.aging is None:
-            return entry.rank
-        return entry.rank + (entry.submitted_at + entry.terms.delay) / self.aging
+    def rank_for(self, priority: Number) -> Number:
+        bounds = self.settings.priority_range
+        return -priority if bounds is None else -min(max(bounds[0], priority), bounds[1])
 
     def enqueue(self, entry: Entry, now: float) -> None:
-        extras = entry.extras
-        order, tie = self.rank(entry), entry.sequence
-        if extras is not None and extras.awaited_by:
-            order, tie = AWAITED, -extras.wait_number
+        order, tie = entry.order(self.aging), entry.sequence
+        if self.promoted and entry in self.promoted:
+            order, tie = PROMOTED, -self.promoted[entry]
         if entry.key is None or entry.phase == SUSPENDED:
             entry.place = self.ready.heap.add(order, tie, entry)
         else:
-            key = self.keys.known[entry.key]
+            key = self.keys.named(entry.key)
             entry.place = key.ready.add(order, tie, entry)
             self.keys.refresh(key, now)
-        cohort = int(entry.ready_since() * 1000)
+        cohort = int(self.ready_since(entry) * 1000)
         self._cohorts[cohort] = self._cohorts.get(cohort, 0) + 1
 
     def dequeue(self, entry: Entry) -> None:
@@ -108,24 +98,41 @@ class LaneState(Gate):
         if entry.key is None or entry.phase == SUSPENDED:
             self.ready.heap.discard(place)
         else:
-            self.keys.known[entry.key].ready.discard(place)
-        cohort = int(entry.ready_since() * 1000)
+            self.keys.named(entry.key).ready.discard(place)
+        cohort = int(self.ready_since(entry) * 1000)
         if self._cohorts[cohort] > 1:
             self._cohorts[cohort] -= 1
         else:
             del self._cohorts[cohort]
 
+    def dequeue_run(self, first: Entry, most: int) -> list[Entry]:
+        """Take the lane's first job, and the newcomers of the same rank that directly follow it."""
+        if first.place is IN_FIFO:
+            return self.ready.pop_run(most)
+        self.dequeue(first)
+        return [first]
+
+    def reorder(self, entry: Entry, now: float) -> None:
+        """Call this when a job's rank or promotion has changed."""
+        if entry.phase in (READY, SUSPENDED):
+            self.dequeue(entry)
+            self.enqueue(entry, now)
+
+    def ready_since(self, entry: Entry) -> float:
+        if self.ready_at:
+            return self.ready_at.get(entry, entry.submitted_at)
+        return entry.submitted_at
+
     def startable(self) -> float:
         """How many ready jobs their keys would let start."""
-        return self.ready.fifo_live + self.ready.heap.live + self.keys.surplus
+        return self.ready.count() + self.keys.surplus
 
-    def queued(self) -> Iterator[Any]:
-        yield from (entry for entry in self.ready.fifo if entry.place is IN_FIFO)
-        for entry in self.ready.heap.items():
-            if entry.key is None or entry.phase == SUSPENDED:
-                yield entry
+    def queued(self) -> list[Entry]:
+        found = [entry for entry in self.ready.fifo if entry.place is IN_FIFO]
+        found += [e for e in self.ready.heap.items() if e.key is None or e.phase == SUSPENDED]
         for key in self.keys.known.values():
-            yield from key.ready.items()
+            found += key.ready.items()
+        return found
 
     def oldest_wait(self, now: float) -> float:
         """Safe from any thread: each read of a container is one atomic step."""

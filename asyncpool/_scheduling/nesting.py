@@ -1,43 +1,131 @@
-"""Ways out when jobs wait on their own pool.
+"""The rule that keeps jobs from deadlocking when they wait on their own pool.
 
-A job is *parked* while it waits on its pool, for a job or for room. A limit is *stuck* when it
-is used up and all its holders are parked. A stuck limit lets one *awaited* job start, which
-`Capacity` and `Keys` see to. This module finds the two other things that must then give.
+A job is *parked* while it waits on its pool, for a job or for room. A limit is *stuck* when it is
+used up and all its holders are parked. A stuck limit lets one *awaited* job start, or else one
+blocked submission in.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 from asyncpool._scheduling.capacity import Capacity
-from asyncpool._scheduling.entry import SUSPENDED, Entry
+from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.lane import LaneState
+from asyncpool._scheduling.phases import RUNNING, SUCCEEDED, SUSPENDED
 
 
-def submission_to_admit(capacity: Capacity, now: float) -> Any:
-    """A running job's blocked submission that no start could ever make room for, or None."""
-    if capacity.is_paused(now):
+class NestingRule:
+    def __init__(self, capacity: Capacity) -> None:
+        self.in_use = False  # until a job waits on its pool, or uses a pass
+        self.waits: dict[Entry, int] = {}  # how many waits on its pool each job is in
+        self._passes: dict[Entry, int] = {}  # submissions of this attempt that passed a full queue
+        self._capacity = capacity
+        self._lanes = capacity.lanes
+        self._parked: set[Entry] = set()  # those of them that hold a worker
+        self._awaited_by: dict[Entry, int] = {}
+        self._waits_begun = 0
+
+    # What the scheduler tells it
+
+    def count_wait(self, parent: Entry, awaited: Entry | None, change: int, now: float) -> None:
+        """A wait has begun (+1) or ended (-1). With no `awaited`, it is for room."""
+        self.in_use = True
+        is_waiting = _count(self.waits, parent, change)
+        self.set_parked(parent, is_waiting and RUNNING <= parent.phase < SUCCEEDED, now)
+        if awaited is None:
+            return
+        lane = self._lanes[awaited.spec.lane]
+        if not _count(self._awaited_by, awaited, change):
+            del lane.promoted[awaited]
+            lane.reorder(awaited, now)
+        elif change > 0:
+            self._waits_begun = lane.promoted[awaited] = self._waits_begun + 1
+            lane.reorder(awaited, now)
+
+    def set_parked(self, entry: Entry, parked: bool, now: float) -> None:
+        if parked == (entry in self._parked):
+            return
+        self._parked ^= {entry}
+        lane, change = self._lanes[entry.spec.lane], 1 if parked else -1
+        self._capacity.parked += change
+        lane.parked += change
+        if entry.key is not None:
+            key = lane.keys.named(entry.key)
+            key.parked += change
+            lane.keys.refresh(key, now)
+
+    def use_a_pass(self, parent: Entry, entry: Entry) -> bool:
+        """Let a running job's submission past a full queue, `queue_size` times an attempt."""
+        room, used = self._lanes[entry.spec.lane].room, self._passes.get(parent, 0)
+        if used >= (room.size if room.full_key(entry) is None else room.key_size):
+            return False
+        self.in_use = True
+        self._passes[parent] = used + 1
+        return True
+
+    def end_attempt(self, entry: Entry, now: float) -> None:
+        self.set_parked(entry, False, now)
+        self._passes.pop(entry, None)
+
+    # What must give
+
+    def awaited_to_start(self, now: float) -> Entry | None:
+        """The most newly awaited job that has a worker, or that a stuck lane lends one."""
+        capacity, best, newest = self._capacity, None, 0
+        for lane in capacity.lanes:
+            entry = lane.ready.first()
+            if (
+                entry is not None
+                and lane.promoted.get(entry, 0) > newest
+                and (capacity.free_for(lane) > 0 or self.is_stuck(lane))
+                and (not lane.restricts or capacity.lets_through(lane, entry, now))
+            ):
+                best, newest = entry, lane.promoted[entry]
+        return best
+
+    def submission_to_admit(self, now: float) -> Entry | None:
+        """A running job's blocked submission that no start could ever make room for."""
+        if self._capacity.is_paused(now):
+            return None
+        for lane in self._capacity.lanes:
+            room, stuck_keys = lane.room, lane.keys.stuck
+            if not room.from_jobs or lane.is_paused(now):
+                continue
+            if self.is_stuck(lane) or sum(key.waiting for key in stuck_keys) >= room.size:
+                return next(iter(room.from_jobs))
+            if any(key.waiting >= room.key_size for key in stuck_keys):
+                for entry in room.from_jobs:
+                    if room.full_key(entry) in stuck_keys:
+                        return entry
         return None
-    for lane in capacity.lanes:
-        room, stuck_keys = lane.room, lane.keys.stuck
-        if not room.from_jobs or lane.is_paused(now):
-            continue
-        if capacity.is_stuck(lane) or sum(key.waiting for key in stuck_keys) >= room.size:
-            return next(iter(room.from_jobs))
-        if any(key.waiting >= room.key_size for key in stuck_keys):
-            for entry in room.from_jobs:
-                if room.full_key(entry) in stuck_keys:
+
+    def job_to_resume(self, suspended: Iterable[Entry], now: float) -> Entry | None:
+        """A job at a checkpoint whose key others wait for, and that no worker will come to."""
+        if self._capacity.is_paused(now):
+            return None
+        lanes = self._capacity.lanes
+        stuck = {lane.index for lane in lanes if self.is_stuck(lane) and not lane.is_paused(now)}
+        for entry in suspended if stuck else ():
+            if entry.phase == SUSPENDED and entry.spec.lane in stuck:
+                key = self._lanes[entry.spec.lane].keys.known.get(entry.key)
+                if key is not None and key.ready.live:
                     return entry
-    return None
-
-
-def job_to_resume(capacity: Capacity, suspended: Iterable[Entry], now: float) -> Any:
-    """A job at a checkpoint whose key others wait for, and that no worker will come to, or None."""
-    if capacity.is_paused(now):
         return None
-    stuck = [lane for lane in capacity.lanes if capacity.is_stuck(lane) and not lane.is_paused(now)]
-    if stuck:
-        for entry in suspended:
-            lane = entry.terms.lane
-            key = lane.keys.known.get(entry.key)
-            if entry.phase == SUSPENDED and lane in stuck and key is not None and key.ready.live:
-                return entry
-    return None
+
+    def is_stuck(self, lane: LaneState) -> bool:
+        """Whether the lane has no worker, and only parked jobs hold what it lacks."""
+        capacity = self._capacity
+        if capacity.free_for(lane) > 0 or lane.parked < lane.running:
+            return False
+        if capacity.workers - capacity.running - capacity.unused_reserve > 0:
+            return True  # it lacks only room under its own limit
+        if lane.limit <= lane.running < lane.reserved:
+            return True  # likewise, under an adaptive limit that fell below its reserve
+        sharing = (other for other in capacity.lanes if other.running > other.reserved)
+        return all(other.parked == other.running for other in sharing)
+
+
+def _count(counts: dict[Entry, int], entry: Entry, change: int) -> bool:
+    """Keeps no zeros. Returns whether the entry still has a count."""
+    if count := counts.pop(entry, 0) + change:
+        counts[entry] = count
+    return count > 0

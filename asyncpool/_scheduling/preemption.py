@@ -2,52 +2,83 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.heap import Handle, Heap
 from asyncpool._scheduling.lane import LaneState
 
 
-def victims(capacity: Capacity, now: float) -> list[Any]:
-    """The lowest preemptible jobs, one for each waiter that outranks them.
+class Preemption:
+    """Only `victims` and `should_give_way` are for use outside the scheduler."""
 
-    The order of two ranks never flips by itself, so a victim cannot preempt its preemptor.
-    An awaited job is spared, because it would go back to the front of the queue.
-    """
-    found = []
-    for lane in capacity.lanes:
-        if lane.preemptible.live:
-            waiters = _lacking_only_a_worker(capacity, lane, now)
-            for waiter, victim in zip(waiters, _lowest_first(lane), strict=False):
-                if lane.rank(waiter) >= lane.rank(victim):
-                    break
-                found.append(victim)
-    return found
+    def __init__(self, capacity: Capacity) -> None:
+        self.candidates: dict[Entry, Handle] = {}  # running jobs that could be preempted
+        self._capacity = capacity
+        self._lowest_first = {lane: Heap() for lane in capacity.lanes}  # of the candidates
+        # Preempted jobs whose tasks have not ended yet.
+        self._yielding: dict[LaneState, set[Entry]] = {lane: set() for lane in capacity.lanes}
+        self._spared: set[Entry] = set()  # for the rest of this attempt
 
+    def victims(self, now: float) -> list[Entry]:
+        """The lowest preemptible jobs, one for each waiter that outranks them.
 
-def should_give_way(capacity: Capacity, entry: Entry, now: float) -> bool:
-    """Whether a job at a checkpoint should give up its worker."""
-    lane = entry.terms.lane
-    if capacity.is_paused(now) or lane.is_paused(now):
-        return True
-    waiter = next(_lacking_only_a_worker(capacity, lane, now), None)
-    return waiter is not None and not entry.is_awaited() and lane.rank(waiter) < lane.rank(entry)
+        The order of two ranks never flips by itself, so a victim cannot preempt its preemptor.
+        A promoted job is passed over, because it would go back to the front of the queue.
+        """
+        found = []
+        for lane, heap in self._lowest_first.items():
+            if heap.live:
+                waiters = self._lacking_only_a_worker(lane, now)
+                running = (job for _, _, job in heap.in_order() if job not in lane.promoted)
+                for waiter, victim in zip(waiters, running, strict=False):
+                    if waiter.order(lane.aging) >= victim.order(lane.aging):
+                        break
+                    found.append(victim)
+        return found
 
+    def should_give_way(self, lane: LaneState, entry: Entry, now: float) -> bool:
+        """Whether a job at a checkpoint should give up its worker."""
+        if self._capacity.is_paused(now) or lane.is_paused(now):
+            return True
+        waiter = next(self._lacking_only_a_worker(lane, now), None)
+        if waiter is None or entry in lane.promoted:
+            return False
+        return waiter.order(lane.aging) < entry.order(lane.aging)
 
-def _lowest_first(lane: LaneState) -> Iterator[Entry]:
-    for _, _, entry in lane.preemptible.in_order():
-        if not entry.is_awaited():
-            yield entry
+    def add(self, lane: LaneState, entry: Entry) -> None:
+        if entry not in self._spared:
+            order, tie = -entry.order(lane.aging), -entry.sequence
+            self.candidates[entry] = self._lowest_first[lane].add(order, tie, entry)
 
+    def discard(self, lane: LaneState, entry: Entry) -> bool:
+        """Returns whether it was a candidate."""
+        place = self.candidates.pop(entry, None)
+        if place is not None:
+            self._lowest_first[lane].discard(place)
+        return place is not None
 
-def _lacking_only_a_worker(capacity: Capacity, lane: LaneState, now: float) -> Iterator[Entry]:
-    free = capacity.free_for(lane)
-    provided_for = free + len(lane.yielding)
-    if free < 0 or len(lane.ready) <= provided_for:
-        return  # over a limit, a worker given up would go to nobody
-    waiters = islice(lane.ready.in_order(), provided_for, None)
-    for ahead, waiter in enumerate(waiters, provided_for):
-        if capacity.gates_allow(lane, waiter.terms.cost, now) <= ahead:
-            return
-        yield waiter
+    def spare(self, lane: LaneState, entry: Entry) -> None:
+        self._spared.add(entry)
+        self.discard(lane, entry)
+
+    def expect_worker_from(self, lane: LaneState, victim: Entry) -> None:
+        self._yielding[lane].add(victim)
+
+    def end_attempt(self, lane: LaneState, entry: Entry) -> None:
+        self.discard(lane, entry)
+        self._spared.discard(entry)
+        if entry in self._yielding[lane]:
+            self._yielding[lane].remove(entry)
+            lane.owed += 1
+
+    def _lacking_only_a_worker(self, lane: LaneState, now: float) -> Iterator[Entry]:
+        free = self._capacity.free_for(lane)
+        provided_for = free + len(self._yielding[lane])
+        if free < 0 or lane.ready.count() <= provided_for:
+            return  # over a limit, a worker given up would go to nobody
+        waiters = islice(lane.ready.in_order(), provided_for, None)
+        for ahead, waiter in enumerate(waiters, provided_for):
+            if self._capacity.throttles_allow(lane, waiter.spec.cost, now) <= ahead:
+                return
+            yield waiter

@@ -1,13 +1,13 @@
 """The bound on a lane's waiting jobs, and the line of submitters behind it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, Final
+from collections.abc import Hashable
+from typing import Final
 
-from asyncpool._base.native import Number
 from asyncpool._base.settings import Lane
+from asyncpool._scheduling.drops import DropOrder
 from asyncpool._scheduling.entry import Entry
-from asyncpool._scheduling.heap import Heap
+from asyncpool._scheduling.heap import Handle, Heap
 from asyncpool._scheduling.keys import Key, Keys
 
 UNBOUNDED: Final = 1 << 29  # more jobs than memory holds, and quicker to compare than infinity
@@ -23,109 +23,122 @@ class WaitingRoom:
     __slots__ = (
         "size",
         "key_size",
+        "overflow",
         "waiting",
-        "blocked",
         "accepted",
-        "line",
+        "blocked",
         "from_jobs",
-        "droppable",
+        "drops",
+        "_line",
+        "_key_lines",
         "_keys",
-        "_rank",
+        "_aging",
     )
 
-    def __init__(self, settings: Lane, keys: Keys, rank: Callable[[Entry], Number]) -> None:
+    def __init__(self, settings: Lane, keys: Keys) -> None:
         self.size: int = UNBOUNDED
         self.key_size = settings.key_queue_size or UNBOUNDED
+        self.overflow = str(settings.overflow)
         self.waiting = 0
-        self.blocked = 0
         self.accepted = 0  # ever
-        self.line = Heap()  # one whose key is full steps aside, into the key's own line
+        # Each with its place in a line. One that has been alone all along needs none.
+        self.blocked: dict[Entry, tuple[Heap, Handle] | None] = {}
         # The blocked ones that running jobs submitted. A dict is slow to empty from the front.
         self.from_jobs: OrderedDict[Entry, None] = OrderedDict()
-        # Jobs that never started, lowest-ranked first.
-        self.droppable = Heap() if settings.overflow == "drop_lowest" else None
+        self.drops = DropOrder(settings) if settings.overflow == "drop_lowest" else None
+        self._line = Heap()
+        self._key_lines: dict[Hashable, Heap] = {}  # one whose key is full steps aside, to here
         self._keys = keys
-        self._rank = rank
+        self._aging = settings.aging
 
     def full_key(self, entry: Entry) -> Key | None:
         """The job's key, if that has used up `key_queue_size`."""
+        if self.key_size == UNBOUNDED:
+            return None
         key = self._keys.known.get(entry.key)
         return key if key is not None and key.waiting >= self.key_size else None
 
-    def enter(self, entry: Entry) -> None:
+    def enter(self, entry: Entry, is_new: bool) -> None:
+        self.accepted += is_new
         self.waiting += 1
         if entry.key is not None:
-            self._keys.known[entry.key].waiting += 1
-        if self.droppable is not None and entry.started_at is None:
-            self._list_droppable(entry, self.droppable)
+            key = self._keys.named(entry.key)
+            key.waiting += 1
+        if self.drops is not None:
+            self.drops.add(entry)
 
-    def leave(self, entry: Entry) -> None:
-        self.waiting -= 1
-        if self.droppable is not None:
-            self._unlist_droppable(entry)
+    def leave(self, entry: Entry, count: int = 1) -> None:
+        """`count` includes others that leave with it, which have no key and cannot be dropped."""
+        self.waiting -= count
         if entry.key is not None:
-            key = self._keys.known[entry.key]
+            key = self._keys.named(entry.key)
             key.waiting -= 1
-            if key.line is not None:
-                self._call_forward(key)
+            if self._key_lines:
+                self._call_forward(entry)
+        if self.drops is not None:
+            self.drops.discard(entry)
 
     def block(self, entry: Entry, from_job: bool) -> None:
-        self.blocked += 1
-        self._stand_in(self.line, entry)
+        if self.blocked:
+            self._stand_in(self._line, entry)
+            if len(self.blocked) == 2:
+                self._line_up(next(iter(self.blocked)))
+        else:
+            self.blocked[entry] = None
         if from_job:
-            self.from_jobs[entry] = None
+            self.note_from_job(entry)
+
+    def note_from_job(self, entry: Entry) -> None:
+        self.from_jobs[entry] = None
 
     def unblock(self, entry: Entry) -> None:
-        self.blocked -= 1
-        self._stand_in(None, entry)
-        self.from_jobs.pop(entry, None)
-        if entry.key is not None:
-            self._call_forward(self._keys.known[entry.key])
+        self._step_out(entry)
+        del self.blocked[entry]
+        if self.from_jobs:
+            self.from_jobs.pop(entry, None)
+        if self._key_lines:
+            self._call_forward(entry)
 
-    def next_in_line(self) -> Any:
-        """The best blocked job that there is room for, or None."""
-        while self.line.live and self.waiting < self.size:
-            entry = self.line.first()
-            key = self.full_key(entry)
-            if key is None:
+    def next_in_line(self) -> Entry | None:
+        """The best blocked job that there is room for."""
+        if self.waiting >= self.size:
+            return None
+        if len(self.blocked) == 1:
+            alone = next(iter(self.blocked))
+            return alone if self.full_key(alone) is None else None
+        while self._line.live:
+            entry: Entry = self._line.first()
+            if self.full_key(entry) is None:
                 return entry
-            if key.line is None:
-                key.line = Heap()
-            self._stand_in(key.line, entry)
+            self._step_out(entry)
+            self._stand_in(self._key_lines.setdefault(entry.key, Heap()), entry)
         return None
 
     def rerank(self, entry: Entry) -> None:
-        if entry.is_blocked():
-            self._stand_in(self.line, entry)
-        elif self.droppable is not None and entry.started_at is None:
-            self._unlist_droppable(entry)
-            self._list_droppable(entry, self.droppable)
+        if entry in self.blocked:
+            self._line_up(entry)
+        elif self.drops is not None:
+            self.drops.discard(entry)
+            self.drops.add(entry)
 
-    def _call_forward(self, key: Key) -> None:
-        if key.line is not None and key.line.live and key.waiting < self.key_size:
-            self._stand_in(self.line, key.line.first())
+    def _call_forward(self, left: Entry) -> None:
+        """Bring the first of a key's own line back to the lane's, now that a job has left."""
+        line = self._key_lines.get(left.key)
+        if line is not None and self.full_key(left) is None:
+            self._line_up(line.first())
 
-    def _stand_in(self, line: Heap | None, entry: Entry) -> None:
-        extras = entry.extend()
-        if extras.line is not None and extras.line_place is not None:
-            extras.line.discard(extras.line_place)
-        extras.line = line
-        extras.line_place = (
-            None if line is None else line.add(self._rank(entry), entry.sequence, entry)
-        )
+    def _line_up(self, entry: Entry) -> None:
+        self._step_out(entry)
+        self._stand_in(self._line, entry)
 
-    def _list_droppable(self, entry: Entry, droppable: Heap) -> None:
-        heaps = [droppable]
-        if entry.key is not None and self.key_size < UNBOUNDED:
-            key = self._keys.known[entry.key]
-            if key.droppable is None:
-                key.droppable = Heap()
-            heaps.append(key.droppable)
-        order, tie = -self._rank(entry), -entry.sequence
-        entry.extend().drop_places = tuple((heap, heap.add(order, tie, entry)) for heap in heaps)
+    def _stand_in(self, line: Heap, entry: Entry) -> None:
+        self.blocked[entry] = line, line.add(entry.order(self._aging), entry.sequence, entry)
 
-    def _unlist_droppable(self, entry: Entry) -> None:
-        extras = entry.extend()
-        for heap, handle in extras.drop_places:
-            heap.discard(handle)
-        extras.drop_places = ()
+    def _step_out(self, entry: Entry) -> None:
+        standing = self.blocked[entry]
+        if standing is None:
+            return
+        line, place = standing
+        line.discard(place)
+        if line is not self._line and not line.live:
+            del self._key_lines[entry.key]

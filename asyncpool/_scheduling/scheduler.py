@@ -1,303 +1,396 @@
-"""Moves jobs between phases, and keeps every count true as it does."""
+"""The transitions: the only code that changes a job's phase, or the counts that go with it."""
 
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Mapping
 
 from asyncpool._base.native import Number
 from asyncpool._base.settings import Lane, Rate
-from asyncpool._scheduling import overflow
 from asyncpool._scheduling.capacity import Capacity
-from asyncpool._scheduling.deadlines import Deadlines
-from asyncpool._scheduling.entry import (
-    DELAYED,
-    PREEMPTED,
-    READY,
-    RUNNING,
-    SUCCEEDED,
-    SUSPENDED,
-    Entry,
-)
+from asyncpool._scheduling.deadlines import Alarmed, Deadlines
+from asyncpool._scheduling.entry import Entry
 from asyncpool._scheduling.keys import Key
 from asyncpool._scheduling.lane import LaneState
-from asyncpool._scheduling.throttle import Gate
+from asyncpool._scheduling.nesting import NestingRule
+from asyncpool._scheduling.overflow import fits_once_started, lowest_to_drop
+from asyncpool._scheduling.phases import DELAYED, PREEMPTED, READY, RUNNING, SUSPENDED
+from asyncpool._scheduling.preemption import Preemption
+from asyncpool._scheduling.throttle import Throttle
+from asyncpool._scheduling.timeouts import TimeoutClocks
 
-E = TypeVar("E", bound=Entry)
+
+def _nobody(*_: object) -> None:
+    pass
 
 
-class Scheduler(Generic[E]):
+class Scheduler:
+    """A transition that could let a job start, or that sets an alarm, wakes the dispatcher."""
+
     def __init__(self, workers: int, lanes: Mapping[str, Lane], rates: tuple[Rate, ...]) -> None:
         self.deadlines = Deadlines()
-        self.capacity = Capacity(workers, lanes, rates, self.deadlines)
-        self.holders: dict[E, None] = {}  # of workers, in order of starting
+        self.lanes = [LaneState(i, n, lanes[n], self.deadlines) for i, n in enumerate(lanes)]
+        self.capacity = Capacity(workers, self.lanes, rates, self.deadlines)
+        self.nesting = NestingRule(self.capacity)
+        self.preemption = Preemption(self.capacity)
         self.unfinished = 0  # blocked submissions too
-        self.admitted: list[E] = []  # blocked until just now; the caller wakes their submitters
-        self._shared = len(lanes) > 1
-        self.sequence = 0
+        self.dispatcher_awake = False  # a round is coming, so `wake` has nothing to do
+        self.on_wake: Callable[[], None] = _nobody
+        self.on_admit: Callable[[Entry], None] = _nobody  # a blocked submission is accepted
+        self._timeouts = TimeoutClocks(self.deadlines)
+        self._sequence = 0
+
+    def wake(self) -> None:
+        if not self.dispatcher_awake:
+            self.dispatcher_awake = True
+            self.on_wake()
+
+    def expect_wake(self) -> None:
+        """The dispatcher has seen everything so far."""
+        self.dispatcher_awake = False
 
     # Coming in
 
-    def has_room(self, entry: E, parent: E | None, now: float) -> bool:
-        room = entry.terms.lane.room
+    def has_room(self, entry: Entry, parent: Entry | None, now: float) -> bool:
+        lane = self.lanes[entry.spec.lane]
+        room = lane.room
         if room.blocked:
-            self.admit_blocked(entry.terms.lane)  # a newcomer must not take their places
+            self.admit_blocked(lane)  # a newcomer must not take their places
         return (
             (room.waiting < room.size and (entry.key is None or room.full_key(entry) is None))
-            or overflow.fits_once_started(self.capacity, entry, now)
-            or (parent is not None and overflow.uses_a_pass(parent, entry))
+            or fits_once_started(self.capacity, lane, entry, now)
+            or (parent is not None and self.nesting.use_a_pass(parent, entry))
         )
 
-    def add(self, entry: E, now: float, blocked: bool = False, from_job: bool = False) -> None:
-        terms = entry.terms
-        lane = terms.lane
+    def add(self, entry: Entry, now: float, blocked: bool = False) -> None:
+        """Queue a job, whether there is room or not. Unless it is `blocked`, that accepts it."""
+        spec = entry.spec
+        lane = self.lanes[spec.lane]
         self.unfinished += 1
-        self.sequence = entry.sequence = self.sequence + 1
-        if entry.key is not None:
-            lane.keys.named(entry.key).members += 1
-        if blocked:
-            lane.room.block(entry, from_job)
-        else:
-            lane.room.accepted += 1
-            lane.room.enter(entry)
-        if terms.delay:
-            self._delay(entry, entry.submitted_at + terms.delay)
-            return
+        self._sequence = entry.sequence = self._sequence + 1
         entry.phase = READY
-        if entry.key is not None or lane.aging is not None or not lane.ready.append(entry):
-            lane.enqueue(entry, now)
-        if terms.expires is not None:
-            self.deadlines.set(entry, entry.submitted_at + terms.expires)
+        if entry.key is not None:
+            key = lane.keys.named(entry.key)
+            key.members += 1
+        if spec.delay:
+            self._delay(entry, entry.submitted_at + spec.delay)
+        else:
+            if entry.key is not None or lane.aging is not None or not lane.ready.append(entry):
+                lane.enqueue(entry, now)
+            if spec.expires is not None:
+                self.deadlines.set(entry, entry.submitted_at + spec.expires)
+        if not blocked:
+            lane.room.enter(entry, True)
+            if not self.dispatcher_awake:
+                self.wake()
 
-    def admit(self, entry: E) -> None:
+    def add_and_find_lowest(self, entry: Entry, now: float) -> Entry | None:
+        """Accept a job into a full queue. Returns the job that should be dropped for it."""
+        lane = self.lanes[entry.spec.lane]
+        full_key = lane.room.full_key(entry)
+        self.add(entry, now)
+        return lowest_to_drop(self.capacity, lane, full_key, now)
+
+    def block(self, entry: Entry, from_job: bool, now: float) -> None:
+        """Queue a job whose submitter waits. It is accepted once it has room, or starts."""
+        capacity = self.capacity
+        self.add(entry, now, blocked=True)
+        self.lanes[entry.spec.lane].room.block(entry, from_job)
+        if (
+            capacity.running < capacity.workers
+            or capacity.parked
+            or from_job
+            or entry.alarm is not None
+            or self.preemption.candidates
+        ):  # otherwise nothing can happen until some other job ends
+            self.wake()
+
+    def is_blocked(self, entry: Entry) -> bool:
+        return entry in self.lanes[entry.spec.lane].room.blocked
+
+    def admit(self, entry: Entry) -> None:
         """Accept a blocked submission."""
-        room = entry.terms.lane.room
-        room.accepted += 1
-        room.enter(entry)
+        room = self.lanes[entry.spec.lane].room
+        room.enter(entry, True)
         room.unblock(entry)
-        self.admitted.append(entry)
+        self.on_admit(entry)
 
     def admit_blocked(self, lane: LaneState) -> None:
-        while (entry := lane.room.next_in_line()) is not None:
+        entry = lane.room.next_in_line()
+        while entry is not None:
             self.admit(entry)
+            entry = lane.room.next_in_line()
 
     # Running
 
-    def start_next(self, now: float) -> E | None:
-        """Give a worker to the job that should have it."""
+    def next_job(self, now: float) -> Entry | None:
         capacity = self.capacity
-        entry: E | None = capacity.next_job(now)
-        if entry is None:
-            return None
-        terms = entry.terms
-        lane = terms.lane
-        if entry.extras is not None and entry.extras.line is not None:
-            self.admit(entry)
-        if self._shared:
-            capacity.count_turn(lane)
-        if entry.phase != SUSPENDED:
-            if capacity.restricts:
-                capacity.take(terms.cost, now)
-            if lane.restricts:
-                lane.take(terms.cost, now)
-        self.occupy(entry, now)
-        return entry
+        awaited = self.nesting.awaited_to_start(now) if capacity.parked else None
+        return capacity.next_job(awaited, now)
 
-    def occupy(self, entry: E, now: float) -> None:
-        """Move a queued job onto a worker, whatever the limits say."""
-        capacity, terms, extras = self.capacity, entry.terms, entry.extras
-        lane = terms.lane
-        resuming = entry.phase == SUSPENDED
-        lane.dequeue(entry)
-        lane.room.leave(entry)
-        entry.phase = RUNNING
-        self.holders[entry] = None
-        capacity.running += 1
-        if lane.running < lane.reserved:
-            capacity.unused_reserve -= 1
-        lane.running += 1
-        if lane.adaptive is not None:
-            lane.adaptive.in_use = lane.running
-        if entry.key is not None:
-            key = lane.keys.known[entry.key]
-            if not resuming:
-                key.running += 1
-                if key.restricts:
-                    key.take(terms.cost, now)
-            lane.keys.refresh(key, now)
-        if extras is not None and extras.waits:
-            self._count_parked(entry, 1, now)
+    def start_batch(self, most: int, now: float) -> list[Entry]:
+        """Give workers to the jobs that should have them. No user code may run until all began."""
+        capacity = self.capacity
+        started: list[Entry] = []
+        while most > 0:
+            first = self.next_job(now)
+            if first is None:
+                break
+            lane = self.lanes[first.spec.lane]
+            in_a_row = 1  # whenever one start can change which job comes next, or whether it may
+            if len(self.lanes) > 1:
+                capacity.count_turn(lane)
+            elif not (capacity.restricts or lane.restricts or capacity.parked or lane.room.drops):
+                free = capacity.free_for(lane)
+                in_a_row = free if free < most else most
+            if first.key is not None or capacity.restricts or lane.restricts:
+                self._charge(lane, first, now)
+            run = lane.dequeue_run(first, in_a_row)
+            self._occupy(lane, run, now)
+            started += run
+            most -= len(run)
+        return started
 
-        timeout = entry.extend().time_left if resuming else terms.timeout
-        if timeout is not None:
-            self.deadlines.set(entry, now + timeout)
-        elif entry.alarm is not None:
-            self.deadlines.unset(entry)
-        if terms.preemptible and not (resuming and entry.extend().pinned):
-            self._list_preemptible(entry)
-
-    def interrupt(self, entry: E, phase: int) -> None:
-        """Record why a running job's task is being cancelled."""
-        entry.phase = phase
-        if entry.alarm is not None:
-            self.deadlines.unset(entry)
-        if entry.place is not None:
-            self._unlist_preemptible(entry)
-        if phase == PREEMPTED:
-            entry.terms.lane.yielding.add(entry)
-
-    def pin(self, entry: E) -> None:
-        """Exempt this attempt from preemption: it would only submit its preemptors again."""
-        if entry.terms.preemptible:
-            entry.extend().pinned = True
-            if entry.phase == RUNNING:
-                self._unlist_preemptible(entry)
-
-    def suspend(self, entry: E, now: float) -> None:
-        lane, extras = entry.terms.lane, entry.extend()
-        extras.time_left = None if entry.alarm is None else entry.alarm[0] - now
-        self._vacate(entry, now)
+    def suspend(self, entry: Entry, now: float) -> None:
+        """Queue a job that is at a checkpoint. It keeps its key's place."""
+        lane = self.lanes[entry.spec.lane]
+        self._timeouts.stop(entry, now)
+        self.preemption.discard(lane, entry)
+        self._count_running(lane, -1)
+        self.nesting.set_parked(entry, False, now)
         lane.owed += 1
         entry.phase = SUSPENDED
-        extras.ready_at = now
-        lane.room.enter(entry)
+        lane.ready_at[entry] = now
+        lane.room.enter(entry, False)
         lane.enqueue(entry, now)
+        self.wake()
 
-    def requeue(self, entry: E, now: float, wait: float) -> None:
-        """End an attempt, with another to follow in `wait` seconds."""
-        lane, extras = entry.terms.lane, entry.extend()
-        self._vacate(entry, now)
-        extras.passes = 0
-        extras.pinned = False
+    def resume(self, entry: Entry, now: float) -> None:
+        """Give a suspended job a worker, whatever the limits say."""
+        lane = self.lanes[entry.spec.lane]
+        lane.dequeue(entry)
+        self._occupy(lane, [entry], now)
+        self.wake()
+
+    def interrupt(self, entry: Entry, phase: int, now: float) -> None:
+        """Record why a job's task is being cancelled. It needs a worker for its clean-up."""
+        lane = self.lanes[entry.spec.lane]
+        if entry.phase == SUSPENDED:
+            self.resume(entry, now)
+        entry.phase = phase
+        self.deadlines.unset(entry)
+        if entry.spec.preemptible:
+            self.preemption.discard(lane, entry)
+        if phase == PREEMPTED:
+            self.preemption.expect_worker_from(lane, entry)
+
+    # Going out. An attempt and its job end apart, so that either can come first.
+
+    def end_attempt(self, entry: Entry, now: float) -> None:
+        """Free the worker, and all else that an attempt holds."""
+        lane = self.lanes[entry.spec.lane]
+        self._count_running(lane, -1)
+        if entry.alarm is not None:
+            self.deadlines.unset(entry)
+        if entry.spec.preemptible:
+            self.preemption.end_attempt(lane, entry)
+        if self.nesting.in_use:
+            self.nesting.end_attempt(entry, now)
         if entry.key is not None:
-            key = lane.keys.known[entry.key]
+            key = lane.keys.named(entry.key)
             key.running -= 1
             lane.keys.refresh(key, now)
-        lane.room.enter(entry)
+        if not self.dispatcher_awake:
+            self.wake()
+
+    def requeue(self, entry: Entry, wait: float, now: float) -> None:
+        """Have another attempt follow the one that ended, in `wait` seconds."""
+        lane = self.lanes[entry.spec.lane]
+        lane.room.enter(entry, False)
         if wait:
             self._delay(entry, now + wait)
         else:
-            self._make_ready(entry, now, now)
+            self._make_ready(lane, entry, now, now)
+        self.wake()
 
-    def remove(self, entry: E, now: float) -> None:
-        """Release everything that an unfinished job holds. It must not be suspended."""
-        lane = entry.terms.lane
-        was_running = entry.phase >= RUNNING
-        if was_running:
-            self._vacate(entry, now)
-        else:
-            self.deadlines.unset(entry)
-            if entry.phase == READY:
-                lane.dequeue(entry)
-            if entry.is_blocked():
-                lane.room.unblock(entry)
-            else:
-                lane.room.leave(entry)
-        if entry.key is not None:
-            key = lane.keys.known[entry.key]
-            key.members -= 1
-            key.running -= was_running
-            lane.keys.refresh(key, now)
-        self.unfinished -= 1
-
-    # Order, parking and time
-
-    def reprioritise(self, entry: E, priority: Number, now: float) -> None:
-        entry.rank = -priority
+    def remove(self, entry: Entry, phase: int, now: float) -> None:
+        """Take a job out for good, into its final phase. It must not be suspended."""
+        lane = self.lanes[entry.spec.lane]
         if entry.phase < RUNNING:
-            entry.terms.lane.room.rerank(entry)
-            self._reorder(entry, now)
-        elif entry.place is not None:
-            self._unlist_preemptible(entry)
-            self._list_preemptible(entry)
+            self._stop_waiting(lane, entry, now)
+        entry.phase = phase
+        self.unfinished -= 1
+        if lane.ready_at:
+            lane.ready_at.pop(entry, None)
+        if entry.key is not None:
+            key = lane.keys.named(entry.key)
+            key.members -= 1
+            lane.keys.forget_if_idle(key, now)
 
-    def park(self, entry: E, change: int, now: float) -> None:
-        """Count a wait of `entry` on its own pool as begun (+1) or ended (-1)."""
-        extras = entry.extend()
-        was_parked = extras.waits > 0
-        extras.waits += change
-        if was_parked != (extras.waits > 0) and RUNNING <= entry.phase < SUCCEEDED:
-            self._count_parked(entry, change, now)
+    # Order and time
 
-    def await_job(self, entry: E, change: int, now: float) -> None:
-        """Count a parked job's wait for `entry` as begun (+1) or ended (-1)."""
-        extras = entry.extend()
-        extras.awaited_by += change
-        if change > 0:
-            self.sequence = extras.wait_number = self.sequence + 1
-        if change > 0 or not extras.awaited_by:
-            self._reorder(entry, now)
+    def reprioritise(self, entry: Entry, priority: Number, now: float) -> None:
+        lane = self.lanes[entry.spec.lane]
+        entry.rank = lane.rank_for(priority)
+        if entry.phase < RUNNING:
+            lane.room.rerank(entry)
+            lane.reorder(entry, now)
+        elif self.preemption.discard(lane, entry):
+            self.preemption.add(lane, entry)
+        self.wake()
 
-    def ring(self, due: float, target: E | Gate, now: float) -> E | None:
+    def spare(self, entry: Entry) -> None:
+        """Exempt this attempt from preemption."""
+        if entry.spec.preemptible and SUSPENDED <= entry.phase <= RUNNING:
+            self.preemption.spare(self.lanes[entry.spec.lane], entry)
+
+    def count_wait(self, parent: Entry, awaited: Entry | None, change: int, now: float) -> None:
+        """A job's wait on its own pool has begun (+1) or ended (-1)."""
+        self.nesting.count_wait(parent, awaited, change, now)
+        self.wake()
+
+    def ring(self, due: float, target: Alarmed, now: float) -> Entry | None:
         """Act on a deadline. Returns the job, if it has now expired or timed out."""
-        if isinstance(target, Gate):
+        if isinstance(target, Entry):
+            if target.phase != DELAYED:
+                return target
+            self._make_ready(self.lanes[target.spec.lane], target, due, now)
+        elif isinstance(target, Throttle):
             target.ring(due, now)
-            if isinstance(target, Key):
-                target.table.refresh(target, now)
-            elif not target.buckets and not target.is_paused(now):
-                target.resume()
-                self.capacity.review()
-        elif target.phase == DELAYED:
-            self._make_ready(target, due, now)
-        else:
-            return target
+            self._review(target, now)
         return None
 
-    def entries(self) -> list[E]:
-        """Every unfinished job, blocked ones too: the waiting ones, then the running ones."""
-        found: list[Any] = [
-            e for e in self.deadlines.targets() if isinstance(e, Entry) and e.phase == DELAYED
-        ]
-        for lane in self.capacity.lanes:
+    def waiting(self) -> list[Entry]:
+        """Every unfinished job that is not running, blocked ones too."""
+        found = [e for e in self.deadlines.targets() if isinstance(e, Entry) and e.phase == DELAYED]
+        for lane in self.lanes:
             found += lane.queued()
-        found += self.holders
         return found
 
-    def _delay(self, entry: E, until: float) -> None:
+    # Limits
+
+    def resize(self, workers: int) -> None:
+        self.capacity.workers = workers
+        self.wake()
+
+    def configure(self, lane: LaneState, settings: Lane) -> None:
+        lane.configure(settings)
+        self.capacity.count_reserve()
+        self.wake()
+
+    def adapt(self, lane: LaneState, overloaded: bool, began: float, now: float) -> None:
+        """Teach an adaptive limit how an attempt went."""
+        if lane.adaptive is not None:
+            lane.limit = lane.adaptive.learn(overloaded, began, now)
+            self.wake()
+
+    def pause(
+        self, lane: LaneState | None, key: Hashable, until: float, firm: bool, now: float
+    ) -> None:
+        """With no lane, this is for the pool. Closing does not lift a `firm` pause."""
+        for throttle in self._throttles(lane, key):
+            throttle.pause(until, firm)
+            self._review(throttle, now)
+        self.wake()
+
+    def unpause(self, lane: LaneState | None, key: Hashable, now: float) -> None:
+        for throttle in self._throttles(lane, key):
+            throttle.resume()
+            self._review(throttle, now)
+        self.wake()
+
+    def lift_pauses(self, now: float) -> None:
+        throttles: list[Throttle] = [self.capacity, *self.lanes]
+        for lane in self.lanes:
+            throttles += [key for key in lane.keys.known.values() if key.is_paused(now)]
+        for throttle in throttles:
+            throttle.lift()
+            self._review(throttle, now)
+        self.wake()
+
+    def forget_keys(self) -> None:
+        for lane in self.lanes:
+            lane.keys.forget_all()
+
+    # The steps that transitions share
+
+    def _delay(self, entry: Entry, until: float) -> None:
         entry.phase = DELAYED
         self.deadlines.set(entry, until)
 
-    def _make_ready(self, entry: E, since: float, now: float) -> None:
+    def _make_ready(self, lane: LaneState, entry: Entry, since: float, now: float) -> None:
         entry.phase = READY
-        entry.extend().ready_at = since
-        entry.terms.lane.enqueue(entry, now)
-        if entry.terms.expires is not None and entry.started_at is None:
-            self.deadlines.set(entry, since + entry.terms.expires)
+        lane.ready_at[entry] = since
+        lane.enqueue(entry, now)
+        if entry.spec.expires is not None and entry.started_at is None:
+            self.deadlines.set(entry, since + entry.spec.expires)
 
-    def _reorder(self, entry: E, now: float) -> None:
-        if entry.phase in (READY, SUSPENDED):
-            entry.terms.lane.dequeue(entry)
-            entry.terms.lane.enqueue(entry, now)
-
-    def _vacate(self, entry: E, now: float) -> None:
-        capacity, lane = self.capacity, entry.terms.lane
-        del self.holders[entry]
-        capacity.running -= 1
-        lane.running -= 1
-        if lane.running < lane.reserved:
-            capacity.unused_reserve += 1
-        if entry.alarm is not None:
-            self.deadlines.unset(entry)
-        if entry.extras is not None and entry.extras.waits:
-            self._count_parked(entry, -1, now)
-        if entry.terms.preemptible:
-            self._unlist_preemptible(entry)
-            if entry in lane.yielding:
-                lane.yielding.remove(entry)
-                lane.owed += 1
-
-    def _count_parked(self, entry: E, change: int, now: float) -> None:
-        lane = entry.terms.lane
-        self.capacity.parked += change
-        lane.parked += change
+    def _stop_waiting(self, lane: LaneState, entry: Entry, now: float) -> None:
+        self.deadlines.unset(entry)
+        if entry.phase == READY:
+            lane.dequeue(entry)
+        if entry in lane.room.blocked:
+            lane.room.unblock(entry)
+        else:
+            lane.room.leave(entry)
         if entry.key is not None:
-            key = lane.keys.known[entry.key]
-            key.parked += change
-            lane.keys.refresh(key, now)
+            lane.keys.refresh(lane.keys.named(entry.key), now)
+        self.wake()
 
-    def _list_preemptible(self, entry: E) -> None:
-        lane = entry.terms.lane
-        entry.place = lane.preemptible.add(-lane.rank(entry), -entry.sequence, entry)
+    def _charge(self, lane: LaneState, entry: Entry, now: float) -> None:
+        """Count a new attempt against the rates that it passed, and its key's limit."""
+        if entry.phase == SUSPENDED:
+            return  # going on from a checkpoint is no new attempt
+        cost = entry.spec.cost
+        if self.capacity.restricts:
+            self.capacity.take(cost, now)
+        if lane.restricts:
+            lane.take(cost, now)
+        if entry.key is not None:
+            key = lane.keys.named(entry.key)
+            key.running += 1
+            if key.restricts:
+                key.take(cost, now)
 
-    def _unlist_preemptible(self, entry: E) -> None:
-        if entry.place is not None:
-            entry.terms.lane.preemptible.discard(entry.place)
-            entry.place = None
+    def _occupy(self, lane: LaneState, run: list[Entry], now: float) -> None:
+        """Put dequeued jobs on workers. Only the first can have a key, or have run before."""
+        first, room = run[0], lane.room
+        has_blocked = len(room.blocked) > 0
+        for entry in run:
+            if has_blocked and entry in room.blocked:
+                self.admit(entry)
+            spec = entry.spec
+            if entry.phase == SUSPENDED:
+                self._timeouts.resume(entry, now)
+            elif spec.timeout is not None:
+                self.deadlines.set(entry, now + spec.timeout)
+            elif entry.alarm is not None:
+                self.deadlines.unset(entry)
+            entry.phase = RUNNING
+            if entry.started_at is None:
+                entry.started_at = now
+            if spec.preemptible:
+                self.preemption.add(lane, entry)
+        room.leave(first, len(run))
+        self._count_running(lane, len(run))
+        if lane.adaptive is not None:
+            lane.adaptive.in_use = lane.running
+        if first.key is not None:
+            lane.keys.refresh(lane.keys.named(first.key), now)
+        if self.nesting.in_use and first in self.nesting.waits:
+            self.nesting.set_parked(first, True, now)
+
+    def _count_running(self, lane: LaneState, change: int) -> None:
+        capacity, before = self.capacity, lane.running
+        capacity.running += change
+        lane.running = before + change
+        if lane.reserved:
+            used_before = min(before, lane.reserved)
+            capacity.unused_reserve -= min(lane.running, lane.reserved) - used_before
+
+    def _throttles(self, lane: LaneState | None, key: Hashable) -> list[Throttle]:
+        if key is None:
+            return [self.capacity if lane is None else lane]
+        lanes = self.lanes if lane is None else [lane]
+        return [each.keys.named(key) for each in lanes]
+
+    def _review(self, throttle: Throttle, now: float) -> None:
+        if isinstance(throttle, Key):
+            self.lanes[throttle.lane].keys.refresh(throttle, now)

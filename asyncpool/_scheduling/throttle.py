@@ -1,112 +1,67 @@
 """Limits on when a job may start: pauses and rates."""
 
 from math import inf
-from typing import Final
 
+from asyncpool._base.rates import RateLimiter
 from asyncpool._base.settings import Rate
-from asyncpool._scheduling.deadlines import EPSILON, Alarmed
-
-CLOCK_TICK: Final = 0.001  # uvloop's
-MAX_CATCH_UP: Final = 0.01
-# A tick is lost in the noise of any span this long.
-LONG_ENOUGH: Final = 0.1
+from asyncpool._base.timing import EPSILON
+from asyncpool._scheduling.deadlines import Alarmed
 
 
-class Bucket:
-    """One rate, as a token bucket that stores only the time at which it will be full.
-
-    A timer that fires late would cost a fast rate most of its starts, so those are made up.
-    Bunching them could overfill a window of `per` seconds. To rule that out, each period ends
-    with a gap as long as the worst lateness in it.
-    """
-
-    __slots__ = ("rate", "interval", "quota", "full_at", "spent", "worst_lateness")
-
-    def __init__(self, rate: Rate) -> None:
-        self.rate = rate
-        self.interval = rate.per / rate.n
-        self.quota = rate.n * max(1, LONG_ENOUGH / rate.per)
-        self.full_at = -inf
-        self.spent = 0.0
-        self.worst_lateness = 0.0
-
-    def opens_at(self, cost: float) -> float:
-        spare = self.rate.burst - (cost if self.rate.weighted else 1)
-        return self.full_at - spare * self.interval if spare > 0 else self.full_at
-
-    def allowance(self, cost: float, now: float) -> float:
-        """How many starts of this cost it allows at `now`, given that it allows one."""
-        if not self.rate.weighted:
-            cost = 1.0
-        tokens = self.rate.burst - max(0, self.full_at - now - EPSILON) / self.interval
-        return max(1, tokens // cost) if cost else inf
-
-    def take(self, cost: float, now: float, catching_up: bool) -> None:
-        if not self.rate.weighted:
-            cost = 1.0
-        span = cost * self.interval
-        due = max(self.full_at, now - MAX_CATCH_UP if catching_up and span < LONG_ENOUGH else now)
-        self.full_at = due + span
-        if now - due > EPSILON:
-            self.worst_lateness = max(self.worst_lateness, now - due + CLOCK_TICK)
-        self.spent += cost
-        if self.spent >= self.quota:
-            self.spent %= self.quota
-            self.full_at += self.worst_lateness
-            self.worst_lateness = 0.0
-
-
-class Gate(Alarmed):
+class Throttle(Alarmed):
     """The pause and the rates of a pool, a lane or a key."""
 
-    __slots__ = ("buckets", "paused_until", "firm_until", "restricts", "catch_up_until")
+    __slots__ = ("restricts", "paused_until", "_firm_until", "_rates")
 
     def __init__(self, rates: tuple[Rate, ...]) -> None:
-        self.buckets = tuple(map(Bucket, rates)) if rates else ()
-        self.paused_until = -inf
-        self.firm_until = -inf  # the part of the pause that closing does not lift
-        self.restricts = bool(rates)  # False lets callers skip the gate
-        self.catch_up_until = -inf
         self.alarm = None
+        self.restricts = bool(rates)  # False lets callers skip the throttle
+        self.paused_until = -inf
+        self._firm_until = -inf  # the part of the pause that closing does not lift
+        self._rates = RateLimiter(rates) if rates else None
 
     def pause(self, until: float, firm: bool) -> None:
         if firm:
-            self.firm_until = max(self.firm_until, until)
+            self._firm_until = max(self._firm_until, until)
         self.paused_until = max(self.paused_until, until)
         self.restricts = True
 
     def resume(self) -> None:
-        self.firm_until = -inf
+        self._firm_until = -inf
         self.lift()
 
     def lift(self) -> None:
-        self.paused_until = self.firm_until
-        self.restricts = bool(self.buckets) or self.firm_until > -inf
+        self.paused_until = self._firm_until
+        self.restricts = self._rates is not None or self._firm_until > -inf
 
     def is_paused(self, now: float) -> bool:
         return self.paused_until > now + EPSILON
 
     def opens_at(self, cost: float) -> float:
-        when = self.paused_until
-        for bucket in self.buckets:
-            when = max(when, bucket.opens_at(cost))
-        return when
+        if self._rates is None:
+            return self.paused_until
+        return max(self.paused_until, self._rates.opens_at(cost))
 
     def allowance(self, cost: float, now: float) -> float:
         """How many jobs of this cost could start at `now`."""
-        if self.opens_at(cost) > now + EPSILON:
+        if self.is_paused(now):
             return 0
-        return min((bucket.allowance(cost, now) for bucket in self.buckets), default=inf)
+        return inf if self._rates is None else self._rates.allowance(cost, now)
 
     def take(self, cost: float, now: float) -> None:
-        for bucket in self.buckets:
-            bucket.take(cost, now, now <= self.catch_up_until)
+        if self._rates is not None:
+            self._rates.take(cost, now)
 
     def ring(self, due: float, now: float) -> None:
         """Note that the alarm set for `due` went off at `now`."""
-        if now > due + EPSILON and due > self.paused_until:
-            self.catch_up_until = now + MAX_CATCH_UP
+        if self._rates is None:
+            if not self.is_paused(now):
+                self.resume()
+        elif due > self.paused_until:
+            self._rates.note_timer(due, now)
 
     def rested_at(self) -> float:
-        """When it becomes no different from a new gate."""
-        return max([self.paused_until, *(b.full_at + b.worst_lateness for b in self.buckets)])
+        """When it becomes no different from a new one."""
+        if self._rates is None:
+            return self.paused_until
+        return max(self.paused_until, self._rates.rested_at())

@@ -12,8 +12,8 @@ import msgspec
 
 from asyncpool import Lane, Retry
 from asyncpool._base import checks
+from asyncpool._base.names import name_of
 from asyncpool._base.settings import UNSET, Overflow, Unset, check_retry, with_defaults
-from asyncpool._core.job import name_of
 from asyncpool.distributed import wire
 from asyncpool.distributed.cluster import Cluster, refuse_options
 from asyncpool.distributed.embedded import Embedded

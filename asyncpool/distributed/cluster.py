@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
+from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
 
 import msgspec
 
@@ -13,11 +13,9 @@ from asyncpool import JobOptions, Retry
 from asyncpool._base import checks
 from asyncpool._base.settings import check_retry
 from asyncpool.distributed import wire
+from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.store import Store
 from asyncpool.distributed.task import decode_result
-
-if TYPE_CHECKING:
-    from asyncpool.distributed.app import App
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -33,22 +31,22 @@ class RemoteOptions(TypedDict, total=False):
 class RemoteJob(Generic[T]):
     """Await it for the result. Cancelling that wait leaves the job alone."""
 
-    def __init__(self, cluster: Cluster, job_id: str, known_to_exist: bool) -> None:
+    def __init__(self, app: Catalog, store: Store, job_id: str, known_to_exist: bool) -> None:
         self.id = job_id
-        self._cluster = cluster
+        self._app = app
+        self._store = store
         self._known_to_exist = known_to_exist
 
     def __repr__(self) -> str:
         return f"<RemoteJob {self.id}>"
 
     def __await__(self) -> Generator[Any, None, T]:
-        cluster = self._cluster
-        data = yield from cluster._store.result(self.id, self._known_to_exist).__await__()
-        return decode_result(data, cluster._app.tasks)  # type: ignore[no-any-return]
+        data = yield from self._store.result(self.id, self._known_to_exist).__await__()
+        return decode_result(data, self._app.tasks)  # type: ignore[no-any-return]
 
 
 class Cluster:
-    def __init__(self, app: App, store: Store) -> None:
+    def __init__(self, app: Catalog, store: Store) -> None:
         self._app = app
         self._store = store
 
@@ -74,7 +72,7 @@ class Cluster:
             )
         job_id = uuid.uuid4().hex
         await self._store.submit(lane, job_id, data, delayed=delay > 0)
-        return RemoteJob(self, job_id, known_to_exist=True)
+        return RemoteJob(self._app, self._store, job_id, known_to_exist=True)
 
     async def run(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
@@ -84,7 +82,7 @@ class Cluster:
 
     def job(self, job_id: str) -> RemoteJob[Any]:
         """The handle of a job that any process submitted."""
-        return RemoteJob(self, check_id(job_id), known_to_exist=False)
+        return RemoteJob(self._app, self._store, check_id(job_id), known_to_exist=False)
 
 
 def check_id(job_id: str) -> str:

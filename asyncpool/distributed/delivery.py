@@ -9,6 +9,7 @@ from typing import Final
 import msgspec
 
 from asyncpool import JobTimeout, Retry, current_job
+from asyncpool._base.carried import EARLIER_ATTEMPTS
 from asyncpool._base.log import guarded, logger
 from asyncpool.distributed import wire
 from asyncpool.distributed.app import App
@@ -123,7 +124,8 @@ class Delivery:
         self._on_start()
         slot = current_job()
         assert slot is not None
-        slot.name, slot.attempts = name, self._claim.progress.attempts + 1  # for the task's logs
+        slot.name = name  # this and the count are for the task's logs
+        EARLIER_ATTEMPTS.set((slot, self._claim.progress.attempts))
 
     async def _call(self, fn: Callable[..., Awaitable[object]]) -> object:
         """Run the task. Whatever it raises is its failure, unless this worker cancelled it."""

@@ -5,18 +5,16 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import msgspec
 
 from asyncpool import Job, Pool
 from asyncpool._base.log import logger
 from asyncpool.distributed import wire
+from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.errors import JobNotFound
 from asyncpool.distributed.task import encode_failure
-
-if TYPE_CHECKING:
-    from asyncpool.distributed.app import App
 
 MAX_RESULTS: Final = 100_000
 
@@ -24,7 +22,7 @@ MAX_RESULTS: Final = 100_000
 class Embedded:
     size_limit = 1024 * 1024 - wire.HEADROOM  # a NATS server's default
 
-    def __init__(self, app: App, workers: int) -> None:
+    def __init__(self, app: Catalog, workers: int) -> None:
         self.pool = Pool(workers, lanes=app.lanes, name=app.name, on_done=self._store)
         self._app = app
         self._places = {name: lane.queue_size for name, lane in app.lanes.items()}

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Final
 
 from asyncpool import Job, PoolLane, Rate, current_job
-from asyncpool._scheduling.throttle import Gate
+from asyncpool._base.rates import RateLimiter
 from asyncpool.distributed.store import Claim, LaneSource
 from asyncpool.distributed.waiting import wait_at_most
 
@@ -36,7 +36,8 @@ class Feeder:
         self._handle = handle
         self._queued: dict[Job[Any], None] = {}  # slots that have no worker yet
         self._hungry: deque[asyncio.Future[Claim]] = deque()  # slots that have one
-        self._rate = Gate(rates)
+        self._rate = RateLimiter(rates)
+        self._has_rate = bool(rates)
         self._unspent: set[Job[Any]] = set()  # slots that may yet use one of its starts
         self._changed = asyncio.Event()
         self._stopping = False
@@ -71,7 +72,7 @@ class Feeder:
         else:
             opens_at = self._rate.opens_at(1)
             await wait_at_most(self._changed, max(opens_at - now, 0.001))
-            self._rate.ring(opens_at, asyncio.get_running_loop().time())
+            self._rate.note_timer(opens_at, asyncio.get_running_loop().time())
 
     def _feed(self, claim: Claim) -> bool:
         while self._hungry:
@@ -106,7 +107,7 @@ class Feeder:
 
     def _spend(self, slot: Job[Any]) -> None:
         self._unspent.remove(slot)
-        if self._rate.restricts:
+        if self._has_rate:
             self._rate.take(1, asyncio.get_running_loop().time())
             self._changed.set()
 

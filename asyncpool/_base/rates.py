@@ -1,0 +1,90 @@
+"""The arithmetic of rates, for pools and for durable lanes."""
+
+from math import inf
+from typing import Final
+
+from asyncpool._base.settings import Rate
+from asyncpool._base.timing import CLOCK_TICK, EPSILON
+
+MAX_CATCH_UP: Final = 0.01
+# A tick is lost in the noise of any span this long.
+LONG_ENOUGH: Final = 0.1
+
+
+class TokenBucket:
+    """One rate, stored as the time at which it will be full.
+
+    A timer that fires late would cost a fast rate most of its starts, so those are made up.
+    Bunching them could overfill a window of `per` seconds. To rule that out, each period ends
+    with a gap as long as the worst lateness in it.
+    """
+
+    __slots__ = ("rate", "interval", "quota", "full_at", "spent", "worst_lateness")
+
+    def __init__(self, rate: Rate) -> None:
+        self.rate = rate
+        self.interval = rate.per / rate.n
+        self.quota = rate.n * max(1, LONG_ENOUGH / rate.per)
+        self.full_at = -inf
+        self.spent = 0.0
+        self.worst_lateness = 0.0
+
+    def opens_at(self, cost: float) -> float:
+        spare = self.rate.burst - (cost if self.rate.weighted else 1)
+        return self.full_at - spare * self.interval if spare > 0 else self.full_at
+
+    def allowance(self, cost: float, now: float) -> float:
+        """How many starts of this cost it allows at `now`, given that it allows one."""
+        if not self.rate.weighted:
+            cost = 1.0
+        tokens = self.rate.burst - max(0, self.full_at - now - EPSILON) / self.interval
+        return max(1, tokens // cost) if cost else inf
+
+    def take(self, cost: float, now: float, catching_up: bool) -> None:
+        if not self.rate.weighted:
+            cost = 1.0
+        span = cost * self.interval
+        due = max(self.full_at, now - MAX_CATCH_UP if catching_up and span < LONG_ENOUGH else now)
+        self.full_at = due + span
+        if now - due > EPSILON:
+            self.worst_lateness = max(self.worst_lateness, now - due + CLOCK_TICK)
+        self.spent += cost
+        if self.spent >= self.quota:
+            self.spent %= self.quota
+            self.full_at += self.worst_lateness
+            self.worst_lateness = 0.0
+
+
+class RateLimiter:
+    """Any number of rates, which must all allow a start."""
+
+    __slots__ = ("_buckets", "_catch_up_until")
+
+    def __init__(self, rates: tuple[Rate, ...]) -> None:
+        self._buckets = tuple(map(TokenBucket, rates))
+        self._catch_up_until = -inf
+
+    def opens_at(self, cost: float) -> float:
+        when = -inf
+        for bucket in self._buckets:
+            when = max(when, bucket.opens_at(cost))
+        return when
+
+    def allowance(self, cost: float, now: float) -> float:
+        """How many jobs of this cost could start at `now`."""
+        if self.opens_at(cost) > now + EPSILON:
+            return 0
+        return min((bucket.allowance(cost, now) for bucket in self._buckets), default=inf)
+
+    def take(self, cost: float, now: float) -> None:
+        for bucket in self._buckets:
+            bucket.take(cost, now, now <= self._catch_up_until)
+
+    def note_timer(self, due: float, now: float) -> None:
+        """A wait that was to end at `due` ended at `now`. The starts it missed are made up."""
+        if now > due + EPSILON:
+            self._catch_up_until = now + MAX_CATCH_UP
+
+    def rested_at(self) -> float:
+        """When it becomes no different from a new one."""
+        return max((b.full_at + b.worst_lateness for b in self._buckets), default=-inf)

@@ -1,0 +1,89 @@
+"""Ending jobs early, whatever phase they are in."""
+
+from asyncpool._base.errors import JobExpired
+from asyncpool._core.attempts import Attempts
+from asyncpool._core.clock import Clock
+from asyncpool._core.record import BY_CALLER, Cancellation, JobRecord
+from asyncpool._core.settling import Settler
+from asyncpool._core.sharing import SharedJobs
+from asyncpool._core.status import PoolStatus
+from asyncpool._core.submitters import BlockedSubmitters
+from asyncpool._scheduling.phases import (
+    CANCELLED,
+    CANCELLING,
+    EXPIRED,
+    NEW,
+    PREEMPTED,
+    RUNNING,
+    SUSPENDED,
+    TIMED_OUT,
+)
+from asyncpool._scheduling.scheduler import Scheduler
+
+
+class Canceller:
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        shared: SharedJobs,
+        blocked: BlockedSubmitters,
+        attempts: Attempts,
+        settler: Settler,
+    ) -> None:
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._shared = shared
+        self._blocked = blocked
+        self._attempts = attempts
+        self._settler = settler
+
+    def leave(self, job: JobRecord) -> bool:
+        """One caller no longer wants this job. It is cancelled if that was the last."""
+        was_last = job.spec.unique is None or self._shared.leave(job)
+        if was_last:
+            self._cancel(job, BY_CALLER, False)
+        return was_last
+
+    def time_is_up(self, job: JobRecord, now: float) -> None:
+        if job.phase >= RUNNING:
+            self._attempts.interrupt(job, TIMED_OUT)
+            return
+        if self._scheduler.is_blocked(job):
+            self._scheduler.admit(job)  # so that its submitter gets the expired job to look at
+        error = JobExpired(f"job {job.spec.name!r} did not start within {job.spec.expires:g} s")
+        self._settler.fail(job, EXPIRED, error, now)
+
+    def preempt_for_urgent_jobs(self, now: float) -> None:
+        for victim in self._scheduler.preemption.victims(now):
+            assert isinstance(victim, JobRecord)
+            self._attempts.interrupt(victim, PREEMPTED)
+
+    def cancel_waiting(self, why: Cancellation) -> None:
+        """Close the pool to all work, and cancel the jobs that have no task."""
+        self._status.stop_draining()
+        self._blocked.refuse_all(spare_nested=False)
+        for job in self._scheduler.waiting():
+            if isinstance(job, JobRecord) and job.phase < SUSPENDED:
+                self._cancel(job, why, False)
+
+    def cancel_all(self, why: Cancellation, spare_cancelling: bool = False) -> None:
+        """`spare_cancelling` is for when the loop may have cancelled every task already."""
+        self.cancel_waiting(why)
+        for job in list(self._attempts.tasks):
+            self._cancel(job, why, spare_cancelling)
+
+    def _cancel(self, job: JobRecord, why: Cancellation, spare_cancelling: bool) -> None:
+        if not NEW < job.phase < CANCELLING:
+            return
+        if job.phase >= SUSPENDED:
+            job.outcome = why
+            if job.spec.unique is not None:
+                self._shared.close_to_newcomers(job)  # nobody must be handed a doomed job
+            self._attempts.interrupt(job, CANCELLING, spare_cancelling)
+        elif self._scheduler.is_blocked(job):
+            self._blocked.withdraw(job)
+        else:
+            self._settler.settle(job, CANCELLED, why, self._clock.now())

@@ -1,0 +1,54 @@
+"""The loop that a pool belongs to, and its time."""
+
+import asyncio
+import time
+from asyncio import _get_running_loop
+from typing import Final
+
+# Every method of it raises.
+_NO_LOOP: Final = asyncio.AbstractEventLoop()  # type: ignore[abstract]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.loop: asyncio.AbstractEventLoop = _NO_LOOP  # until `bind`
+        self.bound_at = 0.0
+        self.latest = 0.0  # reading
+        self._offset = 0.0  # from `time.monotonic`
+
+    def bind(self) -> asyncio.AbstractEventLoop:
+        """Bind the pool to the running loop, or check that it is bound to it."""
+        loop = _get_running_loop()
+        if loop is self.loop:
+            return self.loop
+        if self.loop is not _NO_LOOP:
+            raise RuntimeError(
+                "this pool belongs to another thread or event loop: make a pool for each loop, "
+                "or call it through anyio.from_thread"
+            )
+        if loop is None:
+            raise RuntimeError("this needs a running event loop: call it from async code")
+        self.bound_at = loop.time()
+        self._offset = self.bound_at - time.monotonic()
+        self.loop = loop
+        return loop
+
+    def now(self) -> float:
+        now = self.loop.time()
+        if now != self.latest:  # jobs within one tick of uvloop's clock share one float
+            self.latest = now
+        return self.latest
+
+    def check_if_bound(self) -> None:
+        """For a change of limits, which is allowed before the pool has a loop too."""
+        if self.loop is not _NO_LOOP:
+            self.bind()
+
+    def now_if_bound(self) -> float:
+        self.check_if_bound()
+        return 0.0 if self.loop is _NO_LOOP else self.now()
+
+    def now_from_any_thread(self) -> float:
+        if _get_running_loop() is self.loop:
+            return self.loop.time()
+        return max(time.monotonic() + self._offset, self.latest)

@@ -1,0 +1,55 @@
+"""Changing a pool's limits while it runs: pauses and sizes."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from asyncpool._base import checks
+from asyncpool._base.settings import Lane, check_together
+from asyncpool._core.clock import Clock
+from asyncpool._core.nesting import Nesting
+from asyncpool._core.status import PoolStatus
+from asyncpool._scheduling.lane import LaneState
+from asyncpool._scheduling.scheduler import Scheduler
+
+
+class Limits:
+    """A `lane` of None stands for the whole pool. Only a timed pause needs a loop."""
+
+    def __init__(
+        self, clock: Clock, scheduler: Scheduler, status: PoolStatus, nesting: Nesting
+    ) -> None:
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._nesting = nesting
+
+    def pause(self, lane: LaneState | None, key: Hashable, seconds: float | None) -> None:
+        checks.hashable("key", key)
+        if seconds is not None:
+            seconds = checks.not_negative("seconds", seconds)
+            # A job is passing on a server's Retry-After, which the end of a batch must not lift.
+            firm = self._nesting.caller() is not None
+            now = self._clock.bind().time()
+            self._scheduler.pause(lane, key, now + seconds, firm, now)
+        elif not self._status.closing:  # or the pool would never finish draining
+            self._scheduler.pause(lane, key, inf, False, self._clock.now_if_bound())
+
+    def resume(self, lane: LaneState | None, key: Hashable) -> None:
+        checks.hashable("key", key)
+        self._scheduler.unpause(lane, key, self._clock.now_if_bound())
+
+    def resize(self, workers: int) -> None:
+        check_together(checks.count("workers", workers), self._settings())
+        self._clock.check_if_bound()
+        self._scheduler.resize(workers)
+
+    def resize_lane(self, lane: LaneState, changes: dict[str, Any]) -> None:
+        settings = replace(lane.settings, **changes)
+        check_together(self._scheduler.capacity.workers, self._settings() | {lane.name: settings})
+        self._clock.check_if_bound()
+        self._scheduler.configure(lane, settings)
+
+    def _settings(self) -> dict[str, Lane]:
+        return {lane.name: lane.settings for lane in self._scheduler.lanes}

@@ -1,0 +1,52 @@
+"""What the pool keeps about one job. Users hold a `Job`, which shows a part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from typing import Any, Final
+
+from asyncpool._base.native import Number
+from asyncpool._scheduling.entry import Entry, JobSpec
+
+
+class Cancellation:
+    """The outcome of a cancelled job."""
+
+    __slots__ = ("reason",)
+
+    def __init__(self, reason: str | None) -> None:
+        self.reason = reason
+
+
+BY_CALLER: Final = Cancellation(None)
+
+
+class JobRecord(Entry):
+    """Each field costs every waiting job 8 bytes, so a feature keeps a table of its own instead."""
+
+    __slots__ = ("fn", "args", "context", "handle", "attempts", "finished_at", "outcome")
+
+    def __init__(
+        self,
+        fn: Callable[..., object],
+        args: tuple[Any, ...],
+        context: Context,
+        spec: JobSpec,
+        rank: Number,
+        now: float,
+    ) -> None:
+        Entry.__init__(self, spec, rank, now)
+        self.args = args
+        # A finished job lets go of these three.
+        self.fn: Callable[..., object] | None = fn
+        self.context = context or None  # an empty one is not worth its memory
+        self.handle: object = None  # its `Job`, which imports this module
+        self.attempts = 0
+        self.finished_at: float | None = None
+        # The value, a Failure or a Cancellation. The last is known while the task still cleans up.
+        self.outcome: object = None
+
+
+# The job whose attempt this code is part of, or was started by.
+CURRENT: Final[ContextVar[JobRecord | None]] = ContextVar("asyncpool.job", default=None)
