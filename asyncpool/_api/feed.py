@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 from asyncpool._api.scope import Scope
@@ -56,33 +56,53 @@ class Source:
 
 class Feed:
     def __init__(self, source: Source, scope: Scope, buffer: int | None, ordered: bool) -> None:
+        self.items = source.items
+        self.consumed = Signal()
         self._source = source
         self._scope = scope
         self._buffer = buffer
         self._ordered = ordered
         self._out: deque[Job[Any]] = deque()  # in input order, or else in order of finishing
         self._unconsumed = 0
-        self._consumed = Signal()
         self._feeder: asyncio.Task[None] | None = None
         self._fed = False
         self._error: BaseException | None = None  # of the feeder, until it is read
 
-    def start(self) -> None:
+    def start(self, feeder: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._scope.enter(None if self._ordered else self._collect, None)
-        self._feeder = asyncio.create_task(self._feed(), name="asyncpool map")
+        self._feeder = asyncio.create_task(feeder(), name="asyncpool map")
         self._feeder.add_done_callback(self._on_fed)
+
+    def submit(self, item: object) -> Awaitable[Job[Any]] | None:
+        """If this returns a submission that has to wait, pass its job to `take` afterwards."""
+        submitted = self._scope.submit(self._source.job_for(item), "wait")
+        if not isinstance(submitted, Job):
+            return submitted
+        self.take(submitted)
+        return None
+
+    def take(self, job: Job[Any]) -> None:
+        self._unconsumed += 1
+        if self._ordered:
+            self._out.append(job)
+        if self._scope.owner is not None:
+            self._scope.changed.notify()  # the reader may have something new to park on
+
+    def is_full(self) -> bool:
+        return self._unconsumed >= (self._buffer or 2 * self._scope.pool_workers())
+
+    def is_over(self) -> bool:
+        return self._fed and not self._scope.pending
 
     def abandon(self) -> None:
         if self._feeder is not None and not self._scope.abandoned:
             self._feeder.cancel()
         self._scope.abandon()
 
-    async def stop(self) -> None:
-        self.abandon()
-        try:
-            await self._scope.leave(self._is_over)
-        finally:
-            self._out.clear()
+    def drop_results(self) -> None:
+        self._out.clear()
+
+    def report_unread_error(self) -> None:
         if self._error is not None and not isinstance(self._error, PoolClosed | JobCancelled):
             logger().error("map's input failed and nobody read it", exc_info=self._error)
 
@@ -91,8 +111,8 @@ class Feed:
         if not out or record_of(out[0]).phase < SUCCEEDED or self._scope.abandoned:
             return None
         self._unconsumed -= 1
-        if self._consumed.waiters:
-            self._consumed.notify()
+        if self.consumed.waiters:
+            self.consumed.notify()
         return out.popleft()
 
     def before_waiting(self) -> None:
@@ -102,7 +122,7 @@ class Feed:
             raise RuntimeError("read the results inside `async with pool.map(...) as results`")
         if scope.abandoned:
             raise JobCancelled("this map stopped at a failure, and cancelled its other jobs")
-        if self._is_over() and not self._out:
+        if self.is_over() and not self._out:
             error, self._error = self._error, None
             if error is None:
                 raise StopAsyncIteration
@@ -112,41 +132,8 @@ class Feed:
             oldest = record_of(self._out[0]) if self._ordered else next(iter(scope.pending))
             scope.park_on_next(oldest)
 
-    async def _feed(self) -> None:
-        items = self._source.items
-        try:
-            if isinstance(items, AsyncIterable):
-                async for item in items:
-                    if self._scope.abandoned:
-                        break  # the source swallowed our cancellation
-                    job = self._scope.submit(self._source.job_for(item), "wait")
-                    self._take(job if isinstance(job, Job) else await job)
-                    while self._buffer_is_full():
-                        await self._consumed.wait()
-            else:
-                for item in items:
-                    job = self._scope.submit(self._source.job_for(item), "wait")
-                    self._take(job if isinstance(job, Job) else await job)
-                    while self._buffer_is_full():
-                        await self._consumed.wait()
-        except StopAsyncIteration as error:
-            raise RuntimeError("map's input raised StopAsyncIteration") from error
-
-    def _take(self, job: Job[Any]) -> None:
-        self._unconsumed += 1
-        if self._ordered:
-            self._out.append(job)
-        if self._scope.owner is not None:
-            self._scope.changed.notify()  # the reader may have something new to park on
-
     def _collect(self, job: Job[Any], times: int) -> None:
         self._out.extend([job] * times)
-
-    def _buffer_is_full(self) -> bool:
-        return self._unconsumed >= (self._buffer or 2 * self._scope.pool_workers())
-
-    def _is_over(self) -> bool:
-        return self._fed and not self._scope.pending
 
     def _on_fed(self, feeder: asyncio.Task[None]) -> None:
         self._fed = True

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._api.scope import Scope
+from asyncpool._api.waits import leave, until_accepted
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.options import JobOptions
 from asyncpool._core.failure import Failure
@@ -40,7 +41,7 @@ class Group:
         the block then raises the real failure.
         """
         job = self._scope.submit(self._maker.make(fn, args, options), "obey")
-        return job if isinstance(job, Job) else await job
+        return job if isinstance(job, Job) else await until_accepted(self._scope, job)
 
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
@@ -57,7 +58,7 @@ class Group:
         if error is not None:
             self._scope.abandon()
         try:
-            await self._scope.leave(self._is_over)
+            await leave(self._scope, self._is_over)
         finally:
             failed, self._failed = self._failed, []
         # On cancellation or Ctrl-C the failures stay unread, and so are logged.

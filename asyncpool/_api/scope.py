@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncpool._base.native import Number
@@ -71,26 +71,42 @@ class Scope:
         if self._progress is not None:
             self._progress.start()
 
-    async def leave(self, is_over: Callable[[], bool]) -> None:
+    def begin_leaving(self) -> None:
         self._leaving = True
         self._park_on_all()
-        try:
-            await self.changed.wait_out(is_over, self.abandon)
-        finally:
-            self.unpark()
-            self.is_open = False
-            self._watcher = self._on_any_end = self._on_bad_end = None
-            if self._progress is not None:
-                self._progress.stop()
+
+    def close(self) -> None:
+        self.unpark()
+        self.is_open = False
+        self._watcher = self._on_any_end = self._on_bad_end = None
+        if self._progress is not None:
+            self._progress.stop()
 
     def submit(self, job: JobRecord, when_full: WhenFull) -> Submitted:
-        """Submit a job and make it ours. `abandon` calls off a submission that still waits."""
+        """Submit a job and make it ours. If it has to wait, go on with `until_accepted`."""
         self._check_taking_jobs()
         submitted = self._admission.submit(job, when_full, self._door)
-        if isinstance(submitted, Job):
-            return self._adopt(submitted)
+        return self._adopt(submitted) if isinstance(submitted, Job) else submitted
+
+    def begin_waiting_submission(self) -> None:
         self.submitting += 1
-        return self._adopt_when_accepted(submitted)
+
+    def adopt_late(self, handle: Job[Any]) -> Job[Any]:
+        was_abandoned = self.abandoned
+        self._adopt(handle)
+        if was_abandoned:  # just as the submitter was let in
+            self._give_up(record_of(handle), 1)
+            self._door.check_open()
+        return handle
+
+    def end_waiting_submission(self) -> None:
+        self.submitting -= 1
+        while self._door.strays:
+            stray = self._door.strays.pop()
+            if stray.phase < SUCCEEDED:
+                self._adopt(handle_of(stray))
+        if self._leaving:
+            self.changed.notify()
 
     def submit_nowait(self, job: JobRecord) -> Job[Any]:
         self._check_taking_jobs()
@@ -124,24 +140,6 @@ class Scope:
             raise RuntimeError("a group takes jobs only inside `async with pool.group() as group`")
         if self.abandoned:
             self._door.check_open()
-
-    async def _adopt_when_accepted(self, submitted: Awaitable[Job[Any]]) -> Job[Any]:
-        try:
-            handle = await submitted
-            was_abandoned = self.abandoned
-            self._adopt(handle)
-            if was_abandoned:  # just as the submitter was let in
-                self._give_up(record_of(handle), 1)
-                self._door.check_open()
-            return handle
-        finally:
-            self.submitting -= 1
-            while self._door.strays:
-                stray = self._door.strays.pop()
-                if stray.phase < SUCCEEDED:
-                    self._adopt(handle_of(stray))
-            if self._leaving:
-                self.changed.notify()
 
     def _adopt(self, handle: Job[Any]) -> Job[Any]:
         job = record_of(handle)

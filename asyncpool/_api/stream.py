@@ -1,10 +1,12 @@
 """What `map` and `as_completed` return."""
 
+from collections.abc import AsyncIterable
 from types import TracebackType
 from typing import Generic, Self, TypeVar
 
 from asyncpool._api.feed import Feed
 from asyncpool._api.scope import Scope
+from asyncpool._api.waits import leave, until_accepted
 
 T = TypeVar("T")
 
@@ -21,7 +23,7 @@ class Stream(Generic[T]):
         self._yields_jobs = yields_jobs
 
     async def __aenter__(self) -> Self:
-        self._feed.start()
+        self._feed.start(self._read_input)
         return self
 
     async def __aexit__(
@@ -30,7 +32,12 @@ class Stream(Generic[T]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._feed.stop()
+        self._feed.abandon()
+        try:
+            await leave(self._scope, self._feed.is_over)
+        finally:
+            self._feed.drop_results()
+        self._feed.report_unread_error()
 
     def __aiter__(self) -> Self:
         return self
@@ -51,3 +58,23 @@ class Stream(Generic[T]):
             if isinstance(error, StopAsyncIteration):  # it would pass for the end of the results
                 raise RuntimeError(f"job {job.name!r} raised StopAsyncIteration") from error
             raise
+
+    async def _read_input(self) -> None:
+        feed, scope = self._feed, self._scope
+        try:
+            if isinstance(feed.items, AsyncIterable):
+                async for item in feed.items:
+                    if scope.abandoned:
+                        break  # the source swallowed our cancellation
+                    if (waiting := feed.submit(item)) is not None:
+                        feed.take(await until_accepted(scope, waiting))
+                    while feed.is_full():
+                        await feed.consumed.wait()
+            else:
+                for item in feed.items:
+                    if (waiting := feed.submit(item)) is not None:
+                        feed.take(await until_accepted(scope, waiting))
+                    while feed.is_full():
+                        await feed.consumed.wait()
+        except StopAsyncIteration as error:
+            raise RuntimeError("map's input raised StopAsyncIteration") from error

@@ -4,7 +4,13 @@ Those modules give the imports that every job uses a `Final` alias, such as `_Ta
 looks up any other global by name, each time.
 """
 
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 # Where a plain `float` would have mypyc turn a user's int into a float, and lose digits.
 Number: TypeAlias = int | float
+
+# Two of these take the room of one `int` in a compiled object.
+if TYPE_CHECKING:
+    from mypy_extensions import i32 as i32
+else:
+    i32 = int

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Final, Literal, TypeAlias
 
 from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
-from asyncpool._core.blocked import Door
+from asyncpool._core.blocked import Door, after_yielding
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.clock import Clock
 from asyncpool._core.job import Job, handle_of
@@ -66,7 +66,8 @@ class Admission:
         if self._burst == 1:
             self._burst_ends = job.submitted_at + BURST_SECONDS
         elif self._burst > BURST or job.submitted_at > self._burst_ends:
-            return self._accept_after_yielding(job, when_full, door)
+            self._scheduler.wake()  # the dispatcher's next round ends the burst
+            return after_yielding(partial(self._accept_late, job, when_full, door))
         return self._accept(job, when_full, door)
 
     def submit_nowait(self, job: JobRecord) -> Job[Any]:
@@ -101,16 +102,11 @@ class Admission:
             self._add_and_drop_lowest(job, now)
         return handle
 
-    async def _accept_after_yielding(
-        self, job: JobRecord, when_full: WhenFull, door: Door | None
-    ) -> Job[Any]:
-        self._scheduler.wake()  # the dispatcher's next round ends the burst
-        await asyncio.sleep(0)
+    def _accept_late(self, job: JobRecord, when_full: WhenFull, door: Door | None) -> Submitted:
         self._clock.now()
         if door is not None:
             door.check_open()
-        submitted = self._accept(job, when_full, door)
-        return submitted if isinstance(submitted, Job) else await submitted
+        return self._accept(job, when_full, door)
 
     def _overflow(self, job: JobRecord, when_full: WhenFull) -> str:
         """The policy for a job that has no room, unless that is to refuse it."""

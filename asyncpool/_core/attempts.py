@@ -52,7 +52,8 @@ class Attempts:
     ) -> None:
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
-        self.now = 0.0  # for the batch that is being started
+        self._restarted_at: dict[JobRecord, float] = {}  # attempts that are not a job's first
+        self._now = 0.0  # for the batch that is being started
         self._has_factory = False
         self._clock = clock
         self._scheduler = scheduler
@@ -63,7 +64,7 @@ class Attempts:
 
     def prepare_batch(self, now: float) -> bool:
         """Returns whether a start may run user code, as an eager task factory does."""
-        self.now = now
+        self._now = now
         self._has_factory = self._clock.loop.get_task_factory() is not None
         return self._has_factory
 
@@ -72,8 +73,10 @@ class Attempts:
         loop, spec, fn = self._clock.loop, job.spec, job.fn
         assert fn is not None
         job.attempts += 1
-        wait = self.now - self._scheduler.lanes[spec.lane].ready_since(job)
-        self._meters[spec.lane].record_wait(wait, self.now)
+        if job.started_at != self._now:
+            self._restarted_at[job] = self._now
+        wait = self._now - self._scheduler.lanes[spec.lane].ready_since(job)
+        self._meters[spec.lane].record_wait(wait, self._now)
         context = _Context() if job.context is None else job.context.copy()
         context.run(_set_current, job)
 
@@ -99,14 +102,12 @@ class Attempts:
         self.tasks[job] = task
         return task
 
-    def finish(
-        self, job: JobRecord, value: object, error: BaseException | None, began: float
-    ) -> None:
+    def finish(self, job: JobRecord, value: object, error: BaseException | None) -> None:
         """Settle or requeue a job whose Task has ended."""
         if error is None:
-            self._settler.settle(job, SUCCEEDED, value, self._end(job, None, began))
+            self._settler.settle(job, SUCCEEDED, value, self._end(job, None))
         else:
-            self._fail(job, error, began)
+            self._fail(job, error)
 
     def interrupt(self, job: JobRecord, phase: int, spare_cancelling: bool = False) -> None:
         """Cancel a job's task, but only once: a second cancel would cut its clean-up short."""
@@ -125,33 +126,36 @@ class Attempts:
             task.cancel()  # it was started eagerly, and interrupted before we had it
         return task
 
-    def _fail(self, job: JobRecord, raised: BaseException, began: float) -> None:
+    def _fail(self, job: JobRecord, raised: BaseException) -> None:
         task = self.tasks[job]
         cancelled = task is not None and task.cancelled()
         error = interruption_of(job) if cancelled else raised
         if cancelled and job.phase in (RUNNING, CANCELLING):
             cancellation = _TASK_CANCELLED if job.phase == RUNNING else job.outcome
-            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error, began))
+            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error))
             return
         if cancelled:
             error.__cause__ = raised  # shows where the job was stuck
         if cancelled and job.phase != TIMED_OUT:
             job.attempts -= 1
-            self._settler.requeue(job, 0, self._end(job, error, began))
+            self._settler.requeue(job, 0, self._end(job, error))
             return
-        self._learn_from_failure(job, error, began)
+        self._learn_from_failure(job, error)
         wait = self._backoff(job, error)
-        now = self._end(job, error, began)
+        now = self._end(job, error)
         if wait is None:
             self._settler.fail(job, FAILED, error, now)
         else:
             self._meters[job.spec.lane].retried += 1
             self._settler.requeue(job, wait, now)
 
-    def _end(self, job: JobRecord, error: BaseException | None, began: float) -> float:
+    def _end(self, job: JobRecord, error: BaseException | None) -> float:
         """Let go of all that the attempt holds. Returns the time."""
         now, scheduler = self._clock.loop.time(), self._scheduler
         del self.tasks[job]
+        began = job.started_at
+        if self._restarted_at:
+            began = self._restarted_at.pop(job, began)
         self._meters[job.spec.lane].record_run(now - began, now)
         if self._hooks.observed:
             self._hooks.report(job, now - began, error)
@@ -175,9 +179,10 @@ class Attempts:
             return None
         return None if job.phase == CANCELLING else wait  # the predicate may have cancelled it
 
-    def _learn_from_failure(self, job: JobRecord, error: BaseException, began: float) -> None:
+    def _learn_from_failure(self, job: JobRecord, error: BaseException) -> None:
         lane = self._scheduler.lanes[job.spec.lane]
         if lane.adaptive is not None and job.phase != PREEMPTED:
+            began = self._restarted_at.get(job, job.started_at)
             self._settler.afterwards(partial(self._cut_if_overloaded, lane, error, began))
 
     def _cut_if_overloaded(self, lane: LaneState, error: BaseException, began: float) -> None:

@@ -1,4 +1,4 @@
-"""What a submitter waits on while the queue is full."""
+"""What a submitter waits on: room in a full queue, or a turn of the loop."""
 
 from __future__ import annotations
 
@@ -71,6 +71,12 @@ class Door:
         self.is_shut = True
         for submit in list(self.waiting):
             submit.refuse(_stopping())
+
+
+async def after_yielding(accept: Callable[[], Any]) -> Any:
+    await asyncio.sleep(0)
+    submitted = accept()
+    return await submitted if isinstance(submitted, BlockedSubmit) else submitted
 
 
 def _stopping() -> JobCancelled:

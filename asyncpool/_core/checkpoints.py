@@ -33,8 +33,6 @@ class Checkpoints:
 
     def wake_among(self, started: list[Entry]) -> list[Entry]:
         """Wake those that are at a checkpoint, whose workers never left them. Returns the rest."""
-        if not self.suspended:
-            return started
         rest = []
         for job in started:
             if job in self.suspended:

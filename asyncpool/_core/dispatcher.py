@@ -1,7 +1,8 @@
 """The one task that hands jobs to idle workers."""
 
 import asyncio
-from typing import Final
+from collections.abc import Coroutine
+from typing import Any, Final
 
 from asyncpool._base.log import logger
 from asyncpool._core.admission import Admission
@@ -9,6 +10,7 @@ from asyncpool._core.attempts import Attempts
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
+from asyncpool._core.dispatcher_task import run_rounds
 from asyncpool._core.idle import IdleWorkers
 from asyncpool._core.nesting import Nesting
 from asyncpool._core.pacing import Pacer
@@ -49,17 +51,8 @@ class Dispatcher:
     def has_task(self) -> bool:
         return self._standby.task is not None
 
-    async def _run(self) -> None:
-        if not self.has_task():
-            await asyncio.sleep(0)  # an eager task factory started us inside `submit`
-        while True:
-            now = self._clock.now()
-            if self._do_round(now):
-                await asyncio.sleep(0)
-            elif (bell := self._standby.fall_asleep(now)) is not None:
-                await bell
-            else:
-                return
+    def _run(self) -> Coroutine[Any, Any, None]:
+        return run_rounds(self._do_round, self._clock, self._standby)
 
     def _do_round(self, now: float) -> bool:
         """This and its steps return True if there is more to do after the loop has had a turn."""
@@ -83,7 +76,9 @@ class Dispatcher:
             if not jobs:
                 break
             started += len(jobs)
-            self._idle.give(self._checkpoints.wake_among(jobs))
+            if self._checkpoints.suspended:
+                jobs = self._checkpoints.wake_among(jobs)
+            self._idle.give(jobs)
             if not one_by_one:
                 break
             now = self._clock.now()

@@ -5,7 +5,7 @@ from contextvars import Context
 from typing import Final
 
 from asyncpool._core.attempts import Attempts
-from asyncpool._core.worker import Inbox, worker
+from asyncpool._core.worker import Inbox, dismiss, hire
 from asyncpool._scheduling.entry import Entry
 
 SPARE_WORKERS: Final = 1024  # idle ones that are kept, beyond as many as are busy
@@ -23,7 +23,8 @@ class IdleWorkers:
         """Send each job to a worker."""
         missing = len(jobs) - self._queue.qsize()
         while missing > 0:
-            self._hire()
+            hire(self._queue, self._attempts)
+            self._hired += 1
             missing -= 1
         next_idle = self._queue.get_nowait
         for job in jobs:
@@ -44,16 +45,6 @@ class IdleWorkers:
     def dismiss_all(self) -> None:
         self._dismiss(self._queue.qsize())
 
-    def _hire(self) -> None:
-        inbox: Inbox = worker(self._queue, self._attempts).send
-        inbox(None)
-        inbox(inbox)
-        self._hired += 1
-
     def _dismiss(self, count: int) -> None:
         self._hired -= count
-        for _ in range(count):
-            try:
-                self._queue.get_nowait()(None)
-            except StopIteration:
-                pass
+        dismiss(self._queue, count)

@@ -14,6 +14,7 @@ from asyncpool._base.errors import JobCancelled
 from asyncpool._core.control import control_of
 from asyncpool._core.failure import Failure
 from asyncpool._core.record import Cancellation, JobRecord
+from asyncpool._scheduling.entry import NOT_YET
 from asyncpool._scheduling.phases import CANCELLED, RUNNING, SUCCEEDED
 
 T_co = TypeVar("T_co", covariant=True)
@@ -104,12 +105,12 @@ class Job(Generic[T_co]):
     @property
     def started_at(self) -> float | None:
         """When its first attempt started, or None."""
-        return self._record.started_at
+        return None if self._record.started_at == NOT_YET else self._record.started_at
 
     @property
     def finished_at(self) -> float | None:
         """When it ended, or None."""
-        return self._record.finished_at
+        return self._record.finished_at if self.done() else None
 
     def done(self) -> bool:
         """Whether it has finished, in any way."""

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any, Final
 
-from asyncpool._base.native import Number
-from asyncpool._scheduling.entry import Entry, JobSpec
+from asyncpool._base.native import Number, i32
+from asyncpool._scheduling.entry import NOT_YET, Entry, JobSpec
 
 
 class Cancellation:
@@ -25,7 +25,7 @@ BY_CALLER: Final = Cancellation(None)
 class JobRecord(Entry):
     """Each field costs every waiting job 8 bytes, so a feature keeps a table of its own instead."""
 
-    __slots__ = ("fn", "args", "context", "handle", "attempts", "finished_at", "outcome")
+    __slots__ = ("attempts", "args", "fn", "context", "handle", "finished_at", "outcome")
 
     def __init__(
         self,
@@ -37,13 +37,13 @@ class JobRecord(Entry):
         now: float,
     ) -> None:
         Entry.__init__(self, spec, rank, now)
+        self.attempts: i32 = 0
         self.args = args
         # A finished job lets go of these three.
         self.fn: Callable[..., object] | None = fn
         self.context = context or None  # an empty one is not worth its memory
         self.handle: object = None  # its `Job`, which imports this module
-        self.attempts = 0
-        self.finished_at: float | None = None
+        self.finished_at = NOT_YET
         # The value, a Failure or a Cancellation. The last is known while the task still cleans up.
         self.outcome: object = None
 

@@ -22,7 +22,6 @@ async def worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
         job = await _receive()
         if job is None:
             return
-        began = attempts.now
         task = attempts.start(job)
         if task.done():  # an eager one is settled from its callback too, not inside the dispatcher
             await _receive(task)
@@ -30,8 +29,23 @@ async def worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
             value, error = await task, None
         except BaseException as raised:
             value, error = None, _error_of(task, raised)
-        attempts.finish(job, value, error, began)
+        attempts.finish(job, value, error)
         del job, task, value, error  # an idle worker must keep no result alive
+
+
+def hire(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
+    """Start a worker, which registers on `idle`."""
+    inbox: Inbox = worker(idle, attempts).send
+    inbox(None)
+    inbox(inbox)
+
+
+def dismiss(idle: asyncio.Queue[Inbox], count: int) -> None:
+    for _ in range(count):
+        try:
+            idle.get_nowait()(None)
+        except StopIteration:
+            pass
 
 
 @types.coroutine

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 
 from asyncpool._base.settings import Lane
-from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.entry import NOT_YET, Entry
 from asyncpool._scheduling.heap import Handle, Heap
 
 
@@ -17,7 +17,7 @@ class DropOrder:
         self._places: dict[Entry, list[Handle]] = {}
 
     def add(self, entry: Entry) -> None:
-        if entry.started_at is None:
+        if entry.started_at == NOT_YET:
             order, tie = -entry.order(self._aging), -entry.sequence
             heaps = [self._heaps.setdefault(name, Heap()) for name in self._names(entry)]
             self._places[entry] = [heap.add(order, tie, entry) for heap in heaps]

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from math import inf
+from typing import Final
 
-from asyncpool._base.native import Number
+from asyncpool._base.native import Number, i32
 from asyncpool._base.settings import Retry
 from asyncpool._scheduling.deadlines import Alarmed
 from asyncpool._scheduling.heap import Handle
 from asyncpool._scheduling.phases import NEW
+
+NOT_YET: Final = inf
 
 
 class JobSpec:
@@ -61,7 +65,7 @@ class Entry(Alarmed):
     Its alarm is the end of its delay, its expiry or its timeout, by phase.
     """
 
-    __slots__ = ("spec", "rank", "key", "sequence", "phase", "place", "submitted_at", "started_at")
+    __slots__ = ("spec", "rank", "key", "sequence", "place", "submitted_at", "started_at", "phase")
 
     def __init__(self, spec: JobSpec, rank: Number, now: float) -> None:
         self.alarm = None
@@ -69,10 +73,10 @@ class Entry(Alarmed):
         self.rank = rank  # the priority negated, because heaps put the least first
         self.key: Hashable = None
         self.sequence = 0  # in order of submission
-        self.phase: int = NEW
         self.place: Handle | None = None  # in its queue, while it is READY or SUSPENDED
         self.submitted_at = now
-        self.started_at: float | None = None  # of its first attempt
+        self.started_at = NOT_YET  # its first attempt
+        self.phase: i32 = NEW
 
     def order(self, aging: float | None) -> Number:
         """Lower starts first. Jobs age at one pace, so their order never needs recomputing."""

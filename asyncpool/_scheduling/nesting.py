@@ -120,7 +120,7 @@ class NestingRule:
             return True  # it lacks only room under its own limit
         if lane.limit <= lane.running < lane.reserved:
             return True  # likewise, under an adaptive limit that fell below its reserve
-        sharing = (other for other in capacity.lanes if other.running > other.reserved)
+        sharing = [other for other in capacity.lanes if other.running > other.reserved]
         return all(other.parked == other.running for other in sharing)
 
 

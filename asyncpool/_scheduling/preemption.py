@@ -30,8 +30,7 @@ class Preemption:
         for lane, heap in self._lowest_first.items():
             if heap.live:
                 waiters = self._lacking_only_a_worker(lane, now)
-                running = (job for _, _, job in heap.in_order() if job not in lane.promoted)
-                for waiter, victim in zip(waiters, running, strict=False):
+                for waiter, victim in zip(waiters, self._unpromoted(lane), strict=False):
                     if waiter.order(lane.aging) >= victim.order(lane.aging):
                         break
                     found.append(victim)
@@ -71,6 +70,11 @@ class Preemption:
         if entry in self._yielding[lane]:
             self._yielding[lane].remove(entry)
             lane.owed += 1
+
+    def _unpromoted(self, lane: LaneState) -> Iterator[Entry]:
+        for _, _, entry in self._lowest_first[lane].in_order():
+            if entry not in lane.promoted:
+                yield entry
 
     def _lacking_only_a_worker(self, lane: LaneState, now: float) -> Iterator[Entry]:
         free = self._capacity.free_for(lane)

@@ -6,7 +6,7 @@ from asyncpool._base.native import Number
 from asyncpool._base.settings import Lane, Rate
 from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.deadlines import Alarmed, Deadlines
-from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.entry import NOT_YET, Entry
 from asyncpool._scheduling.keys import Key
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.nesting import NestingRule
@@ -319,7 +319,7 @@ class Scheduler:
         entry.phase = READY
         lane.ready_at[entry] = since
         lane.enqueue(entry, now)
-        if entry.spec.expires is not None and entry.started_at is None:
+        if entry.spec.expires is not None and entry.started_at == NOT_YET:
             self.deadlines.set(entry, since + entry.spec.expires)
 
     def _stop_waiting(self, lane: LaneState, entry: Entry, now: float) -> None:
@@ -364,7 +364,7 @@ class Scheduler:
             elif entry.alarm is not None:
                 self.deadlines.unset(entry)
             entry.phase = RUNNING
-            if entry.started_at is None:
+            if entry.started_at == NOT_YET:
                 entry.started_at = now
             if spec.preemptible:
                 self.preemption.add(lane, entry)
