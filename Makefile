@@ -5,8 +5,8 @@ BIN = $(VENV)/bin
 
 .PHONY: demo test lint bench chaos
 
-demo: $(VENV)/has-examples
-	$(BIN)/python examples/million.py $(ARGS)
+demo: $(VENV)-demo/installed
+	$(VENV)-demo/bin/python examples/million.py $(ARGS)
 
 # More processes than cores, as most of the time goes on waiting for servers.
 test: $(VENV)/has-test
@@ -23,6 +23,12 @@ bench: $(VENV)/has-bench
 
 chaos: $(VENV)/has-test
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# As users install it, and so compiled. The others are editable, which is pure Python.
+$(VENV)-demo/installed: pyproject.toml setup.py $(shell find asyncpool -name '*.py')
+	test -x $(VENV)-demo/bin/pip || $(PYTHON) -m venv $(VENV)-demo
+	$(VENV)-demo/bin/pip install --quiet . psutil
+	touch $@
 
 $(VENV)/has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -1,25 +1,61 @@
-"""`ASYNCPOOL_COMPILE=1 pip install .` compiles the hot modules with mypyc. It is optional."""
+"""Compiles the hot modules with mypyc, and installs pure Python if that fails.
+
+`ASYNCPOOL_COMPILE=0` opts out. An editable install is never compiled, so that edits take effect.
+"""
 
 import os
-from glob import glob
+import platform
+import sys
+from tempfile import TemporaryDirectory
 
 from setuptools import setup
 
-# The rest stays Python: what users subclass or inspect, and the coroutines that wrap their jobs.
-HOT = (
-    "_core/attempts _core/dispatcher _core/engine _core/histogram _core/admission _core/job "
-    "_core/meter _core/maker _core/shutdown _core/worker _api/stream _api/group _api/scope"
-)
+# What every job passes through. The classes that users hold stay Python, for their docstrings.
+# So does every coroutine: from Python 3.12, cancelling a compiled one gives a DeprecationWarning.
+HOT = {
+    "_base": "names",
+    "_scheduling": "capacity deadlines entry heap keys lane nesting overflow phases preemption "
+    "queue room scheduler throttle",
+    "_core": "admission attempts clock dispatcher hooks idle maker meter record settling standby "
+    "status submitters watchers",
+    "_api": "feed scope",
+}
+COMPILER = "mypy~=2.5.0"  # the one that the tests have run on
 
-if os.environ.get("ASYNCPOOL_COMPILE") != "1":
-    setup()
-else:
-    try:
-        from mypyc.build import mypycify
-    except ImportError:
-        setup(setup_requires=["mypy>=2.5", "anyio", "structlog"])  # pip installs these, then reruns
-    else:
-        paths = [f"asyncpool/{name}.py" for name in HOT.split()]
-        paths += sorted(glob("asyncpool/_scheduling/[a-z]*.py"))
-        flags = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
-        setup(ext_modules=mypycify([*flags, *paths], group_name="asyncpool"))
+
+def setup_compiled(scratch: str) -> None:
+    from mypyc.build import mypycify
+
+    paths = [f"asyncpool/{layer}/{name}.py" for layer in HOT for name in HOT[layer].split()]
+    flags = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
+    extensions = mypycify(
+        [*flags, f"--cache-dir={scratch}/cache", *paths],
+        opt_level="1",  # as fast as 3, and much quicker to build
+        debug_level="0",
+        group_name="asyncpool._compiled",
+        target_dir=f"{scratch}/c",
+    )
+    for extension in extensions:  # a newer compiler's warning is no reason to give up
+        extension.extra_compile_args = [a for a in extension.extra_compile_args if a != "-Werror"]
+    options = {"build": {"build_base": f"{scratch}/compiled", "parallel": os.cpu_count()}}
+    setup(ext_modules=extensions, options=options)
+
+
+def main(scratch: str) -> None:
+    is_wanted = os.environ.get("ASYNCPOOL_COMPILE") != "0"
+    compiles = is_wanted and platform.python_implementation() == "CPython"
+    if compiles and "egg_info" in sys.argv:  # the installer asks what the build needs
+        setup(setup_requires=[COMPILER])
+        return
+    if compiles and "bdist_wheel" in sys.argv:
+        try:
+            setup_compiled(scratch)
+            return
+        except (Exception, SystemExit) as error:
+            print(f"asyncpool: not compiled, so installing pure Python: {error}", file=sys.stderr)
+    setup(options={"build": {"build_base": f"{scratch}/pure"}})
+
+
+# A build folder in the checkout would keep modules from earlier builds.
+with TemporaryDirectory() as folder:
+    main(folder)
