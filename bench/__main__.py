@@ -1,35 +1,25 @@
 """Prints the tables of docs/performance.md. It needs Linux, 6 GB and an otherwise idle machine."""
 
 import argparse
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from bench import chart, distributed, durable, memory, peers, scheduling
+from bench import chart, distributed, durable, memory, peers, scheduling, short
 from bench.harness import ROOT
+from tests.rig.released import released_code
 
-PARTS = ("peers", "memory", "scheduling", "distributed", "durable")
+PARTS = ("short", "peers", "memory", "scheduling", "distributed", "durable")
+COMPARE_BUILDS = {"short", "peers", "memory", "scheduling"}
 
 
-def compile_into(folder):
-    source, target = folder / "source", folder / "compiled"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--target",
-        target,
-        source,
-    ]
-    subprocess.run(command, env={**os.environ, "ASYNCPOOL_COMPILE": "1"}, check=True)
-    return target
+def install_into(folder):
+    pip = [sys.executable, "-m", "pip"]
+    subprocess.run([*pip, "install", "-q", "--no-deps", "--target", folder, ROOT], check=True)
+    if not any(folder.rglob("_compiled*")):
+        sys.exit("the default install was not compiled: install a C compiler, or pass --pure")
+    return folder
 
 
 def main():
@@ -39,16 +29,20 @@ def main():
     parser.add_argument("--pure", action="store_true", help="leave out the compiled build")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        needs_build = not options.pure and {"peers", "scheduling"} & set(options.only)
-        compiled = compile_into(Path(folder)) if needs_build else None
+        builds = {"pure Python": ROOT}
+        if not options.pure and COMPARE_BUILDS & set(options.only):
+            builds = {"default install": install_into(Path(folder, "installed")), **builds}
+        with_released = builds | {"0.1.0": released_code(Path(folder, "released"))}
+        if "short" in options.only:
+            short.report(options.scale, with_released)
         if "peers" in options.only:
-            ratios = peers.compare(options.scale, compiled)
+            ratios = peers.compare(options.scale, builds)
             if options.scale == 1:
                 chart.draw(ratios, ROOT / "docs" / "performance.svg")
         if "memory" in options.only:
-            memory.report(options.scale)
+            memory.report(options.scale, with_released)
         if "scheduling" in options.only:
-            scheduling.report(options.scale, compiled)
+            scheduling.report(options.scale, with_released)
         if "distributed" in options.only:
             distributed.report(options.scale)
         if "durable" in options.only:

@@ -4,7 +4,7 @@ import asyncio
 
 import asyncpool
 
-QUEUE = 100
+QUEUE = 1000  # a pool's default
 
 
 async def pool_submit(job, count, limit, timeout=None):
@@ -15,6 +15,12 @@ async def pool_submit(job, count, limit, timeout=None):
         else:
             for i in range(count):
                 await pool.submit(job, i, timeout=timeout)
+
+
+async def pool_group(job, count, limit, timeout=None):
+    async with asyncpool.Pool(limit, QUEUE, timeout=timeout) as pool, pool.group() as group:
+        for i in range(count):
+            await group.submit(job, i)
 
 
 async def pool_map(job, count, limit, timeout=None):
@@ -102,6 +108,7 @@ async def aiometer(job, count, limit, timeout=None):
 
 CONTENDERS = {
     "asyncpool submit": pool_submit,
+    "asyncpool group": pool_group,
     "asyncpool map": pool_map,
     "TaskGroup + Semaphore": task_group,
     "gather + Semaphore": gather,

@@ -39,7 +39,11 @@ async def mapping(count):
     return {}
 
 
-def report(scale):
+def bytes_each(count, case, package):
+    return f"{measure('memory:waiting', count, *case, package=package)['bytes']:.0f}"
+
+
+def report(scale, builds):
     count = int(1_000_000 * scale)
     cases = {
         "one priority": (1, False),
@@ -48,10 +52,10 @@ def report(scale):
         "all priorities differ": (None, False),
     }
     rows = [
-        [name, f"{measure('memory:waiting', count, *case)['bytes']:.0f}"]
+        [name, *(bytes_each(count, case, package) for package in builds.values())]
         for name, case in cases.items()
     ]
-    print_table("Waiting jobs", [f"{count:,} jobs", "bytes each"], rows)
+    print_table("Waiting jobs", ["bytes each", *builds], rows)
     rows = [
         [f"{items:,}", f"{measure('memory:mapping', items, time_limit=300)['megabytes']:.1f} MB"]
         for items in (count, 10 * count)

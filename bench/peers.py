@@ -1,53 +1,49 @@
 """asyncpool against its peers: the same work, loop and limits, each run in a fresh process."""
 
 from bench.contenders import CONTENDERS
-from bench.harness import measure, median, print_table
+from bench.harness import ROOT, measure, median, print_table
 
-BASE = "TaskGroup + Semaphore"
-SUBMIT, MAP = "asyncpool submit", "asyncpool map"
-LIMITED = [name for name in CONTENDERS if name not in (SUBMIT, MAP, "one consumer")]
+BASE, OURS = "TaskGroup + Semaphore", "asyncpool submit"
+PEERS = [name for name in CONTENDERS if not name.startswith("asyncpool")]
+# Work with a million jobs is run once, except for the figures that the chart shows.
+CHARTED = {(BASE, "tuned"), (OURS, "paced")}
 
 
 def works(scale):
-    """Title, workload, its arguments, the contenders, and how many runs to take the median of."""
+    """Title, workload, its arguments, the peers, and how many runs to take the median of."""
     short, many = int(200_000 * scale), int(1_000_000 * scale)
-    large, few = [SUBMIT, *LIMITED], [SUBMIT, BASE]
+    concurrent = [name for name in PEERS if name != "one consumer"]
     return [
-        ("Short jobs", "sleepers", (short, 1000, 0), list(CONTENDERS), 3),
-        ("Short jobs with a timeout", "sleepers", (short, 1000, 0, 60), large, 3),
-        ("Short jobs, 8 workers", "sleepers", (short // 2, 8, 0), few, 3),
-        ("Short jobs, 1 worker", "sleepers", (short // 4, 1, 0), few, 3),
-        ("One-second jobs", "sleepers", (many, many // 5, 1), large, 1),
-        ("All at once", "all_at_once", (many,), large, 1),
-        ("Cancel and close", "cancel_all", (many,), few, 1),
+        ("Short jobs", "sleepers", (short, 100, 0), PEERS, 3),
+        ("Short jobs with a timeout", "sleepers", (short, 100, 0, 60), concurrent, 3),
+        ("One-second jobs", "sleepers", (many, many // 5, 1), concurrent, 1),
+        ("All at once", "all_at_once", (many,), concurrent, 1),
+        ("Cancel and close", "cancel_all", (many,), [BASE], 1),
     ]
 
 
-def compare(scale, compiled):
+def compare(scale, builds):
     """Print a table for each work, and return the ratios that the chart shows."""
     ratios = {}
-    for title, workload, args, names, repeats in works(scale):
-        entrants = [(name, name, {}) for name in names]
-        if compiled:
-            ours = [name for name in names if name in (SUBMIT, MAP)]
-            built = [(f"{name}, compiled", name, {"package": compiled}) for name in ours]
-            entrants[len(ours) : len(ours)] = built
+    for title, workload, args, peers, repeats in works(scale):
+        entrants = [(f"asyncpool, {build}", OURS, package) for build, package in builds.items()]
+        entrants += [(name, name, ROOT) for name in peers]
         results = {}
-        for label, name, options in entrants:
-            for collector in ("default", "tuned", "paced")[: 3 if name in (SUBMIT, MAP) else 2]:
-                target = f"workloads:{workload}"
+        for label, name, package in entrants:
+            for collector in ("default", "tuned", "paced")[: 3 if name == OURS else 2]:
+                options = {"collector": collector, "package": package}
                 runs = [
-                    measure(target, name, *args, collector=collector, **options)
-                    for _ in range(repeats)
+                    measure(f"workloads:{workload}", name, *args, **options)
+                    for _ in range(3 if (name, collector) in CHARTED else repeats)
                 ]
                 results[label, collector] = median(runs)
         header = ["", "default collector", "tuned collector", "`asyncpool.run`"]
-        rows = [[label, *cells(results, label)] for label, _, _ in entrants]
-        print_table(title, header, rows)
+        print_table(title, header, [[label, *cells(results, label)] for label, _, _ in entrants])
+        base = results[BASE, "tuned"]
         ratios[title] = {
-            label: results[label, "paced"]["seconds"] / results[BASE, "tuned"]["seconds"]
-            for label in (SUBMIT, f"{SUBMIT}, compiled")
-            if results.get((label, "paced")) and results[BASE, "tuned"]
+            build: run["seconds"] / base["seconds"]
+            for build in builds
+            if base and (run := results[f"asyncpool, {build}", "paced"])
         }
     return ratios
 

@@ -7,7 +7,7 @@ from collections import Counter
 from time import perf_counter
 
 from asyncpool import Adaptive, JobTimeout, Lane, Pool, Rate
-from bench.harness import ROOT, measure, median, print_table
+from bench.harness import measure, median, print_table
 
 
 async def short(_):
@@ -125,31 +125,27 @@ async def rate(per_second, seconds):
     return {"reached": (len(starts) - 1) / (starts[-1] - starts[0]), "busiest": busiest}
 
 
-def report(scale, compiled):
-    rows = []
-    for build, package in [("pure", ROOT), ("compiled", compiled)][: 2 if compiled else 1]:
-        for label, count, waiting, repeats in [
-            ("steady stream", 200_000, False, 3),
-            ("100,000 waiting", 100_000, True, 3),
-            ("1,000,000 waiting", 1_000_000, True, 1),
-        ]:
-            plain, featured = (
-                median(
-                    [
-                        measure("scheduling:cost", int(count * scale), on, waiting, package=package)
-                        for _ in range(repeats)
-                    ]
-                )["seconds"]
-                for on in (False, True)
-            )
-            rows.append(
-                [
-                    f"{label}, {build}",
-                    f"{plain * 1e6:.1f} µs",
-                    f"{featured * 1e6:.1f} µs ({featured / plain:.2f}x)",
-                ]
-            )
-    print_table("Cost of a job", ["", "plain", "8 lanes, 10,000 keys, aging"], rows)
+def microseconds(count, featured, all_waiting, package):
+    args = "scheduling:cost", count, featured, all_waiting
+    runs = [measure(*args, package=package) for _ in range(3 if count < 1_000_000 else 1)]
+    return f"{median(runs)['seconds'] * 1e6:.1f} µs"
+
+
+def report(scale, builds):
+    rows = [
+        [
+            label,
+            "8 lanes, 10,000 keys, aging" if featured else "plain",
+            *(microseconds(int(count * scale), featured, waiting, p) for p in builds.values()),
+        ]
+        for label, count, waiting in [
+            ("steady stream", 200_000, False),
+            ("100,000 waiting", 100_000, True),
+            ("1,000,000 waiting", 1_000_000, True),
+        ]
+        for featured in (False, True)
+    ]
+    print_table("Cost of a job", ["", "pool", *builds], rows)
 
     rows = []
     for name in ("asyncpool", "Semaphore", "aiojobs"):
