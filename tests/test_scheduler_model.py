@@ -179,7 +179,7 @@ class Duel:
         # The scheduler also counts as room that a worker is free for a job.
         assert self.real.has_room(job.entry, None, model.now) or job.blocked
         if job.blocked:
-            self.real.block(job.entry, False, model.now)
+            self.real.block(job.entry, model.now)
         else:
             self.real.add(job.entry, model.now)
         model.jobs.append(job)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from asyncpool import Adaptive, Pool, Retry
+from asyncpool import Adaptive, JobCancelled, JobTimeout, Pool, Retry
 from tests.helpers import assert_at_rest, boom, echo, forever, nap, quiet, script
 
 
@@ -81,6 +81,94 @@ async def test_a_log_handler_that_raises_costs_no_job_and_no_other_hook(on_log):
     assert done == jobs
     assert [type(event["exception"]) for event in reported] == [OSError] * 3
     assert_at_rest(pool)
+
+
+async def test_a_log_handler_that_raises_does_not_stop_a_close(on_log):
+    asyncio.get_running_loop().set_exception_handler(lambda *_: None)
+    on_log(broken)
+    pool = Pool(1, on_done=broken)
+    jobs = [await pool.submit(forever) for _ in range(4)]
+    await quiet()
+    await pool.close(0)
+    assert all(job.cancelled() for job in jobs)
+
+
+def test_a_retry_predicate_can_end_the_program_once_its_job_is_settled():
+    result = script("""
+        import asyncio, sys, asyncpool
+
+        async def main():
+            retry = asyncpool.Retry(on=lambda error: sys.exit(3))
+            async with asyncpool.Pool(on_done=lambda job: print(repr(job.exception()))) as pool:
+                await pool.submit(asyncio.sleep, "soon", retry=retry)
+                await asyncio.sleep(60)
+
+        asyncio.run(main())
+    """)
+    assert (result.returncode, result.stdout[:9]) == (3, "TypeError")
+
+
+def test_a_failure_keeps_its_context_when_the_loop_runs_in_an_except_block():
+    async def job():
+        try:
+            raise KeyError("the real cause")
+        except KeyError:
+            await boom()
+
+    async def main():
+        async with Pool() as pool:
+            failed = await pool.submit(job)
+        return failed.exception().__context__
+
+    try:
+        raise OSError("unrelated")
+    except OSError:
+        assert isinstance(asyncio.run(main()), KeyError)
+
+
+async def test_timeouts_reach_a_task_that_is_no_asyncio_future():
+    asyncio.get_running_loop().set_task_factory(
+        lambda loop, coroutine, **options: asyncio.tasks._PyTask(coroutine, loop=loop, **options)
+    )
+    async with Pool() as pool:
+        job = await pool.submit(nap, 9, timeout=1)
+    assert isinstance(job.exception(), JobTimeout)
+
+
+@pytest.mark.parametrize("waits", [True, False])
+async def test_a_group_that_fails_by_making_room_for_a_job_does_not_run_it(waits):
+    async with Pool(1, 1, overflow="drop_lowest") as pool:
+        await pool.submit(nap)
+        await quiet()
+        with pytest.raises(ExceptionGroup):
+            async with pool.group() as group:
+                await group.submit(echo)
+                with pytest.raises(JobCancelled):
+                    job = (group.submit if waits else group.submit_nowait)(echo, priority=1)
+                    await job
+    assert (pool.stats().succeeded, pool.stats().cancelled) == (1, 1)
+
+
+async def test_submitters_that_gave_up_are_forgotten():
+    def futures():
+        gc.collect()
+        return sum(isinstance(each, asyncio.Future) for each in gc.get_objects())
+
+    async with Pool(1, 1) as pool:
+        pool.pause()
+        await pool.submit(echo)
+        stays = asyncio.create_task(pool.submit(echo, unique="shared"))
+        await quiet()
+        before = futures()
+        for options in [{"unique": "shared"}, {}] * 50:
+            call = pool.submit(echo, **options)
+            call.send(None)
+            call.close()
+        assert pool.stats().blocked == 1
+        assert futures() < before + 10
+        pool.resume()
+        await stays
+    assert pool.stats().submitted == 2
 
 
 @pytest.mark.parametrize("kind", [GeneratorExit, StopAsyncIteration])

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._api.scope import Scope
-from asyncpool._api.waits import leave, until_accepted
+from asyncpool._api.waits import leave_block, until_accepted
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.options import JobOptions
 from asyncpool._core.failure import Failure
@@ -58,7 +58,7 @@ class Group:
         if error is not None:
             self._scope.abandon()
         try:
-            await leave(self._scope, self._is_over)
+            await leave_block(self._scope, self._is_over)
         finally:
             failed, self._failed = self._failed, []
         # On cancellation or Ctrl-C the failures stay unread, and so are logged.

@@ -111,7 +111,7 @@ class Pool(Submitter):
         name, lanes = self._name, scheduler.lanes
         clock, status, watchers, shared = Clock(), PoolStatus(), Watchers(), SharedJobs()
         meters = [Meter(name, lane.name, lane.settings.target) for lane in lanes]
-        settler = Settler(name, scheduler, status, meters, watchers, shared, on_done)
+        settler = Settler(name, clock, scheduler, status, meters, watchers, shared, on_done)
         self._hooks = Hooks(name, settler)
         self._attempts = attempts = Attempts(clock, scheduler, status, meters, self._hooks, settler)
         idle = IdleWorkers(attempts)

@@ -86,15 +86,15 @@ class Scope:
         """Submit a job and make it ours. If it has to wait, go on with `until_accepted`."""
         self._check_taking_jobs()
         submitted = self._admission.submit(job, when_full, self._door)
-        return self._adopt(submitted) if isinstance(submitted, Job) else submitted
+        return self.take_in(submitted) if isinstance(submitted, Job) else submitted
 
     def begin_waiting_submission(self) -> None:
         self.submitting += 1
 
-    def adopt_late(self, handle: Job[Any]) -> Job[Any]:
+    def take_in(self, handle: Job[Any]) -> Job[Any]:
         was_abandoned = self.abandoned
         self._adopt(handle)
-        if was_abandoned:  # just as the submitter was let in
+        if was_abandoned:  # as the submitter was let in, or by the drop of a job to make room
             self._give_up(record_of(handle), 1)
             self._door.check_open()
         return handle
@@ -110,7 +110,7 @@ class Scope:
 
     def submit_nowait(self, job: JobRecord) -> Job[Any]:
         self._check_taking_jobs()
-        return self._adopt(self._admission.submit_nowait(job))
+        return self.take_in(self._admission.submit_nowait(job))
 
     def pool_workers(self) -> int:
         return self._capacity.workers
@@ -178,9 +178,9 @@ class Scope:
     def _on_settled(self, job: JobRecord) -> None:
         if self._parkings:
             self._parkings.pop(job, None)
-        self._finished(job, job.handle, self.pending.pop(job, 0))
+        self._finished(job, handle_of(job), self.pending.pop(job, 0))
 
-    def _finished(self, job: JobRecord, handle: Any, times: int) -> None:
+    def _finished(self, job: JobRecord, handle: Job[Any], times: int) -> None:
         if self._progress is not None and job.phase != CANCELLED:
             self._progress.advance(times, failed=job.phase != SUCCEEDED)
         if self._on_any_end is not None:

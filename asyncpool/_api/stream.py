@@ -6,7 +6,7 @@ from typing import Generic, Self, TypeVar
 
 from asyncpool._api.feed import Feed
 from asyncpool._api.scope import Scope
-from asyncpool._api.waits import leave, until_accepted
+from asyncpool._api.waits import leave_block, until_accepted
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Stream(Generic[T]):
     ) -> None:
         self._feed.abandon()
         try:
-            await leave(self._scope, self._feed.is_over)
+            await leave_block(self._scope, self._feed.is_over)
         finally:
             self._feed.drop_results()
         self._feed.report_unread_error()

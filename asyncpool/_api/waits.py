@@ -11,12 +11,12 @@ async def until_accepted(scope: Scope, submitted: Awaitable[Job[Any]]) -> Job[An
     """Finish a `scope.submit` that has to wait."""
     scope.begin_waiting_submission()
     try:
-        return scope.adopt_late(await submitted)
+        return scope.take_in(await submitted)
     finally:
         scope.end_waiting_submission()
 
 
-async def leave(scope: Scope, is_over: Callable[[], bool]) -> None:
+async def leave_block(scope: Scope, is_over: Callable[[], bool]) -> None:
     """If cancelled, this abandons the jobs and still waits for them."""
     scope.begin_leaving()
     try:

@@ -30,6 +30,9 @@ def _to_standard_logging(_logger: Any, _level: str, event: Any) -> Any:
 
 
 def report_hook_failure(role: str, error: BaseException) -> None:
+    """Log it, unless it is meant to end the program."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        raise error
     logger().error("hook failed", hook=role, exc_info=error)
 
 
@@ -37,8 +40,6 @@ def guarded(role: str, hook: Callable[..., T], *args: object) -> T | None:
     """Call user code that must not harm the pool. If it raises, log that and return None."""
     try:
         return hook(*args)
-    except (KeyboardInterrupt, SystemExit):
-        raise
     except BaseException as error:
         report_hook_failure(role, error)
         return None

@@ -96,7 +96,7 @@ class Admission:
         if overflow is None:
             scheduler.add(job, now)
         elif overflow == "wait":
-            scheduler.block(job, parent is not None, now)
+            scheduler.block(job, now)
             return self._wait_for_room(job, parent, door)
         else:
             self._add_and_drop_lowest(job, now)
@@ -121,9 +121,10 @@ class Admission:
     def _wait_for_room(
         self, job: JobRecord, parent: JobRecord | None, door: Door | None
     ) -> Submitted:
+        submit = self._blocked.add(job, parent, door, self._leave)
         if not self._scheduler.dispatcher_awake:
             self.end_burst()  # no round will, and the submitter is about to yield anyway
-        return self._blocked.add(job, parent, door, self._leave)
+        return submit
 
     def _add_and_drop_lowest(self, job: JobRecord, now: float) -> None:
         lowest = self._scheduler.add_and_find_lowest(job, now)
@@ -145,8 +146,6 @@ class Admission:
             if when_full == "nowait" and lane.room.overflow == "drop_lowest":
                 raise QueueFull(f"lane {lane.name!r} has reached its queue_size")
             self._overflow(twin, when_full)
-            if parent is not None:
-                lane.room.note_from_job(twin)
         self._shared.join(twin)
         if job.rank < twin.rank:
             scheduler.reprioritise(twin, -job.rank, self._clock.latest)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from asyncio import CancelledError, Future, Task
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import partial
 from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from asyncpool._base.log import guarded, report_hook_failure
 from asyncpool._base.settings import matches
@@ -55,6 +55,7 @@ class Attempts:
         self._restarted_at: dict[JobRecord, float] = {}  # attempts that are not a job's first
         self._now = 0.0  # for the batch that is being started
         self._has_factory = False
+        self._callback_context = Context()  # one for all, which would each copy their own
         self._clock = clock
         self._scheduler = scheduler
         self._status = status
@@ -68,8 +69,8 @@ class Attempts:
         self._has_factory = self._clock.loop.get_task_factory() is not None
         return self._has_factory
 
-    def start(self, job: JobRecord) -> Future[object]:
-        """Run the job in a new Task. If that cannot be made, the future holds the reason."""
+    def start(self, job: JobRecord, when_done: Callable[[Future[object]], object]) -> None:
+        """Run the job in a new Task. If that cannot be made, a future with the reason stands in."""
         loop, spec, fn = self._clock.loop, job.spec, job.fn
         assert fn is not None
         job.attempts += 1
@@ -98,23 +99,27 @@ class Attempts:
             if coroutine is not None:
                 coroutine.close()
             task = loop.create_future()
-            task.set_exception(error.with_traceback(None))  # its frames refer to the job
+            task.set_exception(_without_our_frames(error))
         self.tasks[job] = task
-        return task
+        task.add_done_callback(when_done, context=self._callback_context)
 
-    def finish(self, job: JobRecord, value: object, error: BaseException | None) -> None:
+    def finish(self, job: JobRecord) -> None:
         """Settle or requeue a job whose Task has ended."""
-        if error is None:
-            self._settler.settle(job, SUCCEEDED, value, self._end(job, None))
+        task = self.tasks[job]
+        assert task is not None
+        if task.cancelled():
+            self._finish_cancelled(job, task)
+        elif (error := task.exception()) is not None:
+            self._retry_or_fail(job, error)
         else:
-            self._fail(job, error)
+            self._settler.settle(job, SUCCEEDED, task.result(), self._end(job, None))
 
     def interrupt(self, job: JobRecord, phase: int, spare_cancelling: bool = False) -> None:
         """Cancel a job's task, but only once: a second cancel would cut its clean-up short."""
         is_first = job.phase <= RUNNING
         self._scheduler.interrupt(job, phase, self._clock.now())
         task = self.tasks.get(job)
-        if is_first and isinstance(task, Future) and not (spare_cancelling and _is_ending(task)):
+        if is_first and task is not None and not (spare_cancelling and _is_ending(task)):
             task.cancel()
 
     def _task_from_factory(
@@ -126,22 +131,24 @@ class Attempts:
             task.cancel()  # it was started eagerly, and interrupted before we had it
         return task
 
-    def _fail(self, job: JobRecord, raised: BaseException) -> None:
-        task = self.tasks[job]
-        cancelled = task is not None and task.cancelled()
-        error = interruption_of(job) if cancelled else raised
-        if cancelled and job.phase in (RUNNING, CANCELLING):
-            cancellation = _TASK_CANCELLED if job.phase == RUNNING else job.outcome
-            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error))
-            return
-        if cancelled:
-            error.__cause__ = raised  # shows where the job was stuck
-        if cancelled and job.phase != TIMED_OUT:
+    def _finish_cancelled(self, job: JobRecord, task: Future[object]) -> None:
+        error = interruption_of(job)
+        if job.phase == TIMED_OUT:
+            error.__cause__ = _cancellation_of(task)
+            self._retry_or_fail(job, error)
+        elif job.phase == PREEMPTED:
+            error.__cause__ = _cancellation_of(task)
             job.attempts -= 1
             self._settler.requeue(job, 0, self._end(job, error))
-            return
-        self._learn_from_failure(job, error)
+        else:
+            cancellation = job.outcome if job.phase == CANCELLING else _TASK_CANCELLED
+            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error))
+
+    def _retry_or_fail(self, job: JobRecord, error: BaseException) -> None:
+        was_preempted = job.phase == PREEMPTED
         wait = self._backoff(job, error)
+        if not was_preempted:
+            self._learn_from_failure(job, error)
         now = self._end(job, error)
         if wait is None:
             self._settler.fail(job, FAILED, error, now)
@@ -181,7 +188,7 @@ class Attempts:
 
     def _learn_from_failure(self, job: JobRecord, error: BaseException) -> None:
         lane = self._scheduler.lanes[job.spec.lane]
-        if lane.adaptive is not None and job.phase != PREEMPTED:
+        if lane.adaptive is not None:
             began = self._restarted_at.get(job, job.started_at)
             self._settler.afterwards(partial(self._cut_if_overloaded, lane, error, began))
 
@@ -197,4 +204,21 @@ def _function_of_method(fn: object) -> object:
 
 
 def _is_ending(task: Future[object]) -> bool:
-    return task.done() or (isinstance(task, Task) and task.cancelling() > 0)
+    return task.done() or cast("Task[object]", task).cancelling() > 0  # a stand-in is done
+
+
+def _cancellation_of(task: Future[object]) -> BaseException | None:
+    """It shows where the job was stuck."""
+    try:
+        task.result()
+    except CancelledError as error:
+        return _without_our_frames(error)
+    return None
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    """They refer to the job, and that cycle would put off logging an unread failure."""
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_frame.f_globals.get("__name__") == __name__:
+        traceback = traceback.tb_next
+    return error.with_traceback(traceback)

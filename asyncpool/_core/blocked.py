@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 from asyncpool._base.errors import JobCancelled
@@ -20,22 +20,30 @@ class BlockedSubmit(asyncio.Future[Any]):
     """
 
     # `BlockedSubmitters.add` sets these, as an `__init__` would double the cost of making one.
-    __slots__ = ("job", "parking", "door", "leave")
+    __slots__ = ("job", "peers", "parking", "door", "leave")
 
     job: JobRecord | None  # until its submitter gives up
+    peers: dict[BlockedSubmit, None]  # all that wait for this job: several only through `unique`
     parking: Parking | None
     door: Door | None
     leave: Callable[[JobRecord], object]
 
     def refuse(self, error: BaseException) -> None:
-        if self.job is not None and not self.done():
+        if not self.done():
             self._give_up()
             self.set_exception(error)
 
     def cancel(self, msg: object = None) -> bool:
-        """A task calls this even if we are done, when it is cancelled before it has woken."""
-        self._give_up()
+        if not self.done():
+            self._give_up()
         return super().cancel(msg)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from asyncio.Future.__await__(self))
+        except BaseException:
+            self._give_up()  # it may have been let in, in the step that cancelled its submitter
+            raise
 
     def stop_waiting(self) -> None:
         if self.parking is not None:
@@ -47,6 +55,7 @@ class BlockedSubmit(asyncio.Future[Any]):
         job, self.job = self.job, None
         if job is None:
             return
+        self.peers.pop(self, None)
         self.stop_waiting()
         if NEW < job.phase < SUCCEEDED:
             self.leave(job)

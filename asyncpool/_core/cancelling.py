@@ -42,9 +42,9 @@ class Canceller:
 
     def leave(self, job: JobRecord) -> bool:
         """One caller no longer wants this job. It is cancelled if that was the last."""
-        was_last = job.spec.unique is None or self._shared.leave(job)
+        was_last = job.spec.unique is None or self._shared.drop_caller(job)
         if was_last:
-            self._cancel(job, BY_CALLER, False)
+            self._cancel(job, BY_CALLER)
         return was_last
 
     def time_is_up(self, job: JobRecord, now: float) -> None:
@@ -67,7 +67,7 @@ class Canceller:
         self._blocked.refuse_all(spare_nested=False)
         for job in self._scheduler.waiting():
             if isinstance(job, JobRecord) and job.phase < SUSPENDED:
-                self._cancel(job, why, False)
+                self._cancel(job, why)
 
     def cancel_all(self, why: Cancellation, spare_cancelling: bool = False) -> None:
         """`spare_cancelling` is for when the loop may have cancelled every task already."""
@@ -75,7 +75,7 @@ class Canceller:
         for job in list(self._attempts.tasks):
             self._cancel(job, why, spare_cancelling)
 
-    def _cancel(self, job: JobRecord, why: Cancellation, spare_cancelling: bool) -> None:
+    def _cancel(self, job: JobRecord, why: Cancellation, spare_cancelling: bool = False) -> None:
         if not NEW < job.phase < CANCELLING:
             return
         if job.phase >= SUSPENDED:

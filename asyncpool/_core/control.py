@@ -34,7 +34,7 @@ class _DoneCallback:
 
 
 class JobControl:
-    """A job finds its pool's as the `owner` of its spec."""
+    """Each pool has one, which `control_of` finds from any of its jobs."""
 
     def __init__(
         self,

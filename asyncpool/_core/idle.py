@@ -1,11 +1,11 @@
-"""The queue of idle workers. Workers are hired on demand, and driven as a Task would drive them."""
+"""The queue of idle workers. Workers are hired on demand, and a surplus is dismissed."""
 
 import asyncio
-from contextvars import Context
 from typing import Final
 
 from asyncpool._core.attempts import Attempts
-from asyncpool._core.worker import Inbox, dismiss, hire
+from asyncpool._core.inbox import Inbox
+from asyncpool._core.worker import dismiss, hire
 from asyncpool._scheduling.entry import Entry
 
 SPARE_WORKERS: Final = 1024  # idle ones that are kept, beyond as many as are busy
@@ -17,7 +17,6 @@ class IdleWorkers:
         self._queue: asyncio.Queue[Inbox] = asyncio.Queue()
         self._attempts = attempts
         self._hired = 0
-        self._context = Context()  # one for all done callbacks, which would each copy their own
 
     def give(self, jobs: list[Entry]) -> None:
         """Send each job to a worker."""
@@ -29,9 +28,7 @@ class IdleWorkers:
         next_idle = self._queue.get_nowait
         for job in jobs:
             inbox = next_idle()
-            task = inbox(job)
-            task._asyncio_future_blocking = False  # asyncio's protocol for driving an `await`
-            task.add_done_callback(inbox, context=self._context)
+            inbox(job)
 
     def trim(self, busy: int) -> bool:
         """Dismiss some of the surplus. Returns whether there is more."""

@@ -112,6 +112,14 @@ class Nesting:
         self._scheduler.spare(parent)
         return Parking(parent, awaited, self._clock, self._scheduler, self._watchers)
 
+    def park_for_room(self, blocked: JobRecord, parent: JobRecord) -> Parking | None:
+        self._scheduler.note_from_job(blocked)
+        return self.park(None, parent)
+
+    def is_blocking_a_job(self, blocked: JobRecord) -> bool:
+        """Whether a running job is among those that submitted it."""
+        return blocked in self._scheduler.lanes[blocked.spec.lane].room.from_jobs
+
     def is_held_up(self, awaited: JobRecord) -> bool:
         """Whether its lane is stuck, and awaiting this job lets none start."""
         scheduler = self._scheduler

@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncpool._base.log import guarded
 from asyncpool._base.timing import EPSILON
+from asyncpool._core.clock import Clock
 from asyncpool._core.failure import Failure, Failures
 from asyncpool._core.meter import Meter
 from asyncpool._core.record import JobRecord
@@ -23,6 +24,7 @@ class Settler:
     def __init__(
         self,
         pool_name: str,
+        clock: Clock,
         scheduler: Scheduler,
         status: PoolStatus,
         meters: list[Meter],
@@ -31,6 +33,7 @@ class Settler:
         on_done: Callable[[Any], object] | None,
     ) -> None:
         self._pool_name = pool_name
+        self._clock = clock
         self._scheduler = scheduler
         self._status = status
         self._meters = meters
@@ -98,11 +101,14 @@ class Settler:
 
     def _catch_up(self) -> None:
         """Make every call that was put off, even if one raises, as a broken log handler does."""
-        first_error = None
+        wants_to_exit = None
         while self._afterwards and not self._waking:
             try:
                 self._afterwards.popleft()()
+            except Exception as error:
+                event = {"message": "asyncpool could not log an event", "exception": error}
+                self._clock.loop.call_exception_handler(event)
             except BaseException as error:
-                first_error = first_error or error
-        if first_error is not None:
-            raise first_error
+                wants_to_exit = error
+        if wants_to_exit is not None:
+            raise wants_to_exit

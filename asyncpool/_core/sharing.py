@@ -32,7 +32,7 @@ class SharedJobs:
         if (callers := self._callers.get(job)) is not None:
             callers.held += change
 
-    def leave(self, job: JobRecord) -> bool:
+    def drop_caller(self, job: JobRecord) -> bool:
         """One caller no longer wants the job. Returns whether that was the last."""
         callers = self._callers.get(job)
         if callers is None or callers.count == 1:

@@ -26,7 +26,7 @@ class BlockedSubmitters:
         shared: SharedJobs,
         nesting: Nesting,
     ) -> None:
-        self._by_job: dict[JobRecord, list[BlockedSubmit]] = {}  # several only through `unique`
+        self._by_job: dict[JobRecord, dict[BlockedSubmit, None]] = {}
         self._clock = clock
         self._scheduler = scheduler
         self._status = status
@@ -44,12 +44,13 @@ class BlockedSubmitters:
         """Returns what the submitter awaits. If that gives up, `leave(job)` is called."""
         submit = _BlockedSubmit(loop=self._clock.loop)
         submit.job = job
-        submit.parking = None if parent is None else self._nesting.park(None, parent)
+        submit.parking = None if parent is None else self._nesting.park_for_room(job, parent)
         submit.door = door
         submit.leave = leave
         if door is not None:
             door.waiting.add(submit)
-        self._by_job.setdefault(job, []).append(submit)
+        peers = submit.peers = self._by_job.setdefault(job, {})
+        peers[submit] = None
         return submit
 
     def withdraw(self, job: JobRecord) -> None:
@@ -58,19 +59,20 @@ class BlockedSubmitters:
         job.handle = None
         if job.spec.unique is not None:
             self._shared.forget(job)
-        for submit in self._by_job.pop(job):
+        for submit in list(self._by_job.pop(job)):
             submit.refuse(PoolClosed("the pool closed while this job waited for room"))
         self._status.changed.notify()
 
     def refuse_all(self, spare_nested: bool) -> None:
         for job in list(self._by_job):
-            if not (spare_nested and job in self._scheduler.lanes[job.spec.lane].room.from_jobs):
+            if not (spare_nested and self._nesting.is_blocking_a_job(job)):
                 self.withdraw(job)
 
     def _let_in(self, job: Entry) -> None:
         assert isinstance(job, JobRecord)
-        for submit in self._by_job.pop(job):
-            if submit.job is not None:
-                if submit.parking is not None or submit.door is not None:
-                    submit.stop_waiting()
-                submit.set_result(job.handle)
+        peers = self._by_job.pop(job)
+        for submit in peers:
+            if submit.parking is not None or submit.door is not None:
+                submit.stop_waiting()
+            submit.set_result(job.handle)
+        peers.clear()

@@ -5,32 +5,24 @@ Go: the dispatcher sends it a job, and that job's Task wakes it through the same
 """
 
 import asyncio
-import types
-from collections.abc import Callable, Generator
-from typing import Any, TypeAlias
 
 from asyncpool._core.attempts import Attempts
-
-# Sent a job, it answers with the job's Task.
-Inbox: TypeAlias = Callable[[object], Any]
+from asyncpool._core.inbox import WOKEN, Inbox, receive
+from asyncpool._core.record import JobRecord
 
 
 async def worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
-    inbox = await _receive()
+    inbox = await receive()
+    assert callable(inbox)
     while True:
-        idle.put_nowait(inbox)
-        job = await _receive()
-        if job is None:
+        idle.put_nowait(inbox)  # register
+        job = await receive()
+        if not isinstance(job, JobRecord):
             return
-        task = attempts.start(job)
-        if task.done():  # an eager one is settled from its callback too, not inside the dispatcher
-            await _receive(task)
-        try:
-            value, error = await task, None
-        except BaseException as raised:
-            value, error = None, _error_of(task, raised)
-        attempts.finish(job, value, error)
-        del job, task, value, error  # an idle worker must keep no result alive
+        attempts.start(job, inbox)
+        await WOKEN  # by the job's Task
+        attempts.finish(job)
+        del job  # an idle worker must keep no result alive
 
 
 def hire(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
@@ -46,19 +38,3 @@ def dismiss(idle: asyncio.Queue[Inbox], count: int) -> None:
             idle.get_nowait()(None)
         except StopIteration:
             pass
-
-
-@types.coroutine
-def _receive(answer: object = None) -> Generator[object, Any, Any]:
-    return (yield answer)
-
-
-def _error_of(task: asyncio.Future[object], raised: BaseException) -> BaseException:
-    """The task's error, without the worker's frame. Any other is the worker's own."""
-    if task.cancelled():
-        is_the_tasks = isinstance(raised, asyncio.CancelledError)
-    else:
-        is_the_tasks = task.done() and task.exception() is raised
-    if not is_the_tasks:
-        raise raised  # as when it is thrown away, along with its loop
-    return raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)

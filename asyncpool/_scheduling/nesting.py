@@ -20,7 +20,7 @@ class NestingRule:
         self._passes: dict[Entry, int] = {}  # submissions of this attempt that passed a full queue
         self._capacity = capacity
         self._lanes = capacity.lanes
-        self._parked: set[Entry] = set()  # those of them that hold a worker
+        self._parked: set[Entry] = set()  # the jobs in `waits` that hold a worker
         self._awaited_by: dict[Entry, int] = {}
         self._waits_begun = 0
 

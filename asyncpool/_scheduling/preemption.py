@@ -64,12 +64,13 @@ class Preemption:
     def expect_worker_from(self, lane: LaneState, victim: Entry) -> None:
         self._yielding[lane].add(victim)
 
-    def end_attempt(self, lane: LaneState, entry: Entry) -> None:
+    def end_attempt(self, lane: LaneState, entry: Entry) -> bool:
+        """Returns whether it was preempted."""
         self.discard(lane, entry)
         self._spared.discard(entry)
-        if entry in self._yielding[lane]:
-            self._yielding[lane].remove(entry)
-            lane.owed += 1
+        was_preempted = entry in self._yielding[lane]
+        self._yielding[lane].discard(entry)
+        return was_preempted
 
     def _unpromoted(self, lane: LaneState) -> Iterator[Entry]:
         for _, _, entry in self._lowest_first[lane].in_order():

@@ -29,6 +29,7 @@ class WaitingRoom:
         "blocked",
         "from_jobs",
         "drops",
+        "_alone",
         "_line",
         "_key_lines",
         "_keys",
@@ -46,6 +47,7 @@ class WaitingRoom:
         # The blocked ones that running jobs submitted. A dict is slow to empty from the front.
         self.from_jobs: OrderedDict[Entry, None] = OrderedDict()
         self.drops = DropOrder(settings) if settings.overflow == "drop_lowest" else None
+        self._alone: Entry | None = None  # the one with no place
         self._line = Heap()
         self._key_lines: dict[Hashable, Heap] = {}  # one whose key is full steps aside, to here
         self._keys = keys
@@ -78,15 +80,13 @@ class WaitingRoom:
         if self.drops is not None:
             self.drops.discard(entry)
 
-    def block(self, entry: Entry, from_job: bool) -> None:
-        if self.blocked:
-            self._stand_in(self._line, entry)
-            if len(self.blocked) == 2:
-                self._line_up(next(iter(self.blocked)))
-        else:
-            self.blocked[entry] = None
-        if from_job:
-            self.note_from_job(entry)
+    def block(self, entry: Entry) -> None:
+        if not self.blocked:
+            self.blocked[entry], self._alone = None, entry
+            return
+        if self._alone is not None:
+            self._line_up(self._alone)
+        self._stand_in(self._line, entry)
 
     def note_from_job(self, entry: Entry) -> None:
         self.from_jobs[entry] = None
@@ -103,9 +103,8 @@ class WaitingRoom:
         """The best blocked job that there is room for."""
         if self.waiting >= self.size:
             return None
-        if len(self.blocked) == 1:
-            alone = next(iter(self.blocked))
-            return alone if self.full_key(alone) is None else None
+        if self._alone is not None:
+            return self._alone if self.full_key(self._alone) is None else None
         while self._line.live:
             entry: Entry = self._line.first()
             if self.full_key(entry) is None:
@@ -137,6 +136,7 @@ class WaitingRoom:
     def _step_out(self, entry: Entry) -> None:
         standing = self.blocked[entry]
         if standing is None:
+            self._alone = None
             return
         line, place = standing
         line.discard(place)

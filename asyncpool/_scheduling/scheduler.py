@@ -77,7 +77,7 @@ class Scheduler:
             if spec.expires is not None:
                 self.deadlines.set(entry, entry.submitted_at + spec.expires)
         if not blocked:
-            lane.room.enter(entry, True)
+            lane.room.enter(entry, is_new=True)
             if not self.dispatcher_awake:
                 self.wake()
 
@@ -88,19 +88,23 @@ class Scheduler:
         self.add(entry, now)
         return lowest_to_drop(self.capacity, lane, full_key, now)
 
-    def block(self, entry: Entry, from_job: bool, now: float) -> None:
+    def block(self, entry: Entry, now: float) -> None:
         """Queue a job whose submitter waits. It is accepted once it has room, or starts."""
         capacity = self.capacity
         self.add(entry, now, blocked=True)
-        self.lanes[entry.spec.lane].room.block(entry, from_job)
+        self.lanes[entry.spec.lane].room.block(entry)
         if (
             capacity.running < capacity.workers
             or capacity.parked
-            or from_job
             or entry.alarm is not None
             or self.preemption.candidates
         ):  # otherwise nothing can happen until some other job ends
             self.wake()
+
+    def note_from_job(self, blocked: Entry) -> None:
+        """A running job waits for this submission to be accepted."""
+        self.lanes[blocked.spec.lane].room.note_from_job(blocked)
+        self.wake()
 
     def is_blocked(self, entry: Entry) -> bool:
         return entry in self.lanes[entry.spec.lane].room.blocked
@@ -108,7 +112,7 @@ class Scheduler:
     def admit(self, entry: Entry) -> None:
         """Accept a blocked submission."""
         room = self.lanes[entry.spec.lane].room
-        room.enter(entry, True)
+        room.enter(entry, is_new=True)
         room.unblock(entry)
         self.on_admit(entry)
 
@@ -158,7 +162,7 @@ class Scheduler:
         lane.owed += 1
         entry.phase = SUSPENDED
         lane.ready_at[entry] = now
-        lane.room.enter(entry, False)
+        lane.room.enter(entry, is_new=False)
         lane.enqueue(entry, now)
         self.wake()
 
@@ -189,8 +193,8 @@ class Scheduler:
         self._count_running(lane, -1)
         if entry.alarm is not None:
             self.deadlines.unset(entry)
-        if entry.spec.preemptible:
-            self.preemption.end_attempt(lane, entry)
+        if entry.spec.preemptible and self.preemption.end_attempt(lane, entry):
+            lane.owed += 1
         if self.nesting.in_use:
             self.nesting.end_attempt(entry, now)
         if entry.key is not None:
@@ -203,7 +207,7 @@ class Scheduler:
     def requeue(self, entry: Entry, wait: float, now: float) -> None:
         """Have another attempt follow the one that ended, in `wait` seconds."""
         lane = self.lanes[entry.spec.lane]
-        lane.room.enter(entry, False)
+        lane.room.enter(entry, is_new=False)
         if wait:
             self._delay(entry, now + wait)
         else:
