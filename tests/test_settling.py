@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from asyncpool import Adaptive, JobCancelled, JobTimeout, Pool, Retry
+from asyncpool import Adaptive, JobCancelled, JobTimeout, Pool, Retry, checkpoint
 from tests.helpers import assert_at_rest, boom, echo, forever, nap, quiet, script
 
 
@@ -147,6 +147,21 @@ async def test_a_group_that_fails_by_making_room_for_a_job_does_not_run_it(waits
                     job = (group.submit if waits else group.submit_nowait)(echo, priority=1)
                     await job
     assert (pool.stats().succeeded, pool.stats().cancelled) == (1, 1)
+
+
+async def test_a_group_reports_a_job_that_the_pool_cancels_at_a_checkpoint():
+    async def gives_way():
+        pool.pause()
+        await checkpoint()
+
+    pool = Pool(1)
+    with pytest.raises(ExceptionGroup) as caught:
+        async with pool.group() as group:
+            await group.submit(gives_way)
+            await quiet()
+            await group.submit(echo, key="queued behind it")
+            await pool.close(0)
+    assert ["its pool closed" in str(error) for error in caught.value.exceptions] == [True, True]
 
 
 async def test_submitters_that_gave_up_are_forgotten():

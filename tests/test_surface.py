@@ -97,16 +97,17 @@ async def test_any_real_number_and_any_string_serves_as_a_setting():
         **dict.fromkeys(("weight", "aging", "target", "timeout", "expires"), 9 * half),
         **dict.fromkeys(("reserved", "queue_size", "key_limit", "key_queue_size"), Count.TWO),
         limit=Adaptive(Count.TWO, 10**30),
-        priority_range=(-half, half),
+        priority_range=[-half, half],
         rate=rate,
         key_rate=rate,
-        retry=Retry(2, backoff=half, max_backoff=half),
+        retry=Retry(2, backoff=half, max_backoff=half, jitter=False),
     )
-    async with Pool(10**30, lanes={Tier.GOLD: lane, "plain": Lane()}, rate=rate) as pool:
+    plain = Lane(priority_range=(0, 10**30 + 1))
+    async with Pool(10**30, lanes={Tier.GOLD: lane, "plain": plain}, rate=rate) as pool:
         pool.pause(half)
         options = {"lane": Tier.GOLD, "key": half, "cost": half, "delay": half}
         clamped = await pool.submit(boom, priority=7, **options)
-        huge = await pool.submit(echo, lane="plain", priority=10**30 + 1, name=Tier.GOLD)
+        huge = await pool.submit(echo, lane="plain", priority=10**31, name=Tier.GOLD)
         pool.lanes["gold"].resize(weight=half)
     assert (clamped.priority, clamped.attempts, type(clamped.exception())) == (half, 2, ValueError)
     assert (huge.priority, huge.name) == (10**30 + 1, "gold")

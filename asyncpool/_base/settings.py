@@ -8,6 +8,7 @@ from typing import Any, Final, Literal, TypeAlias, get_args
 
 from asyncpool._base import checks
 from asyncpool._base.errors import JobTimeout
+from asyncpool._base.native import Number
 
 Overflow: TypeAlias = Literal["wait", "reject", "drop_lowest"]
 ErrorFilter: TypeAlias = (
@@ -25,6 +26,11 @@ class Unset(enum.Enum):
 
 
 UNSET: Final = Unset.UNSET
+
+
+def _check_field(settings: object, name: str, check: Callable[[str, Any], object]) -> None:
+    """Keep what the check returns: compiled code takes no `Fraction` or NumPy number."""
+    object.__setattr__(settings, name, check(name, getattr(settings, name)))
 
 
 def matches(on: ErrorFilter, error: BaseException) -> bool:
@@ -48,11 +54,11 @@ class Retry:
     def __post_init__(self) -> None:
         checks.count("attempts", self.attempts)
         checks.error_filter("on", self.on)
-        checks.not_negative("max_backoff", self.max_backoff)
+        _check_field(self, "max_backoff", checks.not_negative)
         if callable(self.backoff):
             checks.plain_function("backoff", self.backoff)
         else:
-            checks.not_negative("backoff", self.backoff)
+            _check_field(self, "backoff", checks.not_negative)
 
     def wait_after(self, error: BaseException, attempt: int) -> float | None:
         """Seconds to wait after attempt number `attempt` raised `error`, or None to give up."""
@@ -82,7 +88,7 @@ class Rate:
 
     def __post_init__(self) -> None:
         for name in ("n", "per", "burst"):
-            checks.positive(name, getattr(self, name))
+            _check_field(self, name, checks.positive)
 
 
 Rates: TypeAlias = Rate | Sequence[Rate] | None
@@ -121,7 +127,7 @@ class Lane:
     retry: Retry | Unset | None = UNSET
     expires: float | Unset | None = UNSET
     aging: float | None = None
-    priority_range: tuple[float, float] | None = None
+    priority_range: tuple[Number, Number] | None = None
     rate: Rates = None
     key_limit: int | None = None
     key_rate: Rates = None
@@ -130,29 +136,36 @@ class Lane:
 
     def __post_init__(self) -> None:
         checks.count("reserved", self.reserved, least=0)
-        checks.positive("weight", self.weight)
+        _check_field(self, "weight", checks.positive)
         if not isinstance(self.limit, Adaptive | None):
             checks.count("limit", self.limit)
         for check, names in (
             (checks.count, ("queue_size", "key_limit", "key_queue_size")),
-            (checks.time_limit, ("timeout", "expires")),
             (checks.positive, ("aging", "target")),
         ):
             for name in names:
-                if (value := getattr(self, name)) not in (None, UNSET):
-                    check(name, value)
+                if getattr(self, name) not in (None, UNSET):
+                    _check_field(self, name, check)
+        for name in ("timeout", "expires"):
+            if (value := getattr(self, name)) is not UNSET:
+                checks.time_limit(name, value)
         if self.overflow not in (UNSET, *get_args(Overflow)):
             raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {self.overflow!r}")
         if self.retry is not UNSET:
             check_retry(self.retry)
-        if (bounds := self.priority_range) is not None:
-            if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-                raise TypeError("priority_range must be a pair, (low, high)")
-            low, high = (checks.number("priority_range", bound) for bound in bounds)
-            if low > high:
-                raise ValueError(f"priority_range is (low, high): write ({high}, {low})")
+        if self.priority_range is not None:
+            _check_field(self, "priority_range", _check_range)
         rate_list("rate", self.rate)
         rate_list("key_rate", self.key_rate)
+
+
+def _check_range(name: str, bounds: Any) -> tuple[Number, Number]:
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(f"{name} must be a pair, (low, high)")
+    low, high = (checks.number(name, bound) for bound in bounds)
+    if low > high:
+        raise ValueError(f"{name} is (low, high): write ({high}, {low})")
+    return low, high
 
 
 def check_retry(retry: Retry | None) -> Retry | None:

@@ -14,6 +14,7 @@ from asyncpool._scheduling.phases import (
     EXPIRED,
     NEW,
     PREEMPTED,
+    READY,
     RUNNING,
     SUSPENDED,
     TIMED_OUT,
@@ -63,17 +64,18 @@ class Canceller:
 
     def cancel_waiting(self, why: Cancellation) -> None:
         """Close the pool to all work, and cancel the jobs that have no task."""
-        self._status.stop_draining()
-        self._blocked.refuse_all(spare_nested=False)
-        for job in self._scheduler.waiting():
-            if isinstance(job, JobRecord) and job.phase < SUSPENDED:
-                self._cancel(job, why)
+        self._cancel_up_to(READY, why, spare_cancelling=False)
 
     def cancel_all(self, why: Cancellation, spare_cancelling: bool = False) -> None:
         """`spare_cancelling` is for when the loop may have cancelled every task already."""
-        self.cancel_waiting(why)
-        for job in list(self._attempts.tasks):
-            self._cancel(job, why, spare_cancelling)
+        self._cancel_up_to(CANCELLING, why, spare_cancelling)
+
+    def _cancel_up_to(self, phase: int, why: Cancellation, spare_cancelling: bool) -> None:
+        self._status.stop_draining()
+        self._blocked.refuse_all(spare_nested=False)
+        for job in [*self._scheduler.waiting(), *self._attempts.tasks]:
+            if isinstance(job, JobRecord) and job.phase <= phase:
+                self._cancel(job, why, spare_cancelling)
 
     def _cancel(self, job: JobRecord, why: Cancellation, spare_cancelling: bool = False) -> None:
         if not NEW < job.phase < CANCELLING:
