@@ -13,7 +13,7 @@ from setuptools import setup
 # What every job passes through. The classes that users hold stay Python, for their docstrings.
 # So does every coroutine: from Python 3.12, cancelling a compiled one gives a DeprecationWarning.
 HOT = {
-    "_base": "names",
+    "_base": "checks names",
     "_scheduling": "capacity deadlines entry heap keys lane nesting overflow phases preemption "
     "queue room scheduler throttle",
     "_core": "admission attempts clock dispatcher hooks idle maker meter record settling standby "

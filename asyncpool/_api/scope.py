@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from asyncpool._base.native import Number
 from asyncpool._base.waiting import Signal
@@ -178,7 +178,7 @@ class Scope:
     def _on_settled(self, job: JobRecord) -> None:
         if self._parkings:
             self._parkings.pop(job, None)
-        self._finished(job, handle_of(job), self.pending.pop(job, 0))
+        self._finished(job, cast("Job[Any]", job.handle), self.pending.pop(job, 0))
 
     def _finished(self, job: JobRecord, handle: Job[Any], times: int) -> None:
         if self._progress is not None and job.phase != CANCELLED:

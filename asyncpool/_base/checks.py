@@ -20,21 +20,21 @@ def number(name: str, value: Any) -> Number:
     return value  # type: ignore[no-any-return]
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: Any) -> Number:
     checked = number(name, value)
     if checked <= 0:
         raise ValueError(f"{name} must be greater than 0, not {value}")
     return checked
 
 
-def not_negative(name: str, value: Any) -> float:
+def not_negative(name: str, value: Any) -> Number:
     checked = number(name, value)
     if checked < 0:
         raise ValueError(f"{name} must be 0 or more, not {value}")
     return checked
 
 
-def time_limit(name: str, value: Any) -> float | None:
+def time_limit(name: str, value: Any) -> Number | None:
     """Positive seconds, or None for no limit."""
     return None if value is None or value == math.inf else positive(name, value)
 

@@ -100,8 +100,8 @@ class LaneState(Throttle):
         else:
             self.keys.named(entry.key).ready.discard(place)
         cohort = int(self.ready_since(entry) * 1000)
-        if self._cohorts[cohort] > 1:
-            self._cohorts[cohort] -= 1
+        if (left := self._cohorts[cohort] - 1) > 0:
+            self._cohorts[cohort] = left
         else:
             del self._cohorts[cohort]
 
