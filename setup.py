@@ -30,7 +30,7 @@ def setup_compiled(scratch: str) -> None:
     flags = ["--config-file=", "--follow-imports=silent", "--ignore-missing-imports"]
     extensions = mypycify(
         [*flags, f"--cache-dir={scratch}/cache", *paths],
-        opt_level="1",  # as fast as 3, and much quicker to build
+        opt_level="1",  # 2 is about 3% faster, and would take the install to 45 seconds
         debug_level="0",
         group_name="asyncpool._compiled",
         target_dir=f"{scratch}/c",
