@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from asyncpool import JobState, JobTimeout, Lane, Pool, Rate, checkpoint
-from tests.helpers import Trace, assert_at_rest, echo, nap, now, quiet
+from tests.helpers import CountingCalls, Trace, assert_at_rest, echo, nap, now, quiet
 
 
 async def test_the_lowest_job_gives_way_one_for_each_waiter_and_uses_no_attempt():
@@ -173,3 +173,18 @@ async def test_a_suspended_job_keeps_its_key_even_from_an_awaited_job():
         await quiet()
         await pool.run(parent, priority=1)
     assert log == [(0, 1), (1, 2), "same key"]
+
+
+async def test_a_checkpoint_does_not_walk_past_waiters_that_could_not_take_its_place():
+    async def calls_at_a_checkpoint(free):
+        async def job():
+            for _ in range(2 * free):
+                pool.submit_nowait(nap)
+            with CountingCalls() as counter:
+                await checkpoint()
+            return counter.calls
+
+        async with Pool(free, None) as pool:
+            return await pool.run(job)
+
+    assert await calls_at_a_checkpoint(8000) < 1.2 * await calls_at_a_checkpoint(2000)

@@ -1,7 +1,6 @@
 """Which running jobs should give way to waiting ones."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.entry import Entry
@@ -29,7 +28,7 @@ class Preemption:
         found = []
         for lane, heap in self._lowest_first.items():
             if heap.live:
-                waiters = self._lacking_only_a_worker(lane, now)
+                waiters = self._lacking_only_a_worker(lane, heap.first(), now)
                 for waiter, victim in zip(waiters, self._unpromoted(lane), strict=False):
                     if waiter.order(lane.aging) >= victim.order(lane.aging):
                         break
@@ -40,7 +39,7 @@ class Preemption:
         """Whether a job at a checkpoint should give up its worker."""
         if self._capacity.is_paused(now) or lane.is_paused(now):
             return True
-        waiter = next(self._lacking_only_a_worker(lane, now), None)
+        waiter = next(self._lacking_only_a_worker(lane, entry, now), None)
         if waiter is None or entry in lane.promoted:
             return False
         return waiter.order(lane.aging) < entry.order(lane.aging)
@@ -77,13 +76,17 @@ class Preemption:
             if entry not in lane.promoted:
                 yield entry
 
-    def _lacking_only_a_worker(self, lane: LaneState, now: float) -> Iterator[Entry]:
+    def _lacking_only_a_worker(self, lane: LaneState, rival: Entry, now: float) -> Iterator[Entry]:
+        """The waiters that no free worker is for, until none is left that outranks `rival`."""
         free = self._capacity.free_for(lane)
         provided_for = free + len(self._yielding[lane])
         if free < 0 or lane.ready.count() <= provided_for:
             return  # over a limit, a worker given up would go to nobody
-        waiters = islice(lane.ready.in_order(), provided_for, None)
-        for ahead, waiter in enumerate(waiters, provided_for):
-            if self._capacity.throttles_allow(lane, waiter.spec.cost, now) <= ahead:
+        to_beat = rival.order(lane.aging)
+        for ahead, waiter in enumerate(lane.ready.in_order()):
+            if waiter.order(lane.aging) >= to_beat and waiter not in lane.promoted:
                 return
-            yield waiter
+            if ahead >= provided_for:
+                if self._capacity.throttles_allow(lane, waiter.spec.cost, now) <= ahead:
+                    return
+                yield waiter
