@@ -6,15 +6,17 @@ from typing import Any
 
 from asyncpool._core.control import control_of
 from asyncpool._core.job import Job
-from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.record import CURRENT
 from asyncpool._scheduling.phases import SUCCEEDED, SUSPENDED
 
 
 def current_job() -> Job[Any] | None:
     """The job that this code runs in, tasks that it started included, or None."""
     job = CURRENT.get()
-    handle = None if job is None else job.handle  # read once: a thread may ask as the job ends
-    return handle if isinstance(handle, Job) and _is_under_way(job) else None
+    if job is None or not SUSPENDED <= job.phase < SUCCEEDED:
+        return None
+    handle = job.handle  # gone by now, if a thread asks just as the job ends
+    return handle if isinstance(handle, Job) else None
 
 
 async def checkpoint() -> None:
@@ -34,7 +36,3 @@ def is_the_whole_job(fn: object) -> bool:
     if job is None or not control_of(job).is_in_task_of(job):
         return False
     return (job.fn.func if isinstance(job.fn, partial) else job.fn) is fn
-
-
-def _is_under_way(job: JobRecord | None) -> bool:
-    return job is not None and SUSPENDED <= job.phase < SUCCEEDED

@@ -90,15 +90,10 @@ class Scheduler:
 
     def block(self, entry: Entry, now: float) -> None:
         """Queue a job whose submitter waits. It is accepted once it has room, or starts."""
-        capacity = self.capacity
         self.add(entry, now, blocked=True)
         self.lanes[entry.spec.lane].room.block(entry)
-        if (
-            capacity.running < capacity.workers
-            or capacity.parked
-            or entry.alarm is not None
-            or self.preemption.candidates
-        ):  # otherwise nothing can happen until some other job ends
+        # Otherwise nothing can happen until some other job ends.
+        if not self.capacity.is_full() or entry.alarm is not None or self.preemption.candidates:
             self.wake()
 
     def note_from_job(self, blocked: Entry) -> None:
