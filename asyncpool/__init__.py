@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from asyncpool._adapters.processes import in_process
 from asyncpool._adapters.threads import in_thread
+from asyncpool._api.bound import BoundOptions
 from asyncpool._api.group import Group
 from asyncpool._api.lane import PoolLane
 from asyncpool._api.logfields import add_job_fields
@@ -43,6 +44,7 @@ __all__ = [
     "Adaptive",
     "Attempt",
     "AttemptReport",
+    "BoundOptions",
     "Group",
     "Job",
     "JobCancelled",

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from asyncpool._base.errors import JobCancelled
 from asyncpool._base.extras import needs_extra
 from asyncpool._base.hooks import Attempt, ObservablePool, outcome_of
 
@@ -32,10 +31,15 @@ def instrument(
             try:
                 yield
             except BaseException as error:
-                span.set_attribute("asyncpool.outcome", outcome_of(error))
-                if not isinstance(error, JobCancelled):  # which is no fault of the job's
+                span.set_attribute("asyncpool.outcome", outcome := outcome_of(error))
+                if outcome in ("failed", "timed_out"):  # the rest are no fault of the job's
+                    span.set_attribute("error.type", _full_name(type(error)))
                     raise
             else:
                 span.set_attribute("asyncpool.outcome", outcome_of(None))
 
     return pool.add_wrapper(traced)
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

@@ -1,9 +1,11 @@
 import gc
 import logging
+import re
 
 import pytest
 
 from tests import loops
+from tests.helpers import Calls
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -19,5 +21,20 @@ def loop_stays_quiet(caplog):
     gc.collect(1)
     records = caplog.get_records("call") + caplog.records
     noise = [r for r in records if r.name == "asyncio" and r.levelno >= logging.ERROR]
-    noise += [r for r in records if "dispatcher died" in r.getMessage()]
+    noise += [r for r in records if re.match("dispatcher died|pool is damaged", r.getMessage())]
+    noise += [r for r in records if "own code was interrupted" in r.getMessage()]
     assert not noise, [(r.getMessage(), r.exc_info) for r in noise]
+
+
+@pytest.fixture
+def on_log():
+    """Adds a handler that is just a function to a logger, for one test."""
+    added = []
+
+    def add(call, name="asyncpool"):
+        added.append((logging.getLogger(name), Calls(call)))
+        added[-1][0].addHandler(added[-1][1])
+
+    yield add
+    for logger, handler in added:
+        logger.removeHandler(handler)

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import socket
 import subprocess
 import sys
@@ -37,7 +38,29 @@ async def boom(message="boom", after=0):
 
 
 async def forever():
-    await asyncio.get_running_loop().create_future()
+    await future()
+
+
+async def stuck_in_cleanup():
+    """It ends at the second cancellation."""
+    try:
+        await forever()
+    finally:
+        await forever()
+
+
+async def deaf(until):
+    """No cancellation ends it."""
+    while not until.done():
+        try:
+            await asyncio.shield(until)
+        except asyncio.CancelledError:
+            pass
+    return until.result()
+
+
+def future():
+    return asyncio.get_running_loop().create_future()
 
 
 class Trace:
@@ -78,6 +101,16 @@ def assert_no_tasks():
 
 def logged(caplog, text=""):
     return [r for r in caplog.records if r.name == "asyncpool" and text in r.getMessage()]
+
+
+class Calls(logging.Handler):
+    def __init__(self, call):
+        super().__init__()
+        self.emit = call
+
+
+def broken(*_):
+    raise OSError("no space left")
 
 
 def python(*args, **options):

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from asyncpool import JobDropped, JobState, Lane, Pool, QueueFull, Rate
-from tests.helpers import Trace, assert_at_rest, echo, nap, now, quiet, steps
+from asyncpool import Job, JobDropped, JobState, Lane, Pool, QueueFull, Rate
+from tests.helpers import CountingCalls, Trace, assert_at_rest, echo, nap, now, quiet, steps
 
 
 async def test_free_workers_count_as_room_before_the_dispatcher_has_run():
@@ -147,3 +147,29 @@ async def test_a_producer_does_not_outrun_the_dispatcher():
             if number > 9_500:
                 queued.append(pool.stats().queued)
     assert max(queued) <= 260
+
+
+@pytest.mark.parametrize("shape", ["many keys", "one wide key"])
+async def test_a_drop_does_not_look_at_every_job_that_is_about_to_start(shape):
+    async def calls_for_each_drop(size):
+        is_wide = shape == "one wide key"
+        pool = Pool(4 * size, 1, overflow="drop_lowest", key_limit=size if is_wide else 1)
+        low = [pool.submit_nowait(echo, key=0 if is_wide else n) for n in range(size)]
+        with CountingCalls() as counter:
+            for _ in range(size):
+                pool.submit_nowait(echo, priority=1, delay=1).add_done_callback(Job.exception)
+        assert pool.stats().dropped == size - 1
+        await pool.close()
+        assert {job.state for job in low} == {JobState.SUCCEEDED}
+        return counter.calls / size
+
+    assert await calls_for_each_drop(800) < 1.2 * await calls_for_each_drop(80)
+
+
+async def test_a_spared_job_is_dropped_once_another_takes_its_keys_place():
+    async with Pool(9, 1, overflow="drop_lowest", key_limit=1, on_done=Job.exception) as pool:
+        spared = pool.submit_nowait(echo, key="k")
+        delayed = [pool.submit_nowait(echo, priority=1, delay=1) for _ in range(2)]
+        urgent = pool.submit_nowait(echo, key="k", priority=2)
+    states = [job.state.value for job in (spared, *delayed, urgent)]
+    assert states == ["dropped", "succeeded", "dropped", "succeeded"]

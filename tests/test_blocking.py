@@ -6,13 +6,23 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import anyio
 import pytest
 
-from asyncpool import JobCancelled, JobTimeout, Pool, current_job, in_process, in_thread
-from tests.helpers import echo
+from asyncpool import (
+    JobCancelled,
+    JobState,
+    JobTimeout,
+    Pool,
+    Retry,
+    current_job,
+    in_process,
+    in_thread,
+)
+from tests.helpers import assert_at_rest, echo, logged
 
 pytestmark = pytest.mark.real_time
 
@@ -26,30 +36,126 @@ async def test_only_the_pool_limits_threads():
     assert sorted(arrivals) == list(range(60))
 
 
-@pytest.mark.parametrize("outcome", [KeyError, JobCancelled, type(None)])
-async def test_a_cancelled_thread_holds_its_worker_until_it_returns(outcome):
-    started, release = threading.Event(), threading.Event()
+class Blocker:
+    """A function for a thread, which goes on once it is released."""
 
-    def block():
-        started.set()
-        release.wait(60)
-        if outcome is KeyError:
-            raise KeyError
+    def __init__(self, error=None):
+        self.started, self.release = threading.Event(), threading.Event()
+        self.calls, self.error = 0, error
 
-    async def more_follows():
-        await in_thread(block)()
-        raise AssertionError("the cancellation was swallowed")
+    def __call__(self):
+        self.calls += 1
+        self.started.set()
+        self.release.wait(60)
+        if self.error is not None:
+            raise self.error
+        return "late"
 
-    fn = more_follows if outcome is JobCancelled else in_thread(block)
+    async def until_started(self):
+        while not self.started.is_set():
+            await asyncio.sleep(0.001)
 
+
+async def more_follows(block):
+    await in_thread(block)()
+    raise AssertionError("the cancellation was swallowed")
+
+
+@pytest.mark.parametrize("ending", [JobCancelled, JobTimeout])
+@pytest.mark.parametrize("is_whole_job", [True, False])
+@pytest.mark.parametrize("error", [None, KeyError])
+async def test_a_job_ends_at_once_and_its_thread_keeps_the_worker(
+    ending, is_whole_job, error, caplog
+):
+    block = Blocker(error)
+    fn = in_thread(block) if is_whole_job else partial(more_follows, block)
+    async with Pool(2, key_limit=1) as pool:
+        job = await pool.submit(fn, key="k", timeout=0.3 if ending is JobTimeout else None)
+        following = await pool.submit(echo, key="k")
+        await block.until_started()
+        if ending is JobCancelled:
+            job.cancel()
+        with pytest.raises(ending):
+            await job
+        await asyncio.sleep(0.02)
+        stats = pool.stats()
+        assert (following.started_at, stats.running, stats.idle) == (None, 0, 1)
+        block.release.set()
+    assert [record.exc_info[0] for record in logged(caplog)] == ([error] if error else [])
+    assert_at_rest(pool)
+
+
+@pytest.mark.parametrize(
+    ("is_whole_job", "error", "calls", "outcome"),
+    [(True, None, 1, type(None)), (True, KeyError, 1, KeyError), (False, None, 2, AssertionError)],
+)
+async def test_a_retry_waits_for_the_thread_whose_outcome_wins(is_whole_job, error, calls, outcome):
+    block = Blocker(error)
+    fn = in_thread(block) if is_whole_job else partial(more_follows, block)
+    async with Pool(timeout=0.3, retry=Retry(2, on=JobTimeout, backoff=0)) as pool:
+        job = await pool.submit(fn)
+        await block.until_started()
+        await asyncio.sleep(0.4)
+        assert (job.state, block.calls) == (JobState.RUNNING, 1)
+        block.release.set()
+    assert (type(job.exception()), block.calls) == (outcome, calls)
+
+
+async def test_a_preempted_thread_is_not_run_again():
+    block = Blocker()
     async with Pool(1) as pool:
-        job, following = await pool.submit(fn), await pool.submit(echo)
-        await asyncio.to_thread(started.wait)
+        job = await pool.submit(in_thread(block), preemptible=True)
+        await block.until_started()
+        await pool.submit(echo, priority=1)
+        await asyncio.sleep(0.02)
+        block.release.set()
+    assert (job.result(), block.calls) == ("late", 1)
+
+
+@pytest.mark.parametrize("ending", [JobCancelled, JobTimeout])
+async def test_the_wait_before_a_retry_has_an_end(ending):
+    block = Blocker()
+    async with Pool(timeout=0.2, retry=Retry(), cleanup=0.2) as pool:
+        job = await pool.submit(in_thread(block))
+        await block.until_started()
+        if ending is JobCancelled:
+            await asyncio.sleep(0.25)
+            job.cancel()
+        with pytest.raises(ending):
+            await job
+        assert pool.stats().idle == 99
+        block.release.set()
+    assert block.calls == 1
+    assert_at_rest(pool)
+
+
+@pytest.mark.parametrize("pause", [0, 1.3])
+async def test_close_gives_up_on_a_thread_and_runs_what_waited_behind_it(pause, caplog):
+    block = Blocker()
+    async with Pool(1, cleanup=0.05) as pool:
+        job, following = await pool.submit(in_thread(block)), await pool.submit(echo, 1)
+        await block.until_started()
         job.cancel()
-        await asyncio.wait([job], timeout=0.05)
-        assert (job.done(), following.started_at) == (False, None)
-        release.set()
-    assert type(job.exception()) is outcome
+        await asyncio.sleep(pause)
+        assert not following.done()
+    block.release.set()
+    assert following.result() == 1
+    (record,) = logged(caplog)
+    assert "self.release.wait(60)" in record.getMessage()
+    assert_at_rest(pool)
+
+
+async def test_a_call_that_the_pool_did_not_cancel_waits_for_its_thread():
+    async def job():
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await in_thread(block)()
+        return block.release.is_set()
+
+    block = Blocker()
+    asyncio.get_running_loop().call_later(0.2, block.release.set)
+    async with Pool() as pool:
+        assert await pool.run(job)
 
 
 async def test_a_thread_can_notice_its_timeout():

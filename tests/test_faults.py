@@ -152,11 +152,9 @@ def test_the_program_ends_with_the_pool_open(loop, ending):
             program.send_signal(signal.SIGINT)
         out, err = program.stdout.read(), program.stderr.read()
     err = [line for line in err.splitlines() if not line.startswith("Executing <")]  # slow machine
-    assert (sorted(out.splitlines()), err, program.returncode) == (
-        ["cleaned 0", "cleaned 1"],
-        [],
-        0,
-    )
+    assert (sorted(out.splitlines()), program.returncode) == (["cleaned 0", "cleaned 1"], 0)
+    (warning,) = err
+    assert "nobody was waiting for them jobs=9" in warning
 
 
 class Unusual(BaseException):

@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import structlog
@@ -75,6 +75,47 @@ async def test_broken_hooks_are_logged_and_harm_no_job(caplog):
         with pytest.raises(ValueError):
             await pool.run(boom)
     assert len(logged(caplog, "hook failed")) == 8
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "timed_out"])
+async def test_a_parent_has_failed_whatever_ended_its_child(ending):
+    async def parent():
+        child = await pool.submit(forever, timeout=1)
+        await quiet()
+        if ending == "cancelled":
+            child.cancel()
+        await child
+
+    exporter, provider, seen = InMemorySpanExporter(), TracerProvider(), []
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    async with Pool() as pool:
+        asyncpool.otel.instrument(pool, tracer_provider=provider)
+        pool.add_observer(lambda report: seen.append((report.outcome, outcome_of(report.error))))
+        with pytest.raises(asyncpool.PoolError) as caught:
+            await pool.run(parent)
+    assert seen == [(ending, ending), ("failed", "failed")]
+    span = exporter.get_finished_spans()[-1]
+    assert (span.attributes["asyncpool.outcome"], span.status.is_ok) == ("failed", False)
+    assert span.attributes["error.type"] == f"asyncpool.{caught.type.__name__}"
+
+
+async def test_a_hook_that_was_added_twice_is_removed_once_and_tasks_keep_their_names():
+    async def own_name():
+        await asyncio.sleep(0)
+        return asyncio.current_task().get_name()
+
+    def count(_):
+        calls.append(None)
+        return nullcontext()
+
+    calls = []
+    async with Pool() as pool:
+        for add in pool.add_observer, pool.add_wrapper:
+            remove, _ = add(count), add(count)
+            remove()
+            remove()
+        assert await pool.run(own_name, name="mine") == "mine"
+    assert len(calls) == 2
 
 
 async def test_log_lines_in_a_job_carry_its_fields():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import functools
 import gc
 import weakref
@@ -9,7 +10,18 @@ import weakref
 import pytest
 
 from asyncpool import JobCancelled, JobState, Pool, Retry, current_job
-from tests.helpers import Trace, assert_at_rest, boom, echo, forever, nap, now, quiet, steps
+from tests.helpers import (
+    CountingCalls,
+    Trace,
+    assert_at_rest,
+    boom,
+    echo,
+    forever,
+    nap,
+    now,
+    quiet,
+    steps,
+)
 
 
 async def test_a_job_reports_its_life():
@@ -173,6 +185,35 @@ async def test_done_callbacks():
         job.add_done_callback(calls.append)
         await quiet()
     assert calls == ["pool", job, job, job]
+
+
+async def test_removing_a_callback_does_not_look_at_all_the_others():
+    async def calls_for_each_wait(count):
+        async with Pool() as pool:
+            job = await pool.submit(nap, 5)
+            with CountingCalls() as counter:
+                await asyncio.gather(*(asyncio.wait([job], timeout=1) for _ in range(count)))
+        return counter.calls / count
+
+    assert await calls_for_each_wait(500) < 1.2 * await calls_for_each_wait(50)
+
+
+async def test_a_callback_need_not_be_hashable():
+    @dataclasses.dataclass
+    class Note:
+        text: str
+
+        def __call__(self, job):
+            calls.append(self.text)
+
+    calls = []
+    async with Pool() as pool:
+        job = await pool.submit(nap)
+        for text in "abb":
+            job.add_done_callback(Note(text))
+        assert job.remove_done_callback(Note("b")) == 2
+    await quiet()
+    assert calls == ["a"]
 
 
 async def test_current_job_reaches_child_tasks_until_the_job_ends():

@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+from contextlib import closing
 
 import anyio
 import pytest
 
-from asyncpool import JobCancelled, JobState, Pool, PoolClosed, Retry
+from asyncpool import JobCancelled, JobState, JobTimeout, Pool, PoolClosed, Rate, Retry
+from tests import loops
 from tests.helpers import (
     Trace,
     assert_at_rest,
@@ -38,9 +40,30 @@ def test_a_pool_needs_no_loop_until_it_is_used_and_then_keeps_to_one():
     assert repr(pool) == "<Pool 'default' running=0/3 unfinished=0>"
     with pytest.raises(RuntimeError, match="running event loop"):
         pool.submit_nowait(echo)
-    assert asyncio.run(pool.run(echo, 1)) == 1
-    with pytest.raises(RuntimeError, match="another thread or event loop"):
-        asyncio.run(pool.run(echo, 1))
+    with asyncio.Runner() as still_open:
+        assert still_open.run(pool.run(echo, 1)) == 1
+        with pytest.raises(RuntimeError, match="another thread or event loop"):
+            asyncio.run(pool.run(echo, 1))
+
+
+@pytest.mark.parametrize("loop", loops.VIRTUAL)
+@pytest.mark.parametrize("cancels_tasks", [True, False])
+def test_an_idle_pool_moves_on_from_a_loop_that_has_closed(loop, cancels_tasks):
+    async def use():
+        with pytest.raises(JobTimeout):
+            await pool.run(forever, key="k")
+        return await pool.map(echo, [1, 2])
+
+    pool = Pool(timeout=1, key_rate=Rate(1, per=5))
+    for workers in 1, 2, 3:
+        pool.resize(workers)
+        if cancels_tasks:
+            with asyncio.Runner(loop_factory=loops.VIRTUAL[loop]) as runner:
+                assert runner.run(use()) == [1, 2]
+        else:
+            with closing(loops.VIRTUAL[loop]()) as bare:
+                assert bare.run_until_complete(use()) == [1, 2]
+    assert (pool.stats().submitted, pool.closed) == (9, False)
 
 
 @pytest.mark.real_time
@@ -117,11 +140,11 @@ async def test_close_lifts_pauses_drains_and_refuses():
     pool.lanes["default"].pause(100)
     blocked = asyncio.create_task(pool.submit(echo))
     await quiet()
-    closing = asyncio.create_task(pool.close())
+    closer = asyncio.create_task(pool.close())
     with pytest.raises(PoolClosed):
         await blocked
     pool.pause()
-    await closing
+    await closer
     assert (job.result(), pool.closed, round(now())) == ("done", True, 1)
     with pytest.raises(PoolClosed):
         await pool.submit(echo)
@@ -179,12 +202,12 @@ async def test_leaving_by_an_exception_or_a_scope_uses_the_pools_grace(grace, fi
 async def test_cancelling_close_again_and_again_never_cuts_a_clean_up_short():
     log, pool = [], Pool()
     job = await pool.submit(slow_to_stop, log)
-    closing = asyncio.create_task(pool.close())
+    closer = asyncio.create_task(pool.close())
     for _ in range(3):
         await asyncio.sleep(0.5)
-        closing.cancel()
+        closer.cancel()
     with pytest.raises(asyncio.CancelledError):
-        await closing
+        await closer
     assert (log, job.cancelled(), now()) == (["cleaned up"], True, 2.5)
     assert_no_tasks()
 

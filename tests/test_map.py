@@ -2,11 +2,25 @@
 
 import asyncio
 import itertools
+from contextlib import suppress
 
 import pytest
 
-from asyncpool import JobCancelled, Pool, PoolClosed
-from tests.helpers import Trace, assert_at_rest, assert_no_tasks, echo, forever, logged, nap, now
+from asyncpool import JobCancelled, Pool, PoolClosed, Retry, current_job
+from tests.helpers import (
+    Trace,
+    assert_at_rest,
+    assert_no_tasks,
+    deaf,
+    echo,
+    forever,
+    future,
+    logged,
+    nap,
+    now,
+    quiet,
+    stuck_in_cleanup,
+)
 
 
 async def wait_then_return(seconds):
@@ -115,8 +129,8 @@ async def test_a_failing_source_raises_after_the_earlier_results():
 
 
 async def test_a_source_failure_that_is_never_reached_is_logged(caplog):
-    async with Pool() as pool, pool.map(nap, (1 / n for n in (1, 0))):
-        await asyncio.sleep(0.5)
+    async with Pool() as pool, pool.map(nap, (1 / n for n in (1, 0))) as results:
+        await anext(results)
     assert logged(caplog, "input failed")[0].exc_info[0] is ZeroDivisionError
 
 
@@ -177,3 +191,137 @@ async def test_misuse_is_named():
             await anext(stream)
         with pytest.raises(RuntimeError, match="entered already"):
             await collect(stream)
+
+
+async def test_awaited_it_is_a_list():
+    async with Pool(2) as pool:
+        assert await pool.map(wait_then_return, [3, 1, 2]) == [3, 1, 2]
+        jobs = await pool.as_completed(wait_then_return, [2, 1], name=lambda n: f"item {n}")
+        assert [job.name for job in jobs] == ["item 1", "item 2"]
+
+
+@pytest.mark.parametrize("method", ["map", "as_completed"])
+async def test_a_stream_that_is_not_read_says_so(method):
+    async with Pool() as pool:
+        with pytest.raises(RuntimeError, match="for_each"):
+            async with getattr(pool, method)(forever, [1]):
+                await quiet()
+        assert_at_rest(pool)
+        with pytest.raises(KeyError):
+            async with getattr(pool, method)(nap, [1]):
+                raise KeyError
+        with pytest.warns(RuntimeWarning, match=f"{method}.*never awaited"):
+            getattr(pool, method)(nap, [1])
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+@pytest.mark.parametrize("leaving", ["break", "at once", "job fails", "option fails", "cancelled"])
+async def test_a_generator_is_closed_when_the_block_is_left(kind, leaving):
+    closed = []
+
+    def rows():
+        try:
+            yield from itertools.repeat(-1 if leaving == "job fails" else 1)
+        finally:
+            closed.append(True)
+
+    async def async_rows():
+        try:
+            for row in rows():
+                yield row
+        finally:
+            await nap(1)
+            closed.append("slowly")
+
+    source = rows() if kind == "sync" else async_rows()
+    next(source) if kind == "sync" else await anext(source)
+    key = (lambda _: 1 / 0) if leaving == "option fails" else None
+    async with Pool(2) as pool:
+        with suppress(ValueError, ZeroDivisionError, TimeoutError):
+            async with asyncio.timeout(9), pool.map(wait_then_return, source, key=key) as results:
+                if leaving == "at once":
+                    raise ValueError
+                async for _ in results:
+                    if leaving == "break":
+                        break
+        assert (True if kind == "sync" else "slowly") in closed
+
+
+@pytest.mark.parametrize(("is_deaf", "ends_at"), [(False, 11), (True, 12)])
+async def test_a_source_that_will_not_end_is_given_up(is_deaf, ends_at, caplog):
+    async def source():
+        yield 1
+        await (deaf(release) if is_deaf else stuck_in_cleanup())
+
+    release = future()
+    async with Pool() as pool, pool.map(nap, source()) as results:
+        await anext(results)
+    assert (now(), len(logged(caplog, "input is stuck"))) == (ends_at, 1)
+    assert_no_tasks()
+    release.set_result(None)
+    await quiet()
+
+
+async def time_of(stream):
+    began = now()
+    await stream
+    return now() - began
+
+
+async def test_slow_items_idle_no_worker():
+    async with Pool(10) as pool:
+        items = [100 if n % 200 == 0 else 1 for n in range(1000)]
+        assert await time_of(pool.map(nap, items)) < 1.2 * 200
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+async def test_runs_of_one_key_idle_no_worker(ordered):
+    async with Pool(20, key_limit=2) as pool:
+        hosts = sorted([*range(10)] * 100)
+        assert await time_of(pool.map(lambda _: nap(), hosts, key=int, ordered=ordered)) == 50
+
+
+async def test_jobs_that_back_off_idle_no_worker():
+    async def fails_once(item):
+        await nap()
+        if current_job().attempts == 1:
+            raise OSError
+
+    async with Pool(2, retry=Retry(backoff=100, jitter=False)) as pool:
+        assert await time_of(pool.map(fails_once, range(40))) == 121
+
+
+@pytest.mark.parametrize(
+    ("queue_size", "buffer", "most"), [(50, None, 56), (None, None, 1006), (50, 9, 9)]
+)
+async def test_reading_ahead_for_idle_workers_is_bounded(queue_size, buffer, most):
+    source = itertools.count()
+    async with Pool(3, queue_size) as pool:
+        async with pool.map(lambda n: nap(0 if n else 9), source, buffer=buffer) as results:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(results), 5)
+    assert next(source) == most
+
+
+@pytest.mark.parametrize(
+    ("budget", "is_spent_at"), [(0, 10), (2, 30), (0.05, 100), (0.1, None), (None, None)]
+)
+async def test_for_each_stops_past_its_budget(budget, is_spent_at, caplog):
+    items = [-1 if n % 10 == 9 else 1 for n in range(200)]
+    async with Pool(1) as pool:
+        if is_spent_at is None:
+            failed = await pool.for_each(wait_then_return, items, max_failures=budget)
+            assert [job.args for job in failed] == [(-1,)] * 20
+        else:
+            with pytest.raises(ExceptionGroup) as caught:
+                await pool.for_each(wait_then_return, items, max_failures=budget)
+            assert (now(), len(caught.value.exceptions)) == (is_spent_at, is_spent_at // 10)
+    assert not logged(caplog)
+
+
+async def test_a_cancelled_for_each_logs_the_failures_that_it_had(caplog):
+    async with Pool(1) as pool:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(5):
+                await pool.for_each(wait_then_return, [-1, 9], max_failures=None)
+    assert len(logged(caplog, "nobody read it")) == 1

@@ -211,8 +211,9 @@ async def test_a_job_that_leaves_a_map_lets_its_children_clean_up_through_the_po
             await pool.run(echo)
 
     async def parent():
-        async with pool.map(child, [1]):
-            await asyncio.sleep(1)
+        async with pool.map(child, [1]) as results:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(results), 1)
 
     async with Pool(2) as pool:
         await pool.run(parent)

@@ -2,36 +2,12 @@
 
 import asyncio
 import gc
-import logging
 from contextlib import suppress
 
 import pytest
 
 from asyncpool import Adaptive, JobCancelled, JobTimeout, Pool, Retry, checkpoint
-from tests.helpers import assert_at_rest, boom, echo, forever, nap, quiet, script
-
-
-class Calls(logging.Handler):
-    def __init__(self, call):
-        super().__init__()
-        self.emit = call
-
-
-@pytest.fixture
-def on_log():
-    logger, handlers = logging.getLogger("asyncpool"), []
-
-    def add(call):
-        handlers.append(Calls(call))
-        logger.addHandler(handlers[-1])
-
-    yield add
-    for handler in handlers:
-        logger.removeHandler(handler)
-
-
-def broken(*_):
-    raise OSError("no space left")
+from tests.helpers import assert_at_rest, boom, broken, echo, forever, nap, quiet, script
 
 
 @pytest.mark.parametrize("hook", ["observer", "on_done", "Adaptive.on", "target", "retry"])

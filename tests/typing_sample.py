@@ -41,13 +41,19 @@ async def main(urls: AsyncIterator[str]) -> int:
             assert_type(await anext(jobs), Job[bytes])
         async with pool.group() as group:
             assert_type(await group.submit(fetch, "u"), Job[bytes])
+            assert_type(await group.options(key=1).run(fetch, "u", verify=False), bytes)
+        assert_type(await pool.options(timeout=1).submit(fetch, url="u"), Job[bytes])
+        assert_type(await pool.map(fetch, urls), list[bytes])
+        assert_type(await pool.for_each(fetch, urls, max_failures=0.1), list[Job[bytes]])
         assert_type(pool.stats().lanes["a"].wait.p99, float)
 
         await pool.submit(fetch, 1)  # type: ignore[arg-type]
         await pool.submit(fetch)  # type: ignore[arg-type]
         await pool.submit(digest, b"", 1)  # type: ignore[arg-type]
         await pool.submit(fetch, "u", priorty=1)  # type: ignore[call-arg]
-        pool.map(fetch, [1])  # type: ignore[arg-type]
+        await pool.map(fetch, [1])  # type: ignore[arg-type]
+        await pool.options().run(fetch, "u", verify="no")  # type: ignore[arg-type]
+        pool.options(priorty=1)  # type: ignore[call-arg]
 
     async with app.connect() as cluster:
         assert_type(await cluster.submit(send, "a"), RemoteJob[int])

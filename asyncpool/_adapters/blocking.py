@@ -22,11 +22,7 @@ def check_blocking(adapter: str, fn: object) -> None:
 
 
 async def to_the_end(run: Callable[[], Awaitable[T]], caller: object) -> T:
-    """Turn a native cancellation into anyio's kind, and wait for `run` to act on it.
-
-    Older anyio abandons a thread whose task is cancelled natively, which would free the worker
-    while the thread runs on.
-    """
+    """Turn a native cancellation into anyio's kind, and wait for `run` to act on it."""
     scope, finished = anyio.CancelScope(), Signal()
 
     async def scoped() -> Any:
@@ -36,7 +32,7 @@ async def to_the_end(run: Callable[[], Awaitable[T]], caller: object) -> T:
     task = asyncio.create_task(scoped())
     task.add_done_callback(lambda _: finished.notify())
     try:
-        await finished.wait_out(task.done, scope.cancel)
+        await finished.wait_out(task.done, lambda _: scope.cancel())
     except asyncio.CancelledError:
         task.result()  # an error of the function's own is not lost to the cancellation
         # Work that was done counts, unless more of the job follows, which must not go on.

@@ -1,33 +1,111 @@
 """Runs plain functions as jobs, in anyio's threads."""
 
+import asyncio
+import sys
+import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from functools import partial, wraps
 from math import inf
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Final, ParamSpec, TypeVar
 
 import anyio
 import anyio.to_thread
 
-from asyncpool._adapters.blocking import check_blocking, to_the_end, without_stop_iteration
+from asyncpool._adapters.blocking import check_blocking, without_stop_iteration
+from asyncpool._base.detached import detach
 from asyncpool._base.names import name_of
+from asyncpool._base.stacks import as_text
+from asyncpool._base.waiting import Signal
+from asyncpool._core.running import is_the_whole_job, leave_thread_behind
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_NOT_RUN: Final = None, asyncio.CancelledError()
 
 
 def in_thread(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Make a blocking function async. Only the pool limits how many threads run.
 
-    A thread cannot be stopped, so a cancelled call waits until it returns. The function may
-    poll `anyio.from_thread.check_cancelled()` to return early.
+    A thread cannot be stopped. If its job times out or is cancelled, the job ends while the thread
+    keeps the worker. Any other cancellation of the call waits until the thread returns. The
+    function may poll `anyio.from_thread.check_cancelled()` to return early.
     """
     check_blocking("in_thread", fn)
 
     @wraps(fn, updated=())
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        work = partial(without_stop_iteration, partial(fn, *args, **kwargs))
-        unlimited = anyio.CapacityLimiter(inf)
-        return await to_the_end(partial(anyio.to_thread.run_sync, work, limiter=unlimited), call)
+        value: T = await _ThreadCall(partial(fn, *args, **kwargs), call).result()
+        return value
 
     call.__qualname__ = name_of(fn)
     return call
+
+
+class _ThreadCall:
+    """A task of its own waits for the thread, so that the caller's need not."""
+
+    def __init__(self, work: Callable[[], object], caller: object) -> None:
+        self._work = work
+        self._caller = caller
+        self._ident = 0
+        self._returned: tuple[object, BaseException | None] = _NOT_RUN
+        self._is_left_behind = False
+        self._scope = anyio.CancelScope()  # which `check_cancelled` looks at
+        self._ended = Signal()
+        self._outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    async def result(self) -> Any:
+        carrier = asyncio.create_task(self._carry(), name="asyncpool thread")
+        carrier.add_done_callback(self._carried)
+        detach(carrier)
+        try:
+            await self._ended.wait_out(self._needs_no_wait, self._cancel)
+        except asyncio.CancelledError:
+            if self._is_left_behind or self._outcome.cancelled():
+                raise
+            # An error of its own counts. So does its value, unless more of the job would follow.
+            if self._outcome.exception() is None and not is_the_whole_job(self._caller):
+                raise
+        try:
+            return self._outcome.result()
+        finally:
+            del self._outcome  # or an error's traceback would be a cycle
+
+    def _needs_no_wait(self) -> bool:
+        return self._is_left_behind or self._outcome.done()
+
+    def _cancel(self, _: BaseException) -> None:
+        self._scope.cancel()
+        if not self._needs_no_wait():
+            self._is_left_behind = leave_thread_behind(self._outcome, self._caller, self._stack)
+
+    async def _carry(self) -> None:
+        with self._scope:
+            await anyio.to_thread.run_sync(self._in_thread, limiter=anyio.CapacityLimiter(inf))
+
+    def _in_thread(self) -> None:
+        """It raises nothing. A `SystemExit` would stop the loop twice: here, and in the caller."""
+        self._ident = threading.get_ident()
+        try:
+            self._returned = without_stop_iteration(self._work), None
+        except BaseException as error:
+            self._returned = None, error
+
+    def _carried(self, carrier: asyncio.Task[None]) -> None:
+        (value, error), self._returned = self._returned, _NOT_RUN
+        if not carrier.cancelled():
+            error = carrier.exception() or error  # no thread could be started
+        if error is None:
+            self._outcome.set_result(value)
+        elif isinstance(error, asyncio.CancelledError):
+            self._outcome.cancel()
+        else:
+            self._outcome.set_exception(error)
+        self._ended.notify()
+
+    def _stack(self) -> str:
+        innermost = sys._current_frames().get(self._ident)
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+        return as_text(reversed(frames))

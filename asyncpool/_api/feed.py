@@ -1,77 +1,45 @@
-"""Behind a stream: one job an item, read no faster than the results are consumed."""
+"""Behind a stream: the jobs that have been made but not consumed, and how many there may be."""
 
 from __future__ import annotations
 
-import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, TypeAlias
 
 from asyncpool._api.scope import Scope
+from asyncpool._api.source import Source
 from asyncpool._base.errors import JobCancelled, PoolClosed
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool._base.waiting import Signal
 from asyncpool._core.job import Job, record_of
-from asyncpool._core.maker import JobMaker
-from asyncpool._core.record import JobRecord
+from asyncpool._core.vacancies import Vacancies
 from asyncpool._scheduling.phases import SUCCEEDED
+from asyncpool._scheduling.room import UNBOUNDED
 
-
-class Source:
-    """A stream's input, and how to make the job for an item."""
-
-    def __init__(
-        self,
-        maker: JobMaker,
-        fn: Callable[..., object],
-        items: Iterable[Any] | AsyncIterable[Any],
-        options: Any,
-    ) -> None:
-        if not isinstance(items, AsyncIterable):
-            try:
-                items = iter(items)
-            except TypeError:
-                raise TypeError(f"items must be iterable, not {type(items).__name__}") from None
-        if options.get("unique") is not None and not callable(options["unique"]):
-            raise TypeError("unique must be a function of the item here, such as unique=str")
-        self.items = items
-        self._maker = maker
-        self._fn = fn
-        self._per_item = [
-            (name, options.pop(name))
-            for name in ("priority", "key", "cost", "unique")
-            if callable(options.get(name))
-        ]
-        self._options: dict[str, Any] = options
-        maker.make(fn, (), options.copy())  # so that bad options raise here
-
-    def job_for(self, item: object) -> JobRecord:
-        options = self._options
-        if options or self._per_item:
-            options = options.copy()
-            for name, of_item in self._per_item:
-                options[name] = of_item(item)
-        return self._maker.make(self._fn, (item,), options)
+AHEAD_IF_UNBOUNDED: Final = 1_000  # stands in for a `queue_size` of None
 
 
 class Feed:
-    def __init__(self, source: Source, scope: Scope, buffer: int | None, ordered: bool) -> None:
-        self.items = source.items
-        self.consumed = Signal()
+    def __init__(
+        self, vacancies: Vacancies, source: Source, scope: Scope, buffer: int | None, ordered: bool
+    ) -> None:
+        self.wants_more = Signal()
+        self.waiting_readers = 0
+        self._vacancies = vacancies
+        self._capacity = vacancies.capacity
+        self._lane = vacancies.capacity.lanes[source.lane]
         self._source = source
         self._scope = scope
         self._buffer = buffer
         self._ordered = ordered
         self._out: deque[Job[Any]] = deque()  # in input order, or else in order of finishing
         self._unconsumed = 0
-        self._feeder: asyncio.Task[None] | None = None
+        self._awaits_vacancy = False
         self._fed = False
-        self._error: BaseException | None = None  # of the feeder, until it is read
+        self._error: BaseException | None = None  # of the input, until it is read
 
-    def start(self, feeder: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def open(self) -> None:
         self._scope.enter(None if self._ordered else self._collect, None)
-        self._feeder = asyncio.create_task(feeder(), name="asyncpool map")
-        self._feeder.add_done_callback(self._on_fed)
 
     def submit(self, item: object) -> Awaitable[Job[Any]] | None:
         """If this returns a submission that has to wait, pass its job to `take` afterwards."""
@@ -89,31 +57,42 @@ class Feed:
             self._scope.changed.notify()  # the reader may have something new to park on
 
     def is_full(self) -> bool:
-        return self._unconsumed >= (self._buffer or 2 * self._scope.pool_workers())
+        """By default it reads further ahead for an idle worker, but never for a slow reader."""
+        if self._buffer is not None:
+            return self._unconsumed >= self._buffer
+        extra = self._unconsumed - 2 * self._capacity.workers
+        if extra < 0:
+            return False
+        if not self.waiting_readers or self._has_result():
+            return True
+        size = self._lane.room.size
+        if extra >= (AHEAD_IF_UNBOUNDED if size == UNBOUNDED else size):
+            return True
+        if self._vacancies.exists_in(self._lane):
+            return False
+        if not self._awaits_vacancy:
+            self._awaits_vacancy = True
+            self._vacancies.tell_of_next(self._lane, self._on_vacancy)
+        return True
 
-    def is_over(self) -> bool:
-        return self._fed and not self._scope.pending
+    def end_input(self, error: BaseException | None) -> None:
+        self._fed, self._error = True, error
+        self._scope.changed.notify()
 
-    def abandon(self) -> None:
-        if self._feeder is not None and not self._scope.abandoned:
-            self._feeder.cancel()
-        self._scope.abandon()
-
-    def drop_results(self) -> None:
+    def close(self) -> None:
         self._out.clear()
-
-    def report_unread_error(self) -> None:
-        if self._error is not None and not isinstance(self._error, PoolClosed | JobCancelled):
-            logger().error("map's input failed and nobody read it", exc_info=self._error)
+        self._vacancies.forget(self._lane, self._on_vacancy)
+        error, self._error = self._error, None
+        if error is not None and not isinstance(error, PoolClosed | JobCancelled):
+            log.error("map's input failed and nobody read it", exc_info=error)
 
     def next_finished(self) -> Job[Any] | None:
-        out = self._out
-        if not out or record_of(out[0]).phase < SUCCEEDED or self._scope.abandoned:
+        if not self._has_result() or self._scope.abandoned:
             return None
         self._unconsumed -= 1
-        if self.consumed.waiters:
-            self.consumed.notify()
-        return out.popleft()
+        if self.wants_more.waiters:
+            self._wake_input()
+        return self._out.popleft()
 
     def before_waiting(self) -> None:
         """Raise if no job will follow. Otherwise a reader that is a job is parked on the next."""
@@ -122,24 +101,31 @@ class Feed:
             raise RuntimeError("read the results inside `async with pool.map(...) as results`")
         if scope.abandoned:
             raise JobCancelled("this map stopped at a failure, and cancelled its other jobs")
-        if self.is_over() and not self._out:
+        if self._fed and not self._out and scope.is_over():
             error, self._error = self._error, None
             if error is None:
                 raise StopAsyncIteration
-            self.abandon()
+            scope.abandon()
             raise error
+        if self.wants_more.waiters:
+            self._wake_input()
         if scope.owner is not None and scope.pending:
             oldest = record_of(self._out[0]) if self._ordered else next(iter(scope.pending))
             scope.park_on_next(oldest)
 
+    def _has_result(self) -> bool:
+        return len(self._out) > 0 and record_of(self._out[0]).phase >= SUCCEEDED
+
+    def _wake_input(self) -> None:
+        if not self.is_full():
+            self.wants_more.notify()
+
+    def _on_vacancy(self) -> None:
+        self._awaits_vacancy = False
+        self._wake_input()
+
     def _collect(self, job: Job[Any], times: int) -> None:
         self._out.extend([job] * times)
 
-    def _on_fed(self, feeder: asyncio.Task[None]) -> None:
-        self._fed = True
-        self._feeder = None
-        if not feeder.cancelled():
-            self._error = feeder.exception()
-        elif not self._scope.abandoned:
-            self._error = JobCancelled("reading the map's input was cancelled")
-        self._scope.changed.notify()
+
+FeedMaker: TypeAlias = Callable[[Source, Scope, int | None, bool], Feed]

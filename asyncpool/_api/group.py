@@ -6,21 +6,23 @@ from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
-from asyncpool._api.scope import Scope
+from asyncpool._api.bound import BoundOptions
+from asyncpool._api.scope import Scope, has_failed
 from asyncpool._api.waits import leave_block, until_accepted
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.options import JobOptions
+from asyncpool._core.admission import Submitted
 from asyncpool._core.failure import Failure
 from asyncpool._core.job import Job, record_of
 from asyncpool._core.maker import JobMaker
-from asyncpool._core.record import BY_CALLER
+from asyncpool._core.record import JobRecord
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
 class Group:
-    """Made by `pool.group()`. Cancelling the block cancels its jobs and waits for them."""
+    """Made by `pool.group()`. Cancelling the block cancels its jobs after the pool's `grace`."""
 
     def __init__(self, maker: JobMaker, scope: Scope, fail_fast: bool) -> None:
         self._maker = maker
@@ -40,8 +42,8 @@ class Group:
         Once the group has failed this raises `JobCancelled`, which ends a producer's loop;
         the block then raises the real failure.
         """
-        job = self._scope.submit(self._maker.make(fn, args, options), "obey")
-        return job if isinstance(job, Job) else await until_accepted(self._scope, job)
+        job = self._accept(self._maker.make(fn, args, options))
+        return job if isinstance(job, Job) else await job
 
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
@@ -49,16 +51,18 @@ class Group:
         """Like `pool.submit_nowait`."""
         return self._scope.submit_nowait(self._maker.make(fn, args, options))
 
+    def options(self, **options: Unpack[JobOptions]) -> BoundOptions:
+        """Like `pool.options`."""
+        return BoundOptions(self._maker, options, self._accept, self._scope.submit_nowait)
+
     async def __aexit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is not None:
-            self._scope.abandon()
         try:
-            await leave_block(self._scope, self._is_over)
+            await leave_block(self._scope, self._scope.is_over, error)
         finally:
             failed, self._failed = self._failed, []
         # On cancellation or Ctrl-C the failures stay unread, and so are logged.
@@ -68,13 +72,14 @@ class Group:
                 errors[id(error)] = error
             raise BaseExceptionGroup("jobs in a group failed", list(errors.values())) from None
 
-    def _is_over(self) -> bool:
-        return not self._scope.pending and not self._scope.submitting
+    def _accept(self, job: JobRecord) -> Submitted:
+        submitted = self._scope.submit(job, "obey")
+        return submitted if isinstance(submitted, Job) else until_accepted(self._scope, submitted)
 
     def _note_bad_end(self, job: Job[Any]) -> None:
+        if not has_failed(job):
+            return
         outcome = record_of(job).outcome
-        if outcome is BY_CALLER:
-            return  # that is no failure, while any other cancellation is work not done
         is_echo = isinstance(outcome, Failure) and isinstance(outcome.error, JobCancelled)
         if is_echo and self._scope.abandoned:
             job.exception()  # it failed only because we cancelled a sibling that it awaited

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from asyncpool._api.feed import FeedMaker
 from asyncpool._api.scope import ScopeMaker
 from asyncpool._api.submitter import Submitter
 from asyncpool._base.settings import UNSET, Adaptive, Unset
@@ -22,9 +23,10 @@ class PoolLane(Submitter):
         admission: Admission,
         limits: Limits,
         new_scope: ScopeMaker,
+        new_feed: FeedMaker,
         snapshot: Callable[[], PoolStats],
     ) -> None:
-        super().__init__(lane, maker, admission, limits, new_scope)
+        super().__init__(lane, maker, admission, limits, new_scope, new_feed)
         self._state = lane
         self._resize = limits.resize_lane
         self._snapshot = snapshot

@@ -12,6 +12,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 import anyio
 
+from asyncpool._api.feed import Feed
 from asyncpool._api.lane import PoolLane
 from asyncpool._api.scope import Scope
 from asyncpool._api.submitter import Submitter
@@ -33,23 +34,30 @@ from asyncpool._core.admission import Admission
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
+from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
 from asyncpool._core.dispatcher import Dispatcher
+from asyncpool._core.grace import Grace
 from asyncpool._core.hooks import Hooks
 from asyncpool._core.idle import IdleWorkers
 from asyncpool._core.job import Job, handle_of
 from asyncpool._core.limits import Limits
+from asyncpool._core.lingering import Lingering
 from asyncpool._core.maker import JobMaker, LaneSpecs
 from asyncpool._core.meter import Meter
 from asyncpool._core.nesting import Nesting
+from asyncpool._core.overdue import Overdue
 from asyncpool._core.record import JobRecord
+from asyncpool._core.salvage import Salvage
 from asyncpool._core.settling import Settler
 from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.shutdown import Shutdown
 from asyncpool._core.snapshot import take_snapshot
 from asyncpool._core.status import PoolStatus
 from asyncpool._core.submitters import BlockedSubmitters
+from asyncpool._core.unread import Unread
+from asyncpool._core.vacancies import Vacancies
 from asyncpool._core.watchers import Watchers
 from asyncpool._scheduling.scheduler import Scheduler
 
@@ -83,6 +91,7 @@ class Pool(Submitter):
         rate: Rates = None,
         lanes: Mapping[str, Lane] | None = None,
         grace: float | None = 0,
+        cleanup: float | None = 10,
         on_done: Callable[[Job[Any]], object] | None = None,
         name: str = "default",
         **settings: Unpack[SingleLaneSettings],
@@ -102,61 +111,69 @@ class Pool(Submitter):
         )
         lanes = with_defaults({"default": Lane(**settings)} if lanes is None else lanes, defaults)
         check_together(workers, lanes)
-        self._grace = _check_grace(grace)
         self._name = name
-        self._assemble(Scheduler(workers, lanes, rate_list("rate", rate)), on_done)
+        scheduler = Scheduler(workers, lanes, rate_list("rate", rate))
+        self._assemble(scheduler, _seconds("grace", grace), _seconds("cleanup", cleanup), on_done)
 
-    def _assemble(self, scheduler: Scheduler, on_done: Callable[[Job[Any]], object] | None) -> None:
+    def _assemble(
+        self,
+        scheduler: Scheduler,
+        grace_seconds: float | None,
+        cleanup_seconds: float | None,
+        on_done: Callable[[Job[Any]], object] | None,
+    ) -> None:
         """Make the parts, each from those before it."""
         name, lanes = self._name, scheduler.lanes
         clock, status, watchers, shared = Clock(), PoolStatus(), Watchers(), SharedJobs()
+        self._clock, self._scheduler, self._status = clock, scheduler, status
         meters = [Meter(name, lane.name, lane.settings.target) for lane in lanes]
-        settler = Settler(name, clock, scheduler, status, meters, watchers, shared, on_done)
-        self._hooks = Hooks(name, settler)
-        self._attempts = attempts = Attempts(clock, scheduler, status, meters, self._hooks, settler)
-        idle = IdleWorkers(attempts)
+        self._snapshot = partial(take_snapshot, clock, scheduler.capacity, meters)
+
+        # How attempts run and end
+        unread = Unread(name, clock, scheduler)
+        settler = Settler(clock, scheduler, status, meters, watchers, shared, unread, on_done)
+        self._hooks = hooks = Hooks(name, settler)
+        cleanup: CleanupClock[JobRecord] = CleanupClock(clock, cleanup_seconds)
+        lingering = Lingering(clock, scheduler, status, cleanup)
+        attempts = Attempts(clock, scheduler, status, meters, hooks, settler, cleanup, lingering)
+        self._attempts = attempts
+        Overdue(name, clock, status, attempts, lingering, cleanup)  # which `cleanup` calls
+        salvage = Salvage(clock, scheduler, status, attempts, lingering, watchers, unread)
+
+        # How jobs come in, wait and are called off
         checkpoints = Checkpoints(clock, scheduler)
-        nesting = Nesting(clock, scheduler, attempts, watchers, checkpoints)
+        self._nesting = nesting = Nesting(clock, scheduler, attempts, watchers, checkpoints)
         blocked = BlockedSubmitters(clock, scheduler, status, shared, nesting)
-        canceller = Canceller(clock, scheduler, status, shared, blocked, attempts, settler)
-        control = JobControl(clock, scheduler, watchers, shared, nesting, checkpoints, canceller)
+        canceller = Canceller(clock, scheduler, status, shared, blocked, attempts, settler, salvage)
+        control = JobControl(
+            clock, scheduler, watchers, shared, nesting, checkpoints, canceller, lingering
+        )
         admission = Admission(
             clock, scheduler, status, meters, shared, nesting, blocked, canceller, settler
         )
-        dispatcher = Dispatcher(
-            name,
-            clock,
-            scheduler,
-            status,
-            idle,
-            attempts,
-            admission,
-            canceller,
-            checkpoints,
-            nesting,
-        )
-        self._shutdown = Shutdown(
-            clock, scheduler, status, blocked, canceller, settler, idle, dispatcher
-        )
-        self._snapshot = snapshot = partial(take_snapshot, clock, scheduler.capacity, meters)
-        self._clock, self._scheduler, self._status, self._nesting = (
-            clock,
-            scheduler,
-            status,
-            nesting,
-        )
 
+        # What drives them
+        idle, vacancies = IdleWorkers(attempts), Vacancies(scheduler.capacity)
+        duties = admission, canceller, checkpoints, nesting, vacancies
+        dispatcher = Dispatcher(name, clock, scheduler, status, idle, attempts, *duties)
+        salvage.on_over = dispatcher.stop
+        to_stop = blocked, canceller, lingering, cleanup, unread, idle, dispatcher
+        self._shutdown = Shutdown(clock, scheduler, status, *to_stop)
+
+        # What users call
+        self._grace = grace = Grace(clock, grace_seconds)
         limits = Limits(clock, scheduler, status, nesting)
-        new_scope = partial(Scope, clock, scheduler.capacity, admission, control, nesting, watchers)
-        new_maker = partial(
-            JobMaker, clock, {lane.name: LaneSpecs(control, lane) for lane in lanes}
-        )
-        super().__init__(None, new_maker(None), admission, limits, new_scope)
         self._resize = limits.resize
+        new_scope = partial(
+            Scope, clock, status, grace, cleanup_seconds, admission, control, nesting, watchers
+        )
+        ways_in = admission, limits, new_scope, partial(Feed, vacancies)
+        specs = {lane.name: LaneSpecs(control, lane) for lane in lanes}
+        super().__init__(None, JobMaker(clock, specs, None), *ways_in)
         self._lanes = MappingProxyType(
             {
                 lane.name: PoolLane(
-                    lane, new_maker(lane.name), admission, limits, new_scope, snapshot
+                    lane, JobMaker(clock, specs, lane.name), *ways_in, self._snapshot
                 )
                 for lane in lanes
             }
@@ -201,29 +218,32 @@ class Pool(Submitter):
         traceback: TracebackType | None,
     ) -> None:
         if error is None:
-            await self.close()
+            await self._close(None, drain=True, if_cancelled=self._grace)
         elif kind is not GeneratorExit or asyncio._get_running_loop() is not None:
             # The scope that cancelled the block would otherwise cancel the grace too.
             with anyio.CancelScope(shield=True):
-                await self.close(self._grace, drain=False)
+                await self._close(self._grace.left_after(error), drain=False, if_cancelled=None)
 
     async def join(self) -> None:
-        """Wait until nothing is waiting or running. Cancelling this leaves the jobs alone."""
+        """Wait until no job is waiting or running. Cancelling this leaves the jobs alone."""
         self._clock.bind()
-        await self._nesting.refuse_inside_job("its pool's join()")
-        while self._scheduler.unfinished:
-            await self._status.changed.wait()
+        async with self._nesting.waiting_for_all("its pool's join()"):
+            while self._scheduler.unfinished:
+                await self._status.changed.wait()
 
     async def close(self, grace: float | None = None, drain: bool = True) -> None:
         """Refuse outside work, finish what was accepted, and cancel what is left after `grace`.
 
-        With `drain=False`, waiting jobs are cancelled at once. Cancelling this cancels every
-        job, waits for them, and re-raises.
+        With `drain=False`, waiting jobs are cancelled at once. Whatever the jobs do, this returns
+        within `grace + cleanup + 1` seconds. Cancelling it cancels every job, waits for them, and
+        re-raises.
         """
-        grace = _check_grace(grace)
+        await self._close(_seconds("grace", grace), bool(drain), if_cancelled=None)
+
+    async def _close(self, grace: float | None, drain: bool, if_cancelled: Grace | None) -> None:
         self._clock.bind()
-        await self._nesting.refuse_inside_job("its pool's close()")
-        await self._shutdown.close(grace, bool(drain))
+        async with self._nesting.waiting_for_all("its pool's close()"):
+            await self._shutdown.close(grace, drain, if_cancelled)
 
     def resize(self, workers: int) -> None:
         """Change the number of workers. No running job is interrupted."""
@@ -252,5 +272,5 @@ class Pool(Submitter):
         return self._hooks.add_wrapper(wrapper)
 
 
-def _check_grace(grace: float | None) -> float | None:
-    return None if grace is None or grace == inf else checks.not_negative("grace", grace)
+def _seconds(name: str, limit: float | None) -> float | None:
+    return None if limit is None or limit == inf else checks.not_negative(name, limit)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+from asyncpool._base.log import EXITS
 from asyncpool._base.native import Number
 from asyncpool._base.waiting import Signal
 from asyncpool._core.admission import Admission, Submitted, WhenFull
 from asyncpool._core.blocked import Door
+from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
+from asyncpool._core.cycles import waits_for_itself
+from asyncpool._core.failure import Reader
+from asyncpool._core.grace import Grace
 from asyncpool._core.job import Job, handle_of, record_of
-from asyncpool._core.nesting import Nesting, Parking, waits_for_itself
-from asyncpool._core.record import JobRecord
+from asyncpool._core.nesting import Nesting, Parking
+from asyncpool._core.record import Cancellation, JobRecord, failure_of
+from asyncpool._core.status import PoolStatus
 from asyncpool._core.watchers import Watcher, Watchers
-from asyncpool._scheduling.capacity import Capacity
-from asyncpool._scheduling.phases import CANCELLED, SUCCEEDED
+from asyncpool._scheduling.phases import CANCELLED, RUNNING, SUCCEEDED, SUSPENDED
 
 if TYPE_CHECKING:
     from asyncpool._api.progress import ProgressBar
@@ -31,7 +37,9 @@ class Scope:
     def __init__(
         self,
         clock: Clock,
-        capacity: Capacity,
+        status: PoolStatus,
+        grace: Grace,
+        cleanup: float | None,
         admission: Admission,
         control: JobControl,
         nesting: Nesting,
@@ -46,14 +54,20 @@ class Scope:
         self.abandoned = False
         self.submitting = 0  # submissions that still wait
         self._clock = clock
-        self._capacity = capacity
+        self._status = status
+        self._grace = grace
+        self._cleanup = cleanup
         self._admission = admission
         self._control = control
         self._nesting = nesting
         self._watchers = watchers
         self._door = Door()
         self._parkings: dict[JobRecord, Parking | None] = {}
-        self._entered = self._leaving = False
+        self._waiter: asyncio.Task[Any] | None = None  # the owner's task, or one that it started
+        self._in_grace: dict[JobRecord, int] = {}  # pending, and not yet given up
+        self._grace_timer: asyncio.Handle | None = None
+        self._reader = Reader()
+        self._entered = self._leaving = self._is_exiting = False
         # Only while it is open: they are cycles, which would put off logging unread failures.
         self._watcher: Watcher | None = None
         self._on_any_end: OnAnyEnd | None = None
@@ -73,11 +87,24 @@ class Scope:
 
     def begin_leaving(self) -> None:
         self._leaving = True
-        self._park_on_all()
+        self._status.leaving.add(self.changed)
+        if self.owner is not None:
+            self._waiter = asyncio.current_task()
+            self._park_on_all()
+
+    def is_over(self) -> bool:
+        # A signal may have cut a submission short, which then stays counted.
+        is_busy = self.pending or (self.submitting and not self._is_exiting)
+        return self._status.is_over or not is_busy
 
     def close(self) -> None:
         self.unpark()
-        self.is_open = False
+        self._status.leaving.discard(self.changed)
+        if self._grace_timer is not None:
+            self._grace_timer.cancel()
+        self.is_open = self._reader.is_reading = False
+        self._in_grace.clear()
+        self._waiter = self._grace_timer = None
         self._watcher = self._on_any_end = self._on_bad_end = None
         if self._progress is not None:
             self._progress.stop()
@@ -112,19 +139,31 @@ class Scope:
         self._check_taking_jobs()
         return self.take_in(self._admission.submit_nowait(job))
 
-    def pool_workers(self) -> int:
-        return self._capacity.workers
+    def hand_over(self, handle: Job[Any]) -> None:
+        """The user has this finished job now, and may or may not read it."""
+        _set_reader(record_of(handle), None)
+
+    def new_cleanup_clock(self) -> CleanupClock[Any]:
+        return CleanupClock(self._clock, self._cleanup)
 
     def abandon(self) -> None:
         """Cancel our jobs. One that others share lives on, and is no longer waited for."""
         if not self.abandoned:
-            self.abandoned = True
-            self._door.shut()
-            for job, times in list(self.pending.items()):
-                self._give_up(job, times)
+            self._stop(0.0)
+
+    def interrupt(self, error: BaseException) -> None:
+        """Abandon the jobs. A first cancellation lets the running ones have the pool's grace."""
+        self._is_exiting = self._is_exiting or isinstance(error, EXITS)
+        # A job that the pool interrupts has had its grace, or gets none. So it is for its block.
+        is_graceful = is_cancellation(error) and (self.owner is None or self.owner.phase <= RUNNING)
+        if self.abandoned:
+            self._end_grace()
+        else:
+            self._stop(self._grace.left_after(error) if is_graceful else 0.0)
 
     def park_on_next(self, job: JobRecord) -> None:
         """Await only this job, since awaiting all would put a long map ahead of urgent work."""
+        self._waiter = asyncio.current_task()
         self._park_on(job)
         if self._nesting.is_held_up(job):
             self._park_on_all()  # something else holds that one back, and no other could start
@@ -134,6 +173,25 @@ class Scope:
             parking = self._parkings.popitem()[1]
             if parking is not None:
                 parking.end()
+
+    def _stop(self, grace: float | None) -> None:
+        self.abandoned = True
+        self._door.shut()
+        for job, times in list(self.pending.items()):
+            if job.phase >= SUCCEEDED:
+                self.pending.pop(job, None)  # a signal may have kept us from being told
+            elif grace != 0 and job.phase >= SUSPENDED:
+                self._control.forbid_retry(job, times)
+                self._in_grace[job] = times
+            else:
+                self._give_up(job, times)
+        if grace and self._in_grace:
+            self._grace_timer = self._clock.loop.call_later(grace, self._end_grace)
+
+    def _end_grace(self) -> None:
+        while self._in_grace:
+            job, times = self._in_grace.popitem()
+            self._give_up(job, times)
 
     def _check_taking_jobs(self) -> None:
         if not self.is_open:
@@ -157,8 +215,8 @@ class Scope:
             self._finished(job, handle, 1)
             return handle
         assert self._watcher is not None
+        self._watchers.add(job, self._watcher)  # first, in case a signal comes between the two
         self.pending[job] = 1
-        self._watchers.add(job, self._watcher)
         if self._leaving:
             self._park_on(job)
         return handle
@@ -178,11 +236,15 @@ class Scope:
     def _on_settled(self, job: JobRecord) -> None:
         if self._parkings:
             self._parkings.pop(job, None)
+        if self._in_grace:
+            self._in_grace.pop(job, None)
         self._finished(job, cast("Job[Any]", job.handle), self.pending.pop(job, 0))
 
     def _finished(self, job: JobRecord, handle: Job[Any], times: int) -> None:
         if self._progress is not None and job.phase != CANCELLED:
             self._progress.advance(times, failed=job.phase != SUCCEEDED)
+        if job.phase != SUCCEEDED and has_failed(handle):
+            _set_reader(job, self._reader)
         if self._on_any_end is not None:
             self._on_any_end(handle, times)
         if self._on_bad_end is not None and job.phase != SUCCEEDED:
@@ -192,7 +254,7 @@ class Scope:
 
     def _park_on(self, job: JobRecord) -> None:
         if self.owner is not None and job not in self._parkings:
-            self._parkings[job] = self._nesting.park(job, self.owner)
+            self._parkings[job] = self._nesting.park(job, self.owner, self._waiter)
 
     def _park_on_all(self) -> None:
         if self.owner is not None:
@@ -202,6 +264,24 @@ class Scope:
 
 
 ScopeMaker: TypeAlias = Callable[["ProgressBar | None"], Scope]
+
+
+def is_cancellation(error: BaseException | None) -> bool:
+    return isinstance(error, (asyncio.CancelledError, *EXITS))
+
+
+def has_failed(handle: Job[Any]) -> bool:
+    """A cancellation is work not done too, unless a caller asked for it."""
+    job = record_of(handle)
+    if job.phase == CANCELLED and isinstance(job.outcome, Cancellation):
+        return job.outcome.reason is not None
+    return job.phase != SUCCEEDED
+
+
+def _set_reader(job: JobRecord, reader: Reader | None) -> None:
+    failure = failure_of(job)
+    if failure is not None:
+        failure.reader = reader
 
 
 def _urgency(job: JobRecord) -> tuple[Number, int]:

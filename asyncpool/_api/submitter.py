@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
-from asyncpool._api.feed import Feed, Source
+from asyncpool._api.bound import BoundOptions
+from asyncpool._api.each import FailureBudget, failures_among
+from asyncpool._api.feed import FeedMaker
+from asyncpool._api.feeder import Feeder
 from asyncpool._api.group import Group
+from asyncpool._api.result import result_or_leave
 from asyncpool._api.scope import Scope, ScopeMaker
-from asyncpool._api.stream import Stream
+from asyncpool._api.source import Source
+from asyncpool._api.stream import Method, Stream
 from asyncpool._base import checks
 from asyncpool._base.names import name_of
 from asyncpool._base.options import JobOptions, MapOptions
 from asyncpool._core.admission import Admission
-from asyncpool._core.control import control_of
-from asyncpool._core.job import Job, record_of
+from asyncpool._core.job import Job
 from asyncpool._core.limits import Limits
 from asyncpool._core.maker import JobMaker
 from asyncpool._scheduling.lane import LaneState
@@ -32,12 +37,14 @@ class Submitter:
         admission: Admission,
         limits: Limits,
         new_scope: ScopeMaker,
+        new_feed: FeedMaker,
     ) -> None:
         self._lane = lane
         self._maker = maker
         self._admission = admission
         self._limits = limits
         self._new_scope = new_scope
+        self._new_feed = new_feed
 
     async def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
@@ -56,14 +63,12 @@ class Submitter:
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> T:
         """Submit a job and return its result. Cancelling this cancels the job."""
-        job = await self.submit(fn, *args, **options)
-        record = record_of(job)
-        control = control_of(record)
-        control.hold(record)
-        try:
-            return await job
-        finally:
-            control.release(record)
+        return await result_or_leave(await self.submit(fn, *args, **options))
+
+    def options(self, **options: Unpack[JobOptions]) -> BoundOptions:
+        """`submit`, `submit_nowait` and `run` with these options. Their keywords go to `fn`."""
+        accept = partial(self._admission.submit, when_full="obey", door=None)
+        return BoundOptions(self._maker, options, accept, self._admission.submit_nowait)
 
     def map(
         self,
@@ -78,9 +83,10 @@ class Submitter:
     ) -> Stream[T]:
         """The results of `fn(item)`. Raises on reaching one that failed, and cancels the rest.
 
-        At most `buffer` items (twice the workers by default) are read but not yet consumed.
+        At most `buffer` items are read but not yet consumed. By default that is twice the
+        workers, and up to `queue_size` more while the reader waits and a worker is idle.
         """
-        return self._stream(fn, items, options, buffer, progress, ordered=ordered, jobs=False)
+        return self._stream("map", fn, items, options, buffer, progress, ordered)
 
     def as_completed(
         self,
@@ -93,7 +99,28 @@ class Submitter:
         **options: Unpack[MapOptions],
     ) -> Stream[Job[T]]:
         """Like `map`, but gives each `Job` as it finishes, failed ones too."""
-        return self._stream(fn, items, options, buffer, progress, ordered=False, jobs=True)
+        return self._stream("as_completed", fn, items, options, buffer, progress, ordered=False)
+
+    async def for_each(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        /,
+        *,
+        max_failures: float | None = 0,
+        buffer: int | None = None,
+        progress: bool = False,
+        **options: Unpack[MapOptions],
+    ) -> list[Job[T]]:
+        """Run `fn(item)` for its side effects, in constant memory. Returns the jobs that failed.
+
+        `max_failures` is a count, a share below 1 that is judged from the 100th job on, or None.
+        Past it, the rest are cancelled and an `ExceptionGroup` is raised. Cancelling this
+        cancels the jobs, after the pool's `grace`.
+        """
+        budget = FailureBudget(max_failures)
+        jobs = self._stream("for_each", fn, items, options, buffer, progress, ordered=False)
+        return await failures_among(jobs, budget)
 
     def group(self, *, fail_fast: bool = True, progress: bool = False) -> Group:
         """A block that waits for the jobs submitted through it, and raises an `ExceptionGroup`.
@@ -112,21 +139,21 @@ class Submitter:
 
     def _stream(
         self,
+        method: Method,
         fn: Any,
         items: Any,
         options: MapOptions,
         buffer: int | None,
         progress: bool,
-        *,
         ordered: bool,
-        jobs: bool,
     ) -> Stream[Any]:
         if buffer is not None:
             checks.count("buffer", buffer)
+        given = {"buffer": buffer, "progress": progress, "ordered": method == "map" and not ordered}
         scope = self._scope(progress, name_of(fn), items)
-        source = Source(self._maker, fn, items, options)
-        feed = Feed(source, scope, buffer, bool(ordered))
-        return Stream(feed, scope, yields_jobs=jobs)
+        source = Source(self._maker, fn, items, options, [name for name in given if given[name]])
+        feed = self._new_feed(source, scope, buffer, bool(ordered))
+        return Stream(method, Feeder(source.items, feed, scope), feed, scope)
 
     def _scope(self, progress: bool, label: str, items: object) -> Scope:
         if not progress:

@@ -1,9 +1,12 @@
 """The two waits of a `Scope`. They are apart from it since it is compiled, and they must not be."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
-from asyncpool._api.scope import Scope
+import anyio
+
+from asyncpool._api.scope import Scope, is_cancellation
 from asyncpool._core.job import Job
 
 
@@ -16,10 +19,16 @@ async def until_accepted(scope: Scope, submitted: Awaitable[Job[Any]]) -> Job[An
         scope.end_waiting_submission()
 
 
-async def leave_block(scope: Scope, is_over: Callable[[], bool]) -> None:
-    """If cancelled, this abandons the jobs and still waits for them."""
-    scope.begin_leaving()
+async def leave_block(
+    scope: Scope, is_over: Callable[[], bool], error: BaseException | None
+) -> None:
+    """Wait for the jobs. An error in the block, or a cancellation here, stops them first."""
     try:
-        await scope.changed.wait_out(is_over, scope.abandon)
+        if error is not None:
+            scope.interrupt(error)
+        scope.begin_leaving()
+        # The anyio scope that cancelled the block would otherwise cancel the grace too.
+        with anyio.CancelScope(shield=True) if is_cancellation(error) else nullcontext():
+            await scope.changed.wait_out(is_over, scope.interrupt)
     finally:
         scope.close()

@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Final, Literal, Protocol, TypeAlias
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.stats import PoolStats
 
 Outcome: TypeAlias = Literal["succeeded", "failed", "timed_out", "cancelled", "preempted"]
+
+# Set while hooks are told of an error that the job raised itself. Its type says nothing then: a
+# `JobCancelled` may be that of a child which the job awaited.
+RAISED_BY_JOB: Final[ContextVar[BaseException | None]] = ContextVar(
+    "asyncpool.raised_by_job", default=None
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +37,7 @@ class AttemptReport:
     attempt: Attempt
     duration: float
     error: BaseException | None
-
-    @property
-    def outcome(self) -> Outcome:
-        return outcome_of(self.error)
+    outcome: Outcome
 
 
 Observer: TypeAlias = Callable[[AttemptReport], object]
@@ -59,10 +63,21 @@ class ObservablePool(Protocol):
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]: ...
 
 
+def telling_of(own_error: BaseException | None, call: Callable[[], object]) -> None:
+    """Call a hook, in which `outcome_of` takes `own_error` for a failure."""
+    token = RAISED_BY_JOB.set(own_error)
+    try:
+        call()
+    finally:
+        RAISED_BY_JOB.reset(token)
+
+
 def outcome_of(error: BaseException | None) -> Outcome:
     """Name the end of an attempt, from the error that a wrapper or an observer is given."""
     if error is None:
         return "succeeded"
+    if error is RAISED_BY_JOB.get():
+        return "failed"
     if isinstance(error, JobPreempted):
         return "preempted"
     if isinstance(error, JobCancelled):

@@ -2,14 +2,56 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
+import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, Final, TypeVar
 
 T = TypeVar("T")
 
+# These end the program, and so are never swallowed.
+EXITS: Final = (KeyboardInterrupt, SystemExit)
 
-def logger() -> Any:
+
+class Log:
+    """A handler that raises, as on a full disk, does not raise through this."""
+
+    def info(self, event: str, /, **fields: object) -> None:
+        _emit("info", event, fields)
+
+    def warning(self, event: str, /, **fields: object) -> None:
+        _emit("warning", event, fields)
+
+    def error(self, event: str, /, **fields: object) -> None:
+        _emit("error", event, fields)
+
+
+log: Final = Log()
+
+
+def _emit(level: str, event: str, fields: dict[str, Any]) -> None:
+    try:
+        getattr(_logger(), level)(event, **fields)
+    except EXITS:
+        raise
+    except BaseException as trouble:
+        trouble.__context__ = trouble.__context__ or fields.get("exc_info")
+        _report_elsewhere(f"asyncpool could not log: {_as_text(event, fields)}", trouble)
+
+
+def _report_elsewhere(message: str, trouble: BaseException) -> None:
+    try:
+        event = {"message": message, "exception": trouble}
+        asyncio.get_running_loop().call_exception_handler(event)
+    except (Exception, asyncio.CancelledError):  # there is no loop, or it logs to the same handler
+        trouble.add_note(message)
+        with suppress(Exception):
+            traceback.print_exception(trouble)
+
+
+def _logger() -> Any:
     # Imported late: structlog loads rich whenever that is installed.
     import structlog
 
@@ -22,18 +64,22 @@ def logger() -> Any:
     )
 
 
-def _to_standard_logging(_logger: Any, _level: str, event: Any) -> Any:
-    exc_info, message = event.pop("exc_info", None), event.pop("event")
+def _to_standard_logging(_logger: Any, _level: str, fields: Any) -> Any:
+    return (_as_text(fields["event"], fields),), {"exc_info": fields.get("exc_info")}
+
+
+def _as_text(event: str, fields: dict[str, Any]) -> str:
     # repr keeps a user's newlines and escape codes from posing as log lines.
-    fields = "".join(f" {name}={value!r}" for name, value in event.items())
-    return (message + fields,), {"exc_info": exc_info}
+    shown = (name for name in fields if name not in ("event", "exc_info", "stack"))
+    text = event + "".join(f" {name}={fields[name]!r}" for name in shown)
+    return f"{text}\n{fields['stack']}" if "stack" in fields else text
 
 
 def report_hook_failure(role: str, error: BaseException) -> None:
     """Log it, unless it is meant to end the program."""
-    if isinstance(error, KeyboardInterrupt | SystemExit):
+    if isinstance(error, EXITS):
         raise error
-    logger().error("hook failed", hook=role, exc_info=error)
+    log.error("hook failed", hook=role, exc_info=error)
 
 
 def guarded(role: str, hook: Callable[..., T], *args: object) -> T | None:

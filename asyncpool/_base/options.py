@@ -12,7 +12,6 @@ class _CommonOptions(TypedDict, total=False):
     expires: float | None
     delay: float
     retry: Retry | None
-    name: str | None
     context: Context | None
     lane: str | None
     preemptible: bool
@@ -21,6 +20,7 @@ class _CommonOptions(TypedDict, total=False):
 class JobOptions(_CommonOptions, total=False):
     """The options of `submit`, `submit_nowait` and `run`."""
 
+    name: str | None
     priority: float
     key: Hashable
     cost: float
@@ -28,8 +28,9 @@ class JobOptions(_CommonOptions, total=False):
 
 
 class MapOptions(_CommonOptions, total=False):
-    """The options of `map` and `as_completed`. A function is called with each item."""
+    """The options of `map`, `as_completed` and `for_each`. A function is called with each item."""
 
+    name: str | Callable[[Any], str] | None
     priority: float | Callable[[Any], float]
     key: Hashable | Callable[[Any], Hashable]
     cost: float | Callable[[Any], float]

@@ -2,8 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Final
 
 import anyio
+
+
+class Deadlock(RuntimeError):
+    """Thrown into a wait that could never end."""
+
+
+_INTERRUPTIONS: Final = (asyncio.CancelledError, Deadlock)
 
 
 def wake(future: asyncio.Future[None], *_: object) -> None:
@@ -20,9 +28,9 @@ class Signal:
         self.waiters: dict[asyncio.Future[None], None] = {}
 
     def notify(self) -> None:
-        waiters, self.waiters = self.waiters, {}
-        for future in waiters:
+        for future in self.waiters:
             wake(future)
+        self.waiters.clear()
 
     async def wait(self) -> None:
         future = asyncio.get_running_loop().create_future()
@@ -32,18 +40,20 @@ class Signal:
         finally:
             self.waiters.pop(future, None)
 
-    async def wait_out(self, done: Callable[[], bool], hurry: Callable[[], object]) -> None:
-        """Wait until `done()`. If cancelled, call `hurry`, still wait, and only then re-raise."""
+    async def wait_out(
+        self, done: Callable[[], bool], hurry: Callable[[BaseException], object]
+    ) -> None:
+        """Wait until `done()`. Each interruption goes to `hurry`, and the first is raised after."""
         try:
             while not done():
                 await self.wait()
-        except asyncio.CancelledError:
-            hurry()
+        except _INTERRUPTIONS as first:
+            hurry(first)
             # Unshielded, a cancelled anyio scope would cancel this wait at every loop step.
             with anyio.CancelScope(shield=True):
                 while not done():
                     try:
                         await self.wait()
-                    except asyncio.CancelledError:
-                        pass
+                    except _INTERRUPTIONS as another:
+                        hurry(another)
             raise

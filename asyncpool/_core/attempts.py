@@ -10,11 +10,13 @@ from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
 from typing import Any, Final, cast
 
-from asyncpool._base.log import guarded, report_hook_failure
+from asyncpool._base.log import EXITS, guarded, report_hook_failure
 from asyncpool._base.settings import matches
 from asyncpool._core.calling import NotAwaitable, call, interruption_of
+from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.hooks import Hooks
+from asyncpool._core.lingering import Lingering
 from asyncpool._core.meter import Meter
 from asyncpool._core.record import CURRENT, Cancellation, JobRecord
 from asyncpool._core.settling import Settler
@@ -32,6 +34,7 @@ from asyncpool._scheduling.phases import (
 from asyncpool._scheduling.scheduler import Scheduler
 
 _TASK_CANCELLED: Final = Cancellation("its task was cancelled")
+_EXITED: Final = Cancellation("it told the program to exit")
 
 _Task: Final = Task
 _Context: Final = Context
@@ -49,6 +52,8 @@ class Attempts:
         meters: list[Meter],
         hooks: Hooks,
         settler: Settler,
+        cleanup: CleanupClock[JobRecord],
+        lingering: Lingering,
     ) -> None:
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
@@ -62,6 +67,9 @@ class Attempts:
         self._meters = meters
         self._hooks = hooks
         self._settler = settler
+        self._cleanup = cleanup
+        self._lingering = lingering
+        lingering.on_released = self.finish
 
     def prepare_batch(self, now: float) -> bool:
         """Returns whether a start may run user code, as an eager task factory does."""
@@ -76,6 +84,8 @@ class Attempts:
         job.attempts += 1
         if job.started_at != self._now:
             self._restarted_at[job] = self._now
+        if self._settler.last_errors:
+            self._settler.last_errors.pop(job, None)
         wait = self._now - self._scheduler.lanes[spec.lane].ready_since(job)
         self._meters[spec.lane].record_wait(wait, self._now)
         context = _Context() if job.context is None else job.context.copy()
@@ -105,22 +115,44 @@ class Attempts:
 
     def finish(self, job: JobRecord) -> None:
         """Settle or requeue a job whose Task has ended."""
-        task = self.tasks[job]
-        assert task is not None
+        task = self.tasks.get(job)
+        if task is None:
+            return  # it was abandoned
+        if job.phase > RUNNING:
+            task = self._lingering.late_outcome(job) or task
         if task.cancelled():
             self._finish_cancelled(job, task)
-        elif (error := task.exception()) is not None:
-            self._retry_or_fail(job, error)
+        elif (error := task.exception()) is None:
+            self._settler.settle(job, SUCCEEDED, task.result(), self._end(job, None, False))
+        elif isinstance(error, EXITS):  # it has stopped the loop, and a reader would do so again
+            self._settler.settle(job, CANCELLED, _EXITED, self._end(job, error, True))
         else:
-            self._settler.settle(job, SUCCEEDED, task.result(), self._end(job, None))
+            self._retry_or_fail(job, error, True)
 
-    def interrupt(self, job: JobRecord, phase: int, spare_cancelling: bool = False) -> None:
+    def interrupt(self, job: JobRecord, phase: int) -> None:
         """Cancel a job's task, but only once: a second cancel would cut its clean-up short."""
-        is_first = job.phase <= RUNNING
-        self._scheduler.interrupt(job, phase, self._clock.now())
-        task = self.tasks.get(job)
-        if is_first and task is not None and not (spare_cancelling and _is_ending(task)):
-            task.cancel()
+        is_first, now = job.phase <= RUNNING, self._clock.now()
+        self._scheduler.interrupt(job, phase, now)
+        if is_first:
+            self._cleanup.start(job, now)
+            task = self.tasks.get(job)
+            if task is not None and not (_is_ending(task) and self._status.loop_is_ending()):
+                task.cancel()
+        elif self._lingering.stop_holding(job):
+            self.finish(job)
+
+    def abandon(self, job: JobRecord) -> None:
+        """End an interrupted job whose task or thread will not. A retry would run beside that."""
+        self._lingering.stop_holding(job)
+        error = interruption_of(job)
+        if job.phase == TIMED_OUT:
+            self._learn_from_failure(job, error)
+            self._settler.fail(job, FAILED, error, self._end(job, error, False))
+        elif job.phase == PREEMPTED:
+            why = Cancellation("it was preempted, and would not stop")
+            self._settler.settle(job, CANCELLED, why, self._end(job, error, False))
+        else:
+            self._settler.settle(job, CANCELLED, job.outcome, self._end(job, error, False))
 
     def _task_from_factory(
         self, job: JobRecord, coroutine: Coroutine[Any, Any, object], context: Context
@@ -135,28 +167,30 @@ class Attempts:
         error = interruption_of(job)
         if job.phase == TIMED_OUT:
             error.__cause__ = _cancellation_of(task)
-            self._retry_or_fail(job, error)
-        elif job.phase == PREEMPTED:
+            self._retry_or_fail(job, error, False)
+        elif job.phase != PREEMPTED:
+            cancellation = job.outcome if job.phase == CANCELLING else _TASK_CANCELLED
+            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error, False))
+        elif not self._lingering.hold_for_threads(job):
             error.__cause__ = _cancellation_of(task)
             job.attempts -= 1
-            self._settler.requeue(job, 0, self._end(job, error))
-        else:
-            cancellation = job.outcome if job.phase == CANCELLING else _TASK_CANCELLED
-            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error))
+            self._settler.requeue(job, 0, None, self._end(job, error, False))
 
-    def _retry_or_fail(self, job: JobRecord, error: BaseException) -> None:
+    def _retry_or_fail(self, job: JobRecord, error: BaseException, is_own: bool) -> None:
         was_preempted = job.phase == PREEMPTED
         wait = self._backoff(job, error)
+        if wait is not None and self._lingering.hold_for_threads(job):
+            return
         if not was_preempted:
             self._learn_from_failure(job, error)
-        now = self._end(job, error)
+        now = self._end(job, error, is_own)
         if wait is None:
             self._settler.fail(job, FAILED, error, now)
         else:
             self._meters[job.spec.lane].retried += 1
-            self._settler.requeue(job, wait, now)
+            self._settler.requeue(job, wait, error, now)
 
-    def _end(self, job: JobRecord, error: BaseException | None) -> float:
+    def _end(self, job: JobRecord, error: BaseException | None, is_own: bool) -> float:
         """Let go of all that the attempt holds. Returns the time."""
         now, scheduler = self._clock.loop.time(), self._scheduler
         del self.tasks[job]
@@ -165,10 +199,14 @@ class Attempts:
             began = self._restarted_at.pop(job, began)
         self._meters[job.spec.lane].record_run(now - began, now)
         if self._hooks.observed:
-            self._hooks.report(job, now - began, error)
+            self._hooks.report(job, now - began, error, is_own)
         lane = scheduler.lanes[job.spec.lane]
         if lane.adaptive is not None and error is None and job.phase == RUNNING:
             scheduler.adapt(lane, False, began, now)
+        if job.phase > RUNNING:
+            if self._lingering.keep_worker(job):
+                return now
+            self._cleanup.stop(job)
         scheduler.end_attempt(job, now)
         return now
 

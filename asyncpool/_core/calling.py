@@ -7,11 +7,12 @@ logging an unread failure.
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from inspect import isawaitable
 from typing import Any
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
-from asyncpool._base.hooks import Attempt, Wrapper
+from asyncpool._base.hooks import Attempt, Wrapper, telling_of
 from asyncpool._base.log import guarded
 from asyncpool._base.names import name_of
 from asyncpool._core.record import CURRENT, JobRecord
@@ -39,6 +40,7 @@ async def call_wrapped(
     wrappers: tuple[Wrapper, ...],
 ) -> object:
     entered = [guarded("wrapper", _enter, wrapper, attempt) for wrapper in wrappers]
+    own: BaseException | None = None
     seen: BaseException | None = None
     try:
         return await call(fn, args)
@@ -46,13 +48,13 @@ async def call_wrapped(
         seen = interruption_of(CURRENT.get())
         raise
     except BaseException as error:
-        seen = error
+        own = seen = error
         raise
     finally:
         for manager in reversed(entered):
             if manager is not None:
-                guarded("wrapper", _exit, manager, seen)
-        del seen
+                telling_of(own, partial(guarded, "wrapper", _exit, manager, seen))
+        del own, seen
 
 
 def interruption_of(job: JobRecord | None) -> Exception:

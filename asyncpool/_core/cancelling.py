@@ -1,9 +1,11 @@
 """Ending jobs early, whatever phase they are in."""
 
 from asyncpool._base.errors import JobExpired
+from asyncpool._base.log import log
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import BY_CALLER, Cancellation, JobRecord
+from asyncpool._core.salvage import DAMAGED, Salvage
 from asyncpool._core.settling import Settler
 from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.status import PoolStatus
@@ -32,6 +34,7 @@ class Canceller:
         blocked: BlockedSubmitters,
         attempts: Attempts,
         settler: Settler,
+        salvage: Salvage,
     ) -> None:
         self._clock = clock
         self._scheduler = scheduler
@@ -40,6 +43,8 @@ class Canceller:
         self._blocked = blocked
         self._attempts = attempts
         self._settler = settler
+        self._salvage = salvage
+        self._is_damaged = False
 
     def leave(self, job: JobRecord) -> bool:
         """One caller no longer wants this job. It is cancelled if that was the last."""
@@ -64,27 +69,44 @@ class Canceller:
 
     def cancel_waiting(self, why: Cancellation) -> None:
         """Close the pool to all work, and cancel the jobs that have no task."""
-        self._cancel_up_to(READY, why, spare_cancelling=False)
+        self._cancel_up_to(READY, why)
 
-    def cancel_all(self, why: Cancellation, spare_cancelling: bool = False) -> None:
-        """`spare_cancelling` is for when the loop may have cancelled every task already."""
-        self._cancel_up_to(CANCELLING, why, spare_cancelling)
+    def cancel_all(self, why: Cancellation) -> None:
+        self._cancel_up_to(CANCELLING, why)
 
-    def _cancel_up_to(self, phase: int, why: Cancellation, spare_cancelling: bool) -> None:
+    def _cancel_up_to(self, phase: int, why: Cancellation) -> None:
         self._status.stop_draining()
-        self._blocked.refuse_all(spare_nested=False)
+        self._salvage.watch()
+        try:
+            self._blocked.refuse_all(spare_nested=False)
+        except Exception as error:
+            self._give_up_on_tables(error)
         for job in [*self._scheduler.waiting(), *self._attempts.tasks]:
             if isinstance(job, JobRecord) and job.phase <= phase:
-                self._cancel(job, why, spare_cancelling)
+                self._cancel(job, why)
 
-    def _cancel(self, job: JobRecord, why: Cancellation, spare_cancelling: bool = False) -> None:
-        if not NEW < job.phase < CANCELLING:
-            return
+    def _cancel(self, job: JobRecord, why: Cancellation) -> None:
+        try:
+            if NEW < job.phase < CANCELLING:
+                self._cancel_unfinished(job, why)
+        except Exception as error:
+            if (task := self._attempts.tasks.get(job)) is not None:
+                task.cancel()
+            self._give_up_on_tables(error)
+
+    def _give_up_on_tables(self, error: Exception) -> None:
+        """A signal has cut a transition short. `Salvage` ends what cannot be cancelled."""
+        if not self._is_damaged:
+            self._is_damaged = True
+            log.error("pool is damaged, and cancels all its jobs", exc_info=error)
+            self.cancel_all(DAMAGED)
+
+    def _cancel_unfinished(self, job: JobRecord, why: Cancellation) -> None:
         if job.phase >= SUSPENDED:
             job.outcome = why
             if job.spec.unique is not None:
                 self._shared.close_to_newcomers(job)  # nobody must be handed a doomed job
-            self._attempts.interrupt(job, CANCELLING, spare_cancelling)
+            self._attempts.interrupt(job, CANCELLING)
         elif self._scheduler.is_blocked(job):
             self._blocked.withdraw(job)
         else:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from asyncio import _get_running_loop
+from collections.abc import Callable
 from typing import Final
 
 # Every method of it raises.
@@ -15,13 +16,15 @@ class Clock:
         self.bound_at = 0.0
         self.latest = 0.0  # reading
         self._offset = 0.0  # from `time.monotonic`
+        self.is_idle: Callable[[], bool] = bool  # so that it could move to another loop
+        self.on_leaving_loop: list[Callable[[], None]] = []
 
     def bind(self) -> asyncio.AbstractEventLoop:
         """Bind the pool to the running loop, or check that it is bound to it."""
         loop = _get_running_loop()
         if loop is self.loop:
             return self.loop
-        if self.loop is not _NO_LOOP:
+        if self._is_bound():
             raise RuntimeError(
                 "this pool belongs to another thread or event loop: make a pool for each loop, "
                 "or call it through anyio.from_thread"
@@ -41,14 +44,25 @@ class Clock:
 
     def check_if_bound(self) -> None:
         """For a change of limits, which is allowed before the pool has a loop too."""
-        if self.loop is not _NO_LOOP:
+        if self._is_bound():
             self.bind()
 
     def now_if_bound(self) -> float:
         self.check_if_bound()
-        return 0.0 if self.loop is _NO_LOOP else self.now()
+        return self.now() if self.has_loop() else self.latest
 
     def now_from_any_thread(self) -> float:
         if _get_running_loop() is self.loop:
             return self.loop.time()
         return max(time.monotonic() + self._offset, self.latest)
+
+    def has_loop(self) -> bool:
+        return self.loop is not _NO_LOOP
+
+    def _is_bound(self) -> bool:
+        """An idle pool lets go of a loop that has closed, as happens between two tests."""
+        if self.has_loop() and self.loop.is_closed() and self.is_idle():
+            self.loop = _NO_LOOP
+            for leave in self.on_leaving_loop:
+                leave()
+        return self.has_loop()

@@ -4,33 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Generator
-from contextvars import Context
 from functools import partial
 from typing import Any
 
 from asyncpool._base import checks
 from asyncpool._base.waiting import wake
+from asyncpool._core.callbacks import DoneCallbacks
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
-from asyncpool._core.nesting import Nesting, Parking, waits_for_itself
+from asyncpool._core.lingering import Lingering
+from asyncpool._core.nesting import Nesting
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.watchers import Watchers
 from asyncpool._scheduling.phases import SUCCEEDED
 from asyncpool._scheduling.scheduler import Scheduler
-
-
-class _DoneCallback:
-    __slots__ = ("fn", "parking", "_schedule")
-
-    def __init__(self, fn: object, schedule: Callable[[], object]) -> None:
-        self.fn = fn
-        self.parking: Parking | None = None
-        self._schedule = schedule
-
-    def __call__(self, _: JobRecord) -> None:
-        self._schedule()
 
 
 class JobControl:
@@ -45,7 +34,10 @@ class JobControl:
         nesting: Nesting,
         checkpoints: Checkpoints,
         canceller: Canceller,
+        lingering: Lingering,
     ) -> None:
+        self.callbacks = DoneCallbacks(clock, watchers, nesting)
+        self.lingering = lingering
         self._clock = clock
         self._scheduler = scheduler
         self._watchers = watchers
@@ -87,30 +79,11 @@ class JobControl:
         self._shared.hold(job, -1)
         return job.phase >= SUCCEEDED or self._canceller.leave(job)
 
-    def add_done_callback(
-        self, job: JobRecord, fn: Callable[[Any], object], handle: object, context: Context
-    ) -> None:
-        loop = self._clock.bind()
-        checks.plain_function("a done callback", fn)
-        callback = _DoneCallback(fn, partial(loop.call_soon, fn, handle, context=context))
-        if job.phase >= SUCCEEDED:
-            callback(job)
-            return
-        # This is all that we see of a job that waits with asyncio.wait or as_completed.
-        is_a_wait = getattr(fn, "__module__", None) == "asyncio.tasks"
-        if is_a_wait and self._nesting.may_be_in_task_of(job):
-            raise waits_for_itself("itself")
-        self._watchers.add(job, callback)
-        if is_a_wait:
-            callback.parking = self._nesting.park(job)
-
-    def remove_done_callback(self, job: JobRecord, fn: object) -> int:
-        found = [w for w in self._watchers.of(job) if isinstance(w, _DoneCallback) and w.fn == fn]
-        for callback in found:
-            self._watchers.discard(job, callback)
-            if callback.parking is not None:
-                callback.parking.end()
-        return len(found)
+    def forbid_retry(self, job: JobRecord, callers: int) -> None:
+        """Make its attempt the last, unless it has more callers than these."""
+        if job.spec.retry is not None and self._shared.callers_of(job) <= callers:
+            job.spec = job.spec.named(job.spec.name)
+            job.spec.retry = None
 
     def as_future(
         self, job: JobRecord, copy_outcome: Callable[[asyncio.Future[Any]], None]
@@ -120,7 +93,7 @@ class JobControl:
             copy_outcome(future)
             return future
         self._watchers.add(job, lambda _: copy_outcome(future))
-        parking = self._nesting.park(job)
+        parking = self._nesting.park(job, waiter=future)
 
         def on_future_done(_: object) -> None:
             if parking is not None:

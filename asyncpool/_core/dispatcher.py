@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, Final
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import EXITS, log
 from asyncpool._core.admission import Admission
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.cancelling import Canceller
@@ -17,6 +17,7 @@ from asyncpool._core.pacing import Pacer
 from asyncpool._core.record import Cancellation, JobRecord
 from asyncpool._core.standby import Standby
 from asyncpool._core.status import PoolStatus
+from asyncpool._core.vacancies import Vacancies
 from asyncpool._scheduling.scheduler import Scheduler
 
 BATCH: Final = 256  # pieces of work between two yields to the loop
@@ -35,6 +36,7 @@ class Dispatcher:
         canceller: Canceller,
         checkpoints: Checkpoints,
         nesting: Nesting,
+        vacancies: Vacancies,
     ) -> None:
         self._pool_name = pool_name
         self._clock = clock
@@ -45,11 +47,16 @@ class Dispatcher:
         self._canceller = canceller
         self._checkpoints = checkpoints
         self._nesting = nesting
+        self._vacancies = vacancies
         self._pacer = Pacer()
         self._standby = Standby(clock, scheduler, status, self._run, self._ended)
 
     def has_task(self) -> bool:
-        return self._standby.task is not None
+        task = self._standby.task
+        return task is not None and not task.done()
+
+    def stop(self) -> None:
+        self._standby.stop()
 
     def _run(self) -> Coroutine[Any, Any, None]:
         return run_rounds(self._do_round, self._clock, self._standby)
@@ -58,9 +65,10 @@ class Dispatcher:
         """This and its steps return True if there is more to do after the loop has had a turn."""
         scheduler = self._scheduler
         self._admission.end_burst()
-        self._pacer.report(scheduler.unfinished)
         if (scheduler.deadlines.live and self._ring_deadlines(now)) or self._hand_out(now):
             return True
+        if self._vacancies.wanted and not scheduler.capacity.is_full():
+            self._vacancies.announce()
         if scheduler.preemption.candidates:
             self._canceller.preempt_for_urgent_jobs(now)
         if scheduler.capacity.parked and self._nesting.break_deadlocks(now):
@@ -85,6 +93,7 @@ class Dispatcher:
         for lane in scheduler.lanes:
             if lane.room.blocked:
                 scheduler.admit_blocked(lane)
+        self._pacer.report(scheduler.capacity.running)
         return started >= BATCH
 
     def _ring_deadlines(self, now: float) -> bool:
@@ -101,7 +110,7 @@ class Dispatcher:
         self._pacer.report(0)
         self._idle.dismiss_all()
         if stopped_by is not None:
-            why = Cancellation("its pool's dispatcher stopped")
-            self._canceller.cancel_all(why, spare_cancelling=True)
-            if not isinstance(stopped_by, asyncio.CancelledError):
-                logger().error("dispatcher died", pool=self._pool_name, exc_info=stopped_by)
+            why = Cancellation("its pool's dispatcher stopped, as it does when the loop ends")
+            self._canceller.cancel_all(why)
+            if not isinstance(stopped_by, (asyncio.CancelledError, *EXITS)):
+                log.error("dispatcher died", pool=self._pool_name, exc_info=stopped_by)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from asyncpool._base.hooks import Attempt, AttemptReport, Observer, Wrapper
+from asyncpool._base.hooks import Attempt, AttemptReport, Observer, Wrapper, outcome_of, telling_of
 from asyncpool._base.log import guarded
 from asyncpool._core.calling import call_wrapped
 from asyncpool._core.record import JobRecord
@@ -17,20 +17,15 @@ class Hooks:
         self.observed: dict[JobRecord, Attempt] = {}  # running, and begun under an observer
         self._pool_name = pool_name
         self._settler = settler
-        self._observers: tuple[Observer, ...] = ()
-        self._wrappers: tuple[Wrapper, ...] = ()
+        # Keyed by a token for each registration, as one hook may be added twice.
+        self._observers: dict[object, Observer] = {}
+        self._wrappers: dict[object, Wrapper] = {}
 
     def add_observer(self, observer: Observer) -> Callable[[], None]:
-        self._set((*self._observers, observer), self._wrappers)
-        return lambda: self._set(
-            tuple(o for o in self._observers if o is not observer), self._wrappers
-        )
+        return self._add(self._observers, observer)
 
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]:
-        self._set(self._observers, (*self._wrappers, wrapper))
-        return lambda: self._set(
-            self._observers, tuple(w for w in self._wrappers if w is not wrapper)
-        )
+        return self._add(self._wrappers, wrapper)
 
     def call(
         self, job: JobRecord, fn: Callable[..., object], wait: float
@@ -39,14 +34,25 @@ class Hooks:
         attempt = Attempt(self._pool_name, spec.name, spec.lane_name, -job.rank, job.attempts, wait)
         if self._observers:
             self.observed[job] = attempt
-        return call_wrapped(fn, job.args, attempt, self._wrappers)
+        return call_wrapped(fn, job.args, attempt, tuple(self._wrappers.values()))
 
-    def report(self, job: JobRecord, duration: float, error: BaseException | None) -> None:
+    def report(
+        self, job: JobRecord, duration: float, error: BaseException | None, is_own: bool
+    ) -> None:
+        """Unless it `is_own`, which the job raised, the error stands for an interruption."""
         if (attempt := self.observed.pop(job, None)) is not None:
-            report = AttemptReport(attempt, duration, error)
-            for observer in self._observers:
-                self._settler.afterwards(partial(guarded, "observer", observer, report))
+            outcome = "failed" if is_own else outcome_of(error)
+            report = AttemptReport(attempt, duration, error, outcome)
+            for observer in self._observers.values():
+                call = partial(guarded, "observer", observer, report)
+                self._settler.afterwards(partial(telling_of, error, call) if is_own else call)
 
-    def _set(self, observers: tuple[Observer, ...], wrappers: tuple[Wrapper, ...]) -> None:
-        self._observers, self._wrappers = observers, wrappers
-        self.in_use = bool(observers or wrappers)
+    def _add(self, hooks: dict[object, Any], hook: object) -> Callable[[], None]:
+        token = object()
+        hooks[token] = hook
+        self.in_use = True
+        return partial(self._remove, hooks, token)
+
+    def _remove(self, hooks: dict[object, Any], token: object) -> None:
+        hooks.pop(token, None)
+        self.in_use = bool(self._observers or self._wrappers)

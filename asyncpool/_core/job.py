@@ -146,11 +146,11 @@ class Job(Generic[T_co]):
     ) -> None:
         """Have the loop call `callback(job)` soon after the job finishes."""
         context = copy_context() if context is None else context
-        control_of(self._record).add_done_callback(self._record, callback, self, context)
+        control_of(self._record).callbacks.add(self._record, callback, self, context)
 
     def remove_done_callback(self, callback: Callable[[Job[T_co]], object]) -> int:
         """Remove every registration of `callback`, and return how many there were."""
-        return control_of(self._record).remove_done_callback(self._record, callback)
+        return control_of(self._record).callbacks.remove(self._record, callback)
 
     def as_future(self) -> asyncio.Future[T_co]:
         """A real future for the job's outcome. Cancelling it cancels the job."""
@@ -168,8 +168,12 @@ class Job(Generic[T_co]):
         if isinstance(outcome, Failure):
             return outcome.read()
         assert isinstance(outcome, Cancellation)
+        outcome.is_read = True
         reason = f": {outcome.reason}" if outcome.reason else ""
-        return JobCancelled(f"job {self.name!r} was cancelled{reason}")
+        error = JobCancelled(f"job {self.name!r} was cancelled{reason}")
+        if outcome.cause is not None:
+            error.__cause__ = outcome.cause.read()
+        return error
 
     def _copy_outcome(self, future: asyncio.Future[Any]) -> None:
         if future.done():

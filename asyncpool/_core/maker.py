@@ -8,6 +8,7 @@ from contextvars import Context, copy_context
 from typing import Any, Final
 
 from asyncpool._base import checks
+from asyncpool._base.keywords import check_not_declared
 from asyncpool._base.names import name_of
 from asyncpool._base.options import JobOptions
 from asyncpool._base.settings import check_retry
@@ -17,6 +18,10 @@ from asyncpool._scheduling.entry import JobSpec
 from asyncpool._scheduling.lane import LaneState
 
 MAX_NAMES: Final = 256  # of functions that a spec is remembered for
+SPELLINGS: Final = (
+    "write options({0}=...).submit({1}, ...) for the pool, "
+    "or options().submit({1}, ..., {0}=...) for the function"
+)
 
 _running_loop: Final = asyncio._get_running_loop
 _copy_context: Final = copy_context
@@ -73,6 +78,19 @@ class JobMaker:
         self._default = lanes.get("default" if only_lane is None else only_lane)
 
     def make(self, fn: Callable[..., object], args: tuple[Any, ...], options: Any) -> JobRecord:
+        """For the plain form of a call, whose keywords could be meant for `fn`."""
+        if options:
+            check_not_declared(fn, len(args), options, SPELLINGS)
+        return self.make_with(fn, args, options)
+
+    def check(self, options: Any) -> None:
+        """Raise what `make_with` would for these options, which it uses up. It needs no loop."""
+        specs = self._lane_named(options.pop("lane", None))
+        _apply(options, JobRecord(id, (), Context(), specs.plain.spec_for(id), 0, 0.0), specs)
+
+    def make_with(
+        self, fn: Callable[..., object], args: tuple[Any, ...], options: Any
+    ) -> JobRecord:
         """This uses up `options`."""
         if not callable(fn):
             checks.job_function(fn)
@@ -137,5 +155,5 @@ def _set_option(spec: JobSpec, option: str, value: Any) -> None:
     elif option == "preemptible":
         spec.preemptible = checks.instance(option, value, bool, "True or False")
     else:
-        advice = "pass keywords to your function with functools.partial"
+        advice = f"for your function, write options().submit(fn, {option}=...) or functools.partial"
         checks.unknown_option(option, JobOptions.__annotations__, advice)

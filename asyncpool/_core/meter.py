@@ -8,7 +8,7 @@ from math import inf
 from threading import Lock
 from typing import Final
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool._base.stats import MEETING_FROM, MISSING_BELOW
 from asyncpool._core.histogram import Histogram
 from asyncpool._scheduling.phases import DROPPED, FAILED, SUCCEEDED
@@ -89,11 +89,11 @@ class Meter:
         return total
 
     def _log_turn(self, missing: bool, share: float) -> None:
-        log = logger().bind(**self._names, target=self.target, within_target=round(share, 3))
+        fields = {**self._names, "target": self.target, "within_target": round(share, 3)}
         if missing:
-            log.warning("lane is missing its target")
+            log.warning("lane is missing its target", **fields)
         else:
-            log.info("lane is meeting its target again")
+            log.info("lane is meeting its target again", **fields)
 
     def _add_samples(self, period: Period) -> int:
         period.wait.add(self._waits.copy())

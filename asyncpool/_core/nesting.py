@@ -4,20 +4,19 @@
 """
 
 import asyncio
-from typing import Final
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Final
 
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
+from asyncpool._core.cycles import Cycles, Wait, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._core.watchers import Watchers
 from asyncpool._scheduling.scheduler import Scheduler
 
 ADMIT_AT_ONCE: Final = 256
-
-
-def waits_for_itself(awaited: str) -> RuntimeError:
-    return RuntimeError(f"a job cannot await {awaited}: it would wait for its own end")
 
 
 class Parking:
@@ -27,24 +26,14 @@ class Parking:
     limit could bend in between for a job that is about to run.
     """
 
-    __slots__ = ("_parent", "_awaited", "_clock", "_scheduler", "_watchers")
+    __slots__ = ("_parent", "_awaited", "_nesting", "wait")
+    waits = False  # as a watcher, it stands beside the one that does
 
-    def __init__(
-        self,
-        parent: JobRecord,
-        awaited: JobRecord | None,
-        clock: Clock,
-        scheduler: Scheduler,
-        watchers: Watchers,
-    ) -> None:
+    def __init__(self, parent: JobRecord, awaited: JobRecord | None, nesting: "Nesting") -> None:
         self._parent: JobRecord | None = parent
         self._awaited = awaited
-        self._clock = clock
-        self._scheduler = scheduler
-        self._watchers = watchers
-        scheduler.count_wait(parent, awaited, 1, clock.now())
-        if awaited is not None:
-            watchers.add(awaited, self)
+        self._nesting = nesting
+        self.wait: Wait | None = None
 
     def __call__(self, _: JobRecord) -> None:
         self.end()
@@ -52,9 +41,7 @@ class Parking:
     def end(self) -> None:
         parent, self._parent = self._parent, None
         if parent is not None:
-            self._scheduler.count_wait(parent, self._awaited, -1, self._clock.now())
-            if self._awaited is not None:
-                self._watchers.discard(self._awaited, self)
+            self._nesting.unpark(self, parent, self._awaited)
 
 
 class Nesting:
@@ -71,6 +58,7 @@ class Nesting:
         self._attempts = attempts
         self._watchers = watchers
         self._checkpoints = checkpoints
+        self._cycles = Cycles(clock, attempts)
 
     # Who is calling
 
@@ -102,15 +90,51 @@ class Nesting:
             if self.is_in_task_of(job):
                 raise waits_for_itself(awaited)
 
+    @asynccontextmanager
+    async def waiting_for_all(self, awaited: str) -> AsyncIterator[None]:
+        """Around a wait for every job of the pool, and so for the caller too."""
+        await self.refuse_inside_job(awaited)
+        job = self.caller()
+        parking = None if job is None else self.park(job)
+        try:
+            yield
+        finally:
+            if parking is not None:
+                parking.end()
+
     # Waits
 
-    def park(self, awaited: JobRecord | None, parent: JobRecord | None = None) -> Parking | None:
-        """Note that `parent`, or else the caller, waits for a job or, with None, for room."""
+    def park(
+        self,
+        awaited: JobRecord | None,
+        parent: JobRecord | None = None,
+        waiter: asyncio.Future[Any] | None = None,
+    ) -> Parking | None:
+        """Note that `parent`, or else the caller, waits for a job or, with None, for room.
+
+        `waiter` is the task or future that it waits in, if that is not the current task.
+        """
         parent = parent or self.caller()
-        if parent is None or parent is awaited:
+        if parent is None:
             return None
-        self._scheduler.spare(parent)
-        return Parking(parent, awaited, self._clock, self._scheduler, self._watchers)
+        parking = Parking(parent, awaited, self)
+        if parent is not awaited:
+            self._scheduler.spare(parent)
+            self._scheduler.count_wait(parent, awaited, 1, self._clock.now())
+        if awaited is not None:
+            self._watchers.add(awaited, parking)
+            if (waiter := waiter or asyncio.current_task()) is not None:
+                parking.wait = self._cycles.add(parent, awaited, waiter)
+        return parking
+
+    def unpark(self, parking: Parking, parent: JobRecord, awaited: JobRecord | None) -> None:
+        if parent is not awaited:
+            self._scheduler.count_wait(parent, awaited, -1, self._clock.now())
+        if awaited is not None:
+            self._watchers.discard(awaited, parking)
+        if parking.wait is not None:
+            self._cycles.discard(parking.wait)
+            parking.wait = None
 
     def park_for_room(self, blocked: JobRecord, parent: JobRecord) -> Parking | None:
         self._scheduler.note_from_job(blocked)

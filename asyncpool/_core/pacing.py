@@ -1,69 +1,119 @@
-"""Spaces garbage collections in proportion to the live jobs."""
+"""Spaces garbage collections in proportion to the running jobs, for as long as memory allows."""
 
 import gc
+import os
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from threading import RLock
 from typing import Final
 
+from asyncpool._core.budget import MemoryBudget
+
+SMALL: Final = 2_000  # running jobs that the collector copes with by itself
 # More than a running job allocates, so that starting jobs alone sets off no collection.
 OBJECTS_PER_JOB: Final = 25
+# Python's own, by version. Any others are the program's choice.
+DEFAULT_THRESHOLDS: Final = {(700, 10, 10), (2000, 10, 10), (2000, 10, 0)}
+LOOK_EVERY: Final = 0.005
 
 
 class _Collector:
     """The collector is one per process, so this is too."""
 
-    lock = RLock()
-    live_jobs = 0
-    users = 0
-    original = gc.get_threshold()
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.running = 0
+        self.users = 0
+        self._usual = gc.get_threshold()
+        self._ours: tuple[int, int, int] | None = None  # while it is paced
+        self._budget: MemoryBudget | None = None
+        self._is_watched = False
 
-    def adjust(self) -> None:
-        young = OBJECTS_PER_JOB * self.live_jobs
-        if self.users and 0 < self.original[0] < young:
-            # With young collections this rare, the older ones must not wait ten times longer.
-            gc.set_threshold(young, 2, 2)
-        else:
-            gc.set_threshold(*self.original)
+    def enter(self) -> None:
+        with self.lock:
+            self._budget = self._budget or MemoryBudget()
+            self.users += 1
+            self.adjust()
+
+    def leave(self) -> None:
+        with self.lock:
+            self.users -= 1
+            self.adjust()
+            if not self.users and self._budget is not None:
+                self._budget.close()
+                self._budget = None
+
+    def adjust(self) -> bool:
+        """Hold the lock. Returns whether memory needs watching."""
+        is_wanted = self.users > 0 and self.running > SMALL
+        was_paced = self._ours is not None
+        may_pace = is_wanted and self._budget and self._budget.allows(self.running, was_paced)
+        if (current := gc.get_threshold()) != self._ours:
+            self._usual, self._ours = current, None
+        if self._usual not in DEFAULT_THRESHOLDS:
+            return False
+        if may_pace:
+            self._ours = (OBJECTS_PER_JOB * self.running, *self._usual[1:])
+            gc.set_threshold(*self._ours)
+        elif self._ours is not None:
+            self._ours = None
+            gc.set_threshold(*self._usual)
+        if is_wanted and not self._is_watched:
+            self._is_watched = True
+            threading.Thread(target=self._watch, name="asyncpool paced_gc", daemon=True).start()
+        return is_wanted
+
+    def reset_in_child(self) -> None:
+        """A forked process has neither the jobs nor the thread."""
+        self.lock, self.running, self._is_watched = threading.RLock(), 0, False
+        if self._budget is not None:
+            self._budget.close()
+            self._budget = MemoryBudget()
+        self.adjust()
+
+    def _watch(self) -> None:
+        """In a thread, since one step of a loop with so many jobs can make gigabytes of garbage."""
+        while True:
+            time.sleep(LOOK_EVERY)
+            with self.lock:
+                if not self.adjust():
+                    self._is_watched = False
+                    return
 
 
 _collector = _Collector()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_collector.reset_in_child)
 
 
 class Pacer:
-    """Keeps one pool's share of the count of live jobs, roughly."""
+    """Keeps one pool's share of the count of running jobs, roughly."""
 
     def __init__(self) -> None:
         self._reported = self._low = 0
-        self._high = 64
+        self._high = 256
 
-    def report(self, live_jobs: int) -> None:
-        if self._low <= live_jobs <= self._high:
+    def report(self, running: int) -> None:
+        if self._low <= running <= self._high:
             return
-        counted = live_jobs * 5 // 4
-        self._low, self._high = (live_jobs + 1) // 2, counted + 64
+        self._low, self._high = (running + 1) // 2, running * 9 // 8 + 256
         with _collector.lock:
-            _collector.live_jobs += counted - self._reported
-            self._reported = counted
+            _collector.running += running - self._reported
+            self._reported = running
             if _collector.users:
                 _collector.adjust()
 
 
 @contextmanager
 def paced_gc() -> Iterator[None]:
-    """Collect garbage less often the more jobs are live, and restore the settings afterwards.
+    """Collect garbage less often while thousands of jobs run, and restore the settings afterwards.
 
-    With 200,000 live jobs the default settings spend half the time rescanning them.
-    Reference cycles are still collected.
+    With 200,000 running jobs the default settings spend half the time rescanning them. They come
+    back whenever garbage takes up memory. Thresholds that the program has set are left alone.
     """
-    with _collector.lock:
-        if not _collector.users:
-            _collector.original = gc.get_threshold()
-        _collector.users += 1
-        _collector.adjust()
+    _collector.enter()
     try:
         yield
     finally:
-        with _collector.lock:
-            _collector.users -= 1
-            _collector.adjust()
+        _collector.leave()

@@ -7,16 +7,19 @@ from contextvars import Context, ContextVar
 from typing import Any, Final
 
 from asyncpool._base.native import Number, i32
+from asyncpool._core.failure import Failure
 from asyncpool._scheduling.entry import NOT_YET, Entry, JobSpec
 
 
 class Cancellation:
-    """The outcome of a cancelled job."""
+    """The outcome of a cancelled job. Its `reason` is None if a caller asked for it."""
 
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "cause", "is_read")
 
-    def __init__(self, reason: str | None) -> None:
+    def __init__(self, reason: str | None, cause: Failure | None = None) -> None:
         self.reason = reason
+        self.cause = cause  # the error that it was to be retried for
+        self.is_read = False  # this tells only of one that a single job has
 
 
 BY_CALLER: Final = Cancellation(None)
@@ -46,6 +49,14 @@ class JobRecord(Entry):
         self.finished_at = NOT_YET
         # The value, a Failure or a Cancellation. The last is known while the task still cleans up.
         self.outcome: object = None
+
+
+def failure_of(job: JobRecord) -> Failure | None:
+    """What is logged if nobody reads this finished job."""
+    outcome = job.outcome
+    if isinstance(outcome, Cancellation):
+        return outcome.cause
+    return outcome if isinstance(outcome, Failure) else None
 
 
 # The job whose attempt this code is part of, or was started by.

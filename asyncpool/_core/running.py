@@ -1,13 +1,16 @@
 """What code inside a job can ask of its pool. Adapters use nothing else of the core."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from asyncpool._base.carried import HANDED_BACK_IF_CANCELLED
 from asyncpool._core.control import control_of
 from asyncpool._core.job import Job
+from asyncpool._core.lingering import Straggler
 from asyncpool._core.record import CURRENT
-from asyncpool._scheduling.phases import SUCCEEDED, SUSPENDED
+from asyncpool._scheduling.phases import RUNNING, SUCCEEDED, SUSPENDED
 
 
 def current_job() -> Job[Any] | None:
@@ -35,4 +38,21 @@ def is_the_whole_job(fn: object) -> bool:
     job = CURRENT.get()
     if job is None or not control_of(job).is_in_task_of(job):
         return False
-    return (job.fn.func if isinstance(job.fn, partial) else job.fn) is fn
+    called = job.fn
+    while isinstance(called, partial):
+        called = called.func
+    return getattr(called, "__func__", called) is fn
+
+
+def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callable[[], str]) -> bool:
+    """Hand the pool the thread of a cancelled call of `fn`. If it declines, the caller must wait.
+
+    It takes one only when it has interrupted the job itself.
+    """
+    job = CURRENT.get()
+    if job is None or not RUNNING < job.phase < SUCCEEDED:
+        return False
+    if HANDED_BACK_IF_CANCELLED.get() is job.handle:
+        return False
+    control_of(job).lingering.add(job, Straggler(outcome, is_the_whole_job(fn), stack))
+    return True

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from asyncpool._base.log import guarded
+from asyncpool._base.log import EXITS, guarded
 from asyncpool._base.timing import EPSILON
 from asyncpool._core.clock import Clock
-from asyncpool._core.failure import Failure, Failures
 from asyncpool._core.meter import Meter
-from asyncpool._core.record import JobRecord
+from asyncpool._core.record import Cancellation, JobRecord
 from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.status import POOL_CLOSED, PoolStatus
+from asyncpool._core.unread import Unread
 from asyncpool._core.watchers import Watchers
 from asyncpool._scheduling.phases import CANCELLED, FAILED
 from asyncpool._scheduling.scheduler import Scheduler
@@ -23,16 +23,17 @@ class Settler:
 
     def __init__(
         self,
-        pool_name: str,
         clock: Clock,
         scheduler: Scheduler,
         status: PoolStatus,
         meters: list[Meter],
         watchers: Watchers,
         shared: SharedJobs,
+        unread: Unread,
         on_done: Callable[[Any], object] | None,
     ) -> None:
-        self._pool_name = pool_name
+        # Of the jobs that wait for a retry.
+        self.last_errors: dict[JobRecord, BaseException] = {}
         self._clock = clock
         self._scheduler = scheduler
         self._status = status
@@ -40,7 +41,7 @@ class Settler:
         self._watchers = watchers
         self._shared = shared
         self._on_done = on_done
-        self._failures = Failures()
+        self._unread = unread
         self._afterwards: deque[Callable[[], object]] = deque()
         self._waking = 0  # above 1 when a watcher settles other jobs, as a group that fails does
 
@@ -51,7 +52,7 @@ class Settler:
     def settle(self, job: JobRecord, phase: int, outcome: object, now: float) -> None:
         self._scheduler.remove(job, phase, now)
         job.finished_at = now
-        job.outcome = outcome
+        job.outcome = self._own_cancellation(job, outcome) if phase == CANCELLED else outcome
         if job.spec.unique is not None:
             self._shared.forget(job)
         meter = self._meters[job.spec.lane]
@@ -61,6 +62,7 @@ class Settler:
 
         if not self._scheduler.unfinished:
             self._status.changed.notify()
+            self._unread.pool_fell_idle()
         if self._watchers.by_job:
             self._waking += 1
             try:
@@ -75,40 +77,42 @@ class Settler:
             self._catch_up()
 
     def fail(self, job: JobRecord, phase: int, error: BaseException, now: float) -> None:
-        spec = job.spec
-        failure = Failure(
-            error, job=spec.name, pool=self._pool_name, lane=spec.lane_name, attempts=job.attempts
-        )
-        self._failures.add(failure)
-        self.settle(job, phase, failure, now)
+        self.settle(job, phase, self._unread.failure(job, error), now)
 
-    def requeue(self, job: JobRecord, wait: float, now: float) -> None:
+    def requeue(self, job: JobRecord, wait: float, error: BaseException | None, now: float) -> None:
         """Have the job run again in `wait` seconds, unless the pool is past running any."""
+        if error is not None:
+            self.last_errors[job] = error
         if self._status.draining:
             self._scheduler.requeue(job, wait, now)
             self._catch_up()
         else:
             self.settle(job, CANCELLED, POOL_CLOSED, now)
 
-    def report_unread_failures(self) -> None:
-        self._failures.report_unread()
+    def _own_cancellation(self, job: JobRecord, why: object) -> Cancellation:
+        """Jobs share one `Cancellation`, unless something of it could go unread."""
+        assert isinstance(why, Cancellation)
+        if job in self.last_errors:
+            why = Cancellation(why.reason, self._unread.failure(job, self.last_errors.pop(job)))
+        if why.reason is None or self._watchers.is_awaited(job):
+            return why
+        own = Cancellation(why.reason, why.cause)
+        self._unread.add_cancellation(own)
+        return own
 
     def _judge(self, job: JobRecord, meter: Meter, target: float, now: float) -> None:
         took = now - job.submitted_at - job.spec.delay
-        log = meter.judge(job.phase <= FAILED and took <= target + EPSILON, now)
-        if log is not None:
-            self._afterwards.append(log)
+        report = meter.judge(job.phase <= FAILED and took <= target + EPSILON, now)
+        if report is not None:
+            self._afterwards.append(report)
 
     def _catch_up(self) -> None:
-        """Make every call that was put off, even if one raises, as a broken log handler does."""
-        wants_to_exit = None
         while self._afterwards and not self._waking:
             try:
                 self._afterwards.popleft()()
-            except Exception as error:
-                event = {"message": "asyncpool could not log an event", "exception": error}
-                self._clock.loop.call_exception_handler(event)
-            except BaseException as error:
-                wants_to_exit = error
-        if wants_to_exit is not None:
-            raise wants_to_exit
+            except EXITS as wish:  # raised here, it would cut short whatever settles these jobs
+                self._clock.loop.call_soon(_raise, wish)
+
+
+def _raise(error: BaseException) -> None:
+    raise error

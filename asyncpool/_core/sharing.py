@@ -32,6 +32,9 @@ class SharedJobs:
         if (callers := self._callers.get(job)) is not None:
             callers.held += change
 
+    def callers_of(self, job: JobRecord) -> int:
+        return self._callers[job].count if job in self._callers else 1
+
     def drop_caller(self, job: JobRecord) -> bool:
         """One caller no longer wants the job. Returns whether that was the last."""
         callers = self._callers.get(job)

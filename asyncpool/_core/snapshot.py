@@ -20,7 +20,7 @@ def take_snapshot(clock: Clock, capacity: Capacity, meters: list[Meter]) -> Pool
     for lane in capacity.lanes:
         meter = meters[lane.index]
         counts: dict[str, Any] = {
-            "running": lane.running,
+            "running": lane.running - lane.lingering,
             "queued": lane.room.waiting,
             "blocked": len(lane.room.blocked),
             "submitted": lane.room.accepted,
@@ -46,7 +46,7 @@ def take_snapshot(clock: Clock, capacity: Capacity, meters: list[Meter]) -> Pool
         )
     return PoolStats(
         workers=capacity.workers,
-        idle=max(0, capacity.workers - sums["running"]),
+        idle=max(0, capacity.workers - capacity.running),
         oldest_wait=max(lane.oldest_wait for lane in lanes.values()),
         lanes=lanes,
         **sums,

@@ -1,5 +1,6 @@
 """How far a pool has got in closing."""
 
+from collections.abc import Callable
 from typing import Final
 
 from asyncpool._base.waiting import Signal
@@ -12,10 +13,18 @@ class PoolStatus:
     def __init__(self) -> None:
         self.closing = False  # outside work is refused
         self.draining = True  # False once waiting jobs are to be cancelled, not run
+        self.is_over = False  # nothing runs or ever will, whatever any count says
+        self.loop_is_ending: Callable[[], bool] = bool  # and so has cancelled every task itself
         self.changed = Signal()  # the pool may have fallen idle, or finished closing
+        self.leaving: set[Signal] = set()  # of the blocks that wait for their jobs' end
 
     def begin_closing(self) -> None:
         self.closing = True
 
     def stop_draining(self) -> None:
         self.closing, self.draining = True, False
+
+    def declare_over(self) -> None:
+        self.is_over = True
+        for signal in [self.changed, *self.leaving]:
+            signal.notify()

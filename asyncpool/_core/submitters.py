@@ -47,10 +47,10 @@ class BlockedSubmitters:
         submit.parking = None if parent is None else self._nesting.park_for_room(job, parent)
         submit.door = door
         submit.leave = leave
-        if door is not None:
-            door.waiting.add(submit)
         peers = submit.peers = self._by_job.setdefault(job, {})
         peers[submit] = None
+        if door is not None:
+            door.waiting.add(submit)
         return submit
 
     def withdraw(self, job: JobRecord) -> None:

@@ -1,4 +1,4 @@
-"""The pool's one loop timer."""
+"""A loop timer that many deadlines share."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,12 +14,13 @@ class Timer:
     def __init__(self, ring: Callable[[], None]) -> None:
         self._ring = ring
         self._when = inf
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._handle: asyncio.Handle | None = None
 
     def ring_by(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
-        if when < self._when:
+        if when < self._when or loop is not self._loop:
             self.cancel()
-            self._when = when
+            self._when, self._loop = when, loop
             self._handle = loop.call_at(when, self._fire, loop, context=Context())
 
     def cancel(self) -> None:

@@ -30,9 +30,13 @@ class Watchers:
         elif isinstance(known, dict):
             known.pop(watcher, None)
 
-    def of(self, job: JobRecord) -> list[Watcher]:
-        known = self.by_job.get(job, {})
-        return list(known) if isinstance(known, dict) else [known]
+    def is_awaited(self, job: JobRecord) -> bool:
+        """Whether somebody waits for it. A watcher that only listens has `waits` set to False."""
+        known = self.by_job.get(job)
+        if known is None:
+            return False
+        watchers = known if isinstance(known, dict) else [known]
+        return any(getattr(watcher, "waits", True) for watcher in watchers)
 
     def notify(self, job: JobRecord) -> None:
         known = self.by_job.pop(job, None)

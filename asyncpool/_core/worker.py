@@ -36,5 +36,5 @@ def dismiss(idle: asyncio.Queue[Inbox], count: int) -> None:
     for _ in range(count):
         try:
             idle.get_nowait()(None)
-        except StopIteration:
+        except (StopIteration, RuntimeError):  # the latter if a signal has ended it already
             pass

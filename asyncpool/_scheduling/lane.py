@@ -29,6 +29,7 @@ class LaneState(Throttle):
         "room",
         "running",
         "parked",
+        "lingering",
         "turn",
         "owed",
         "promoted",
@@ -47,6 +48,7 @@ class LaneState(Throttle):
         self.room = WaitingRoom(settings, self.keys)
         self.running = 0
         self.parked = 0  # of the running
+        self.lingering = 0  # of the running: those whose job has ended before its thread
         self.turn = 0.0  # virtual time, which breaks ties between lanes by weight
         self.owed = 0  # workers freed for this lane's waiters, which no other lane may take
         self.promoted: dict[Entry, int] = {}  # ahead of every rank; the highest number first

@@ -1,7 +1,5 @@
 """When a full queue takes a job all the same, and which job it drops."""
 
-from itertools import islice
-
 from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.entry import Entry
 from asyncpool._scheduling.keys import Key
@@ -42,7 +40,15 @@ def lowest_to_drop(
     """The lowest job that never started and is not about to."""
     drops = lane.room.drops
     assert drops is not None
-    for entry in drops.lowest_first(None if full_key is None else full_key.name):
+    if full_key is not None:
+        candidates = drops.lowest_of_key(full_key.name)
+    else:
+        lowest = drops.lowest_unspared()
+        while lowest is not None and _about_to_start(capacity, lane, lowest, now):
+            drops.spare_group_of(lowest)
+            lowest = drops.lowest_unspared()
+        candidates = drops.lowest_of_lane()
+    for entry in candidates:
         if not _about_to_start(capacity, lane, entry, now):
             return entry
     return None
@@ -70,10 +76,10 @@ def _left_by_other_lanes(capacity: Capacity, lane: LaneState, now: float) -> flo
 
 
 def _about_to_start(capacity: Capacity, lane: LaneState, lowest: Entry, now: float) -> bool:
+    """The lowest job of a key starts only if all the rest do."""
     if lowest.phase != READY or _starts_now(capacity, lane, lowest, now) < lane.startable():
         return False
     if lowest.key is None:
         return True
     key = lane.keys.named(lowest.key)
-    startable = 0 if key.offer is None else int(key.surplus) + 1
-    return any(handle is lowest.place for handle in islice(key.ready.in_order(), startable))
+    return key.offer is not None and key.surplus + 1 >= key.ready.live

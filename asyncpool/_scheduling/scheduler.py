@@ -11,7 +11,7 @@ from asyncpool._scheduling.keys import Key
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.nesting import NestingRule
 from asyncpool._scheduling.overflow import fits_once_started, lowest_to_drop
-from asyncpool._scheduling.phases import DELAYED, PREEMPTED, READY, RUNNING, SUSPENDED
+from asyncpool._scheduling.phases import CANCELLED, DELAYED, PREEMPTED, READY, RUNNING, SUSPENDED
 from asyncpool._scheduling.preemption import Preemption
 from asyncpool._scheduling.throttle import Throttle
 from asyncpool._scheduling.timeouts import TimeoutClocks
@@ -182,6 +182,14 @@ class Scheduler:
 
     # Going out. An attempt and its job end apart, so that either can come first.
 
+    def linger(self, entry: Entry) -> None:
+        """The job is about to end, while its attempt keeps the worker."""
+        self.lanes[entry.spec.lane].lingering += 1
+
+    def end_lingering(self, entry: Entry, now: float) -> None:
+        self.lanes[entry.spec.lane].lingering -= 1
+        self.end_attempt(entry, now)
+
     def end_attempt(self, entry: Entry, now: float) -> None:
         """Free the worker, and all else that an attempt holds."""
         lane = self.lanes[entry.spec.lane]
@@ -222,6 +230,12 @@ class Scheduler:
             key = lane.keys.named(entry.key)
             key.members -= 1
             lane.keys.forget_if_idle(key, now)
+
+    def write_off(self, lost: list[Entry]) -> None:
+        """Cancel what is left when a transition was cut short, and no count can be trusted."""
+        for entry in lost:
+            entry.phase = CANCELLED
+        self.unfinished = 0
 
     # Order and time
 
@@ -392,4 +406,7 @@ class Scheduler:
 
     def _review(self, throttle: Throttle, now: float) -> None:
         if isinstance(throttle, Key):
-            self.lanes[throttle.lane].keys.refresh(throttle, now)
+            lane = self.lanes[throttle.lane]
+            lane.keys.refresh(throttle, now)
+            if lane.room.drops is not None:
+                lane.room.drops.reconsider(throttle.name)

@@ -9,8 +9,8 @@ from typing import Final
 import msgspec
 
 from asyncpool import JobTimeout, Retry, current_job
-from asyncpool._base.carried import EARLIER_ATTEMPTS
-from asyncpool._base.log import guarded, logger
+from asyncpool._base.carried import EARLIER_ATTEMPTS, HANDED_BACK_IF_CANCELLED
+from asyncpool._base.log import guarded, log
 from asyncpool.distributed import wire
 from asyncpool.distributed.app import App
 from asyncpool.distributed.errors import BrokerError
@@ -39,7 +39,7 @@ class Desk:
         try:
             await delivery.process()
         except Exception as error:
-            logger().error("cannot handle a job", id=claim.id, exc_info=error)
+            log.error("cannot handle a job", id=claim.id, exc_info=error)
             await claim.release(5)
         finally:
             await claim.release()
@@ -126,6 +126,7 @@ class Delivery:
         assert slot is not None
         slot.name = name  # this and the count are for the task's logs
         EARLIER_ATTEMPTS.set((slot, self._claim.progress.attempts))
+        HANDED_BACK_IF_CANCELLED.set(slot)
 
     async def _call(self, fn: Callable[..., Awaitable[object]]) -> object:
         """Run the task. Whatever it raises is its failure, unless this worker cancelled it."""
@@ -147,9 +148,9 @@ class Delivery:
 
     async def _fail(self, error: Exception) -> None:
         claim = self._claim
-        log = logger().bind(job=self._task_name[:256], id=claim.id, lane=claim.lane)
+        fields = {"job": self._task_name[:256], "id": claim.id, "lane": claim.lane}
         if isinstance(error, wire.Verdict):
-            log.error("job failed", error=str(error)[:500])
+            log.error("job failed", **fields, error=str(error)[:500])
         else:
-            log.error("job failed", exc_info=error)
+            log.error("job failed", **fields, exc_info=error)
         await claim.finish(encode_failure(self._task_name, error, self._desk.store.size_limit))

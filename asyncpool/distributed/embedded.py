@@ -10,7 +10,7 @@ from typing import Any, Final
 import msgspec
 
 from asyncpool import Job, Pool
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed import wire
 from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.errors import JobNotFound
@@ -72,7 +72,7 @@ class Embedded:
             data = self._app.tasks[message.task].encode_result(job.result(), self.size_limit)
         except BaseException as error:
             if not job.cancelled():
-                logger().error("job failed", job=job.name, id=job_id, exc_info=error)
+                log.error("job failed", job=job.name, id=job_id, exc_info=error)
             data = encode_failure(message.task, error, self.size_limit)
         self._unfinished.pop(job_id, None)
         self._results[job_id] = (time.monotonic() + self._app.result_ttl, data)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 
 SUPERVISOR_PID: Final = "ASYNCPOOL_SUPERVISOR"
 
@@ -47,7 +47,7 @@ class Supervisor:
             code = await child.wait()
             self._children.remove(child)
             if not self._stopping:
-                logger().error("worker process ended; starting another", pid=child.pid, code=code)
+                log.error("worker process ended; starting another", pid=child.pid, code=code)
                 await asyncio.sleep(1)
 
 

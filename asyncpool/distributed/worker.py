@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from asyncpool import Job, Pool
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool._base.settings import rate_list
 from asyncpool.distributed.app import App
 from asyncpool.distributed.cluster import Cluster
@@ -51,7 +51,7 @@ class Worker:
                 session = await store.open_session(lanes, self._pool.workers, self._lease)
                 async with app.lifespan(Cluster(app, store)):
                     self._starting = None
-                    logger().info("worker ready", app=app.name, lanes=lanes)
+                    log.info("worker ready", app=app.name, lanes=lanes)
                     await self._work(Desk(app, store), session)
         except asyncio.CancelledError:
             if not self._stop.is_set():
@@ -75,7 +75,7 @@ class Worker:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            logger().info("worker stopping", grace=self._grace)
+            log.info("worker stopping", grace=self._grace)
             grace_ends = asyncio.get_running_loop().time() + max(self._grace, 1)
             desk.stopping = True
             for feeder in feeders:

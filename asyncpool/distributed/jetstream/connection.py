@@ -12,7 +12,7 @@ import nkeys
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed import wire
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.client import Cancellable, CredentialsFile, NatsClient
@@ -52,7 +52,7 @@ class Connection:
         servers = [server.strip() for server in url.split(",")]
 
         async def reconnected() -> None:
-            logger().info("reconnected to NATS")
+            log.info("reconnected to NATS")
             self._greet()
             self.reconnected_at = asyncio.get_running_loop().time()
             for callback in self.on_reconnect:
@@ -123,7 +123,7 @@ class Connection:
                     raise NoAnswer(f"NATS was not ready for {PATIENCE:g} s: {error}") from None
                 if now >= max(began + WARN_AFTER, self._warned_at + PATIENCE):
                     self._warned_at = now
-                    logger().warning("waiting for NATS", error=str(error))
+                    log.warning("waiting for NATS", error=str(error))
             await asyncio.sleep(RETRY_EVERY)
 
     async def request(self, subject: str, data: bytes, headers: dict[str, str] | None) -> Msg:
@@ -186,7 +186,7 @@ class Connection:
                     if ping.done() or self._has_news(heard):
                         break
                 else:
-                    logger().warning("NATS has stopped answering; reconnecting")
+                    log.warning("NATS has stopped answering; reconnecting")
                     await client.force_reconnect()
                     client.abort()
             finally:
@@ -211,7 +211,7 @@ class Connection:
         if "permissions violation" in str(error):
             self._denial = str(error)
         if is_open and not quietly and type(error) is not type(last):  # once, not once a try
-            logger().warning("trouble with NATS", error=_text(error))
+            log.warning("trouble with NATS", error=_text(error))
         if is_open or not isinstance(last, nats.errors.Error):
             self._last_error = error  # a refusal says more than the reset that follows it
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Final
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import ConsumerInfo, JetStream, Refused
 from asyncpool.distributed.jetstream.layout import NANOSECONDS
@@ -41,9 +41,7 @@ class Consumers:
             return
         subject = self._names.roll_call("leases", lane)
         if info.num_ack_pending or await self._roll_call.anyone(subject, str(self._lease)):
-            logger().warning(
-                "kept the longer lease, which is in use", lane=lane, lease=_lease_of(info)
-            )
+            log.warning("kept the longer lease, which is in use", lane=lane, lease=_lease_of(info))
         else:
             await self._put(stream, info, self._lease)
 

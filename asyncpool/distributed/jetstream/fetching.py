@@ -13,7 +13,7 @@ from typing import Final
 
 from nats.aio.msg import Msg
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed.jetstream.api import Config
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.consumers import CONSUMER
@@ -136,7 +136,7 @@ class Fetcher:
     def _complain(self, event: str, status: str) -> None:
         if status != self._complaint:
             self._complaint = status
-            logger().warning(event, stream=self._stream.name, status=status)
+            log.warning(event, stream=self._stream.name, status=status)
 
 
 MakeFetcher = Callable[[Stream, Callable[[Msg], Awaitable[None]]], Fetcher]

@@ -5,7 +5,7 @@ from typing import Final
 
 import msgspec
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import Config, JetStream, Refused, StreamInfo
 from asyncpool.distributed.jetstream.connection import PATIENCE, Connection
@@ -50,9 +50,7 @@ class Layout:
         for stream in self._wanted:
             info = await self.check(stream)
             if info.config["num_replicas"] != self._app.replicas:
-                logger().warning(
-                    "stream has other replicas than the app asks for", stream=stream.name
-                )
+                log.warning("stream has other replicas than the app asks for", stream=stream.name)
             if stream == self._names.results:
                 await self._apply_result_ttl(info)
 
@@ -106,7 +104,7 @@ class Layout:
                 raise
             return None  # another process was quicker, with other settings
         if stream in self.seen:
-            logger().error("a stream had vanished, and was made again empty", stream=stream.name)
+            log.error("a stream had vanished, and was made again empty", stream=stream.name)
         return msgspec.json.decode(created, type=StreamInfo)
 
     async def _make_safe(self, stream: Stream, info: StreamInfo) -> None:
@@ -121,12 +119,12 @@ class Layout:
         limits = [name for name, value in (_NO_LIMITS | wanted).items() if value == -1]
         if found := {name: config[name] for name in limits if config.get(name, -1) > 0}:
             await self.update(stream, info, dict.fromkeys(found, -1))
-            logger().warning("removed limits that can lose jobs", stream=stream.name, **found)
+            log.warning("removed limits that can lose jobs", stream=stream.name, **found)
 
     async def _apply_result_ttl(self, info: StreamInfo) -> None:
         ttl, current = self._app.result_ttl, info.config["max_age"] / NANOSECONDS or inf
         if ttl < current - 0.001 and info.state.messages:
-            logger().warning("kept the longer result_ttl, as results are stored under it")
+            log.warning("kept the longer result_ttl, as results are stored under it")
         elif abs(current - ttl) > 0.001:
             await self.update(self._names.results, info, _expiry(ttl))
 

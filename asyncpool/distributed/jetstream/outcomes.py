@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Final
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import ACCOUNT_FULL, StoreFull
 from asyncpool.distributed.jetstream.rollcall import RollCall
@@ -72,13 +72,13 @@ class Outcomes:
 
     async def run(self) -> None:
         while await self._refused.wait():
-            logger().warning("holding results until NATS takes them", error=self._refusal)
+            log.warning("holding results until NATS takes them", error=self._refusal)
             async with self._roll_call.answering(self._subject, self._is_only_here):
                 # A store stays close to full for a while, so one spell covers short gaps.
                 while await wait_at_most(self._refused, LONGEST_PAUSE):
                     await self._try_again(self._removed, self._removable, self._others)
                     self._refused.clear()
-            logger().info("stored the results that were held")
+            log.info("stored the results that were held")
 
     async def close(self) -> None:
         for task in self._first_tries:
@@ -88,7 +88,7 @@ class Outcomes:
             async with asyncio.timeout(LAST_CHANCE):
                 await self._try_again(self._removed)
         if ids := [outcome.job_id for outcome in self._removed]:
-            logger().error("these jobs ran, but NATS had no space for their results", ids=ids)
+            log.error("these jobs ran, but NATS had no space for their results", ids=ids)
 
     def _is_only_here(self, _subject: str, job_id: str) -> bool:
         return any(outcome.job_id == job_id for outcome in self._removed)
@@ -156,6 +156,6 @@ class Outcomes:
         except BrokerError as refusal:
             return refusal
         except Exception as error:
-            logger().error("cannot record a job's outcome", id=outcome.job_id, exc_info=error)
+            log.error("cannot record a job's outcome", id=outcome.job_id, exc_info=error)
             await outcome.hand_back(5)
         return None

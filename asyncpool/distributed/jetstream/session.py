@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Final
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.claims import Claims
 from asyncpool.distributed.jetstream.consumers import DELAYED_LEASE, Consumers
@@ -105,7 +105,7 @@ class NatsSession:
             except BrokerError as error:
                 self._connection.check_open()
                 if complaint != (complaint := str(error)):
-                    logger().warning("cannot look after the app's streams", error=complaint)
+                    log.warning("cannot look after the app's streams", error=complaint)
             await asyncio.sleep(rest := min(every, SHORTEST_REST))
             await wait_at_most(sooner, every - rest)
 

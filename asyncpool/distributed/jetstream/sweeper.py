@@ -11,7 +11,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Final
 
-from asyncpool._base.log import logger
+from asyncpool._base.log import log
 from asyncpool.distributed import wire
 from asyncpool.distributed.jetstream.api import ConsumerInfo, JetStream, Stored
 from asyncpool.distributed.jetstream.consumers import CONSUMER
@@ -79,7 +79,7 @@ class Sweeper:
         if earlier is None:
             return
         if earlier.delivered.stream_seq > state.last_seq:
-            logger().warning("replacing a consumer that is ahead of its stream", stream=stream.name)
+            log.warning("replacing a consumer that is ahead of its stream", stream=stream.name)
             del self._suspect[stream]
             await self.js.call(f"CONSUMER.DELETE.{stream.name}.{CONSUMER}")
         elif (began := loop.time()) >= self._rest_until.get(stream, 0):
@@ -114,7 +114,7 @@ class Sweeper:
                     batch.clear()
             mended += await self._mend_all(lane, stream, batch, consumer)
         if mended:
-            logger().info("put stray jobs right", stream=stream.name, jobs=mended)
+            log.info("put stray jobs right", stream=stream.name, jobs=mended)
         return mended
 
     async def _mend_all(

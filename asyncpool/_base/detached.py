@@ -1,0 +1,31 @@
+"""Tasks that may never end, and that the end of the program must not wait for."""
+
+import asyncio
+import atexit
+from typing import Any
+
+from asyncpool._base.log import log
+
+_tasks: set[asyncio.Future[Any]] = set()
+
+
+def detach(task: asyncio.Future[Any]) -> None:
+    """Keep it alive but out of `all_tasks`, for which `asyncio.run` would wait at its end."""
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    asyncio._unregister_task(task)  # type: ignore[arg-type]
+
+
+def log_late_error(name: str, ended: asyncio.Future[Any]) -> None:
+    """For a task or a thread that outlived whoever could have read its error."""
+    if not ended.cancelled() and (error := ended.exception()) is not None:
+        log.error("work failed after it was given up", job=name, exc_info=error)
+
+
+@atexit.register
+def _spare_from_finalisation() -> None:
+    """Python would throw GeneratorExit into each, and one with a bare `except` would spin."""
+    if _tasks:
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_tasks))

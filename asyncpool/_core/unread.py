@@ -1,0 +1,99 @@
+"""Logs the failures and cancellations that nobody reads."""
+
+import atexit
+from typing import Final
+from weakref import WeakKeyDictionary, WeakSet
+
+from asyncpool._base.log import log
+from asyncpool._core.clock import Clock
+from asyncpool._core.failure import Failure
+from asyncpool._core.record import Cancellation, JobRecord
+from asyncpool._core.timer import Timer
+from asyncpool._scheduling.scheduler import Scheduler
+
+# Together they make less than a minute.
+TIME_TO_READ: Final = 54.0
+LOOK_EVERY: Final = 5.0
+
+
+class Unread:
+    def __init__(self, pool_name: str, clock: Clock, scheduler: Scheduler) -> None:
+        self._pool_name = pool_name
+        self._clock = clock
+        self._scheduler = scheduler
+        # Those whose handles are still held, and when they are due.
+        self._failures: WeakKeyDictionary[Failure, float] = WeakKeyDictionary()
+        self._cancellations: list[Cancellation] = []
+        self._failure_timer = Timer(self._report_due_failures)
+        self._cancellation_timer = Timer(self._report_cancellations)
+        clock.on_leaving_loop.append(self.report_all)
+        _of_every_pool.add(self)
+
+    def failure(self, job: JobRecord, error: BaseException) -> Failure:
+        spec, now = job.spec, self._clock.now()
+        failure = Failure(
+            error, job=spec.name, pool=self._pool_name, lane=spec.lane_name, attempts=job.attempts
+        )
+        self._failures[failure] = now + TIME_TO_READ
+        self._failure_timer.ring_by(self._clock.loop, now + TIME_TO_READ)
+        return failure
+
+    def add_cancellation(self, cancellation: Cancellation) -> None:
+        """These are counted up, so that one close gives one warning."""
+        if not self._cancellations:
+            self._cancellation_timer.ring_by(self._clock.loop, self._clock.now() + TIME_TO_READ)
+        self._cancellations.append(cancellation)
+
+    def pool_fell_idle(self) -> None:
+        if self._cancellations:
+            # Two steps on, when the last job's done callbacks have had their turn to read.
+            loop = self._clock.loop
+            loop.call_soon(loop.call_soon, self._report_cancellations)
+
+    def report_all(self) -> None:
+        """All but the failures that an open block will come to."""
+        self._report_cancellations()
+        self._report_failures(float("inf"))
+        if not self._failures:
+            self._failure_timer.cancel()
+
+    def report_at_exit(self) -> None:
+        self._report_cancellations()
+        for failure in list(self._failures):
+            failure.report()
+        self._warn(self._scheduler.unfinished, "the program ended before its pool was closed")
+
+    def _report_due_failures(self) -> None:
+        now = self._clock.now()
+        self._report_failures(now + 1e-3)
+        if self._failures:
+            self._failure_timer.ring_by(self._clock.loop, now + LOOK_EVERY)
+
+    def _report_failures(self, due_by: float) -> None:
+        for failure, due in list(self._failures.items()):
+            if due > due_by:
+                break
+            if not (failure.is_unread and failure.reader and failure.reader.is_reading):
+                self._failures.pop(failure, None)
+                failure.report()
+
+    def _report_cancellations(self) -> None:
+        self._cancellation_timer.cancel()
+        reasons = [each.reason or "" for each in self._cancellations if not each.is_read]
+        self._cancellations.clear()
+        self._warn(len(reasons), "; ".join(dict.fromkeys(reasons)))
+
+    def _warn(self, count: int, reason: str) -> None:
+        if count:
+            event = "jobs were cancelled and nobody was waiting for them"
+            log.warning(event, jobs=count, reason=reason, pool=self._pool_name)
+
+
+_of_every_pool: Final[WeakSet[Unread]] = WeakSet()
+
+
+@atexit.register
+def _report_for_unclosed_pools() -> None:
+    """Logging no longer works by the time that the interpreter finalises objects."""
+    for unread in list(_of_every_pool):
+        unread.report_at_exit()
