@@ -6,12 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import chart, distributed, durable, memory, peers, scheduling, short
+from bench import chart, defaults, distributed, durable, memory, peers, scheduling, short
 from bench.harness import ROOT
 from tests.rig.released import released_code
 
-PARTS = ("short", "peers", "memory", "scheduling", "distributed", "durable")
-COMPARE_BUILDS = {"short", "peers", "memory", "scheduling"}
+PARTS = ("short", "peers", "memory", "defaults", "scheduling", "distributed", "durable")
+COMPARE_BUILDS = {"short", "peers", "memory", "defaults", "scheduling"}
 
 
 def install_into(folder):
@@ -41,6 +41,8 @@ def main():
                 chart.draw(ratios, ROOT / "docs" / "performance.svg")
         if "memory" in options.only:
             memory.report(options.scale, with_released)
+        if "defaults" in options.only:
+            defaults.report(options.scale, builds)
         if "scheduling" in options.only:
             scheduling.report(options.scale, with_released)
         if "distributed" in options.only:

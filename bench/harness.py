@@ -1,5 +1,6 @@
 """Runs one measurement in a fresh process: `python -m bench.harness MODULE:NAME COLLECTOR ARGS`."""
 
+import asyncio
 import gc
 import importlib
 import json
@@ -49,7 +50,8 @@ def main(target, collector, args):
     work = getattr(importlib.import_module(f"bench.{module}"), name)
     if collector == "tuned":
         gc.set_threshold(100_000, 50, 100)
-    result = (asyncpool.run if collector == "paced" else uvloop.run)(work(*json.loads(args)))
+    run = {"paced": asyncpool.run, "asyncio.run": asyncio.run}.get(collector, uvloop.run)
+    result = run(work(*json.loads(args)))
     print(json.dumps({"megabytes": peak_megabytes(), **result}))
 
 

@@ -2,15 +2,40 @@
 
 import asyncio
 import random
+import re
+import threading
+import time
 from collections import Counter
 
 import pytest
 
-from asyncpool import Adaptive, JobState, Lane, Pool, PoolError, Rate, Retry, checkpoint
-from tests.helpers import assert_at_rest, assert_no_tasks
+from asyncpool import (
+    Adaptive,
+    JobState,
+    JobTimeout,
+    Lane,
+    Pool,
+    PoolError,
+    Rate,
+    Retry,
+    checkpoint,
+    in_thread,
+)
+from tests.helpers import (
+    assert_at_rest,
+    assert_no_tasks,
+    broken,
+    deaf,
+    forever,
+    future,
+    logged,
+    now,
+)
+
+CLEANUP = 2
 
 
-def random_pool(rng, on_done):
+def random_pool(rng, **settings):
     def maybe(*values):
         return rng.choice(values) if rng.random() < 0.4 else None
 
@@ -31,14 +56,18 @@ def random_pool(rng, on_done):
         for name in "abc"[: rng.randint(1, 3)]
     }
     workers = sum(lane.reserved for lane in lanes.values()) + rng.randint(1, 3)
-    return Pool(workers, lanes=lanes, rate=maybe(Rate(4)), on_done=on_done), lanes
+    return Pool(workers, lanes=lanes, rate=maybe(Rate(4)), grace=maybe(2) or 0, **settings), lanes
 
 
 class Chaos:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.done = Counter()
-        self.pool, self.lanes = random_pool(self.rng, self.on_done)
+        self.pool, self.lanes = random_pool(self.rng, on_done=self.on_done, cleanup=CLEANUP)
+        self.release = future()  # of the jobs that ignore cancellation
+        if seed % 2:
+            self.pool.add_observer(broken)
+            self.pool.add_wrapper(broken)
         self.depth = seed % 3
 
     def on_done(self, job):
@@ -62,6 +91,15 @@ class Chaos:
         return {"lane": rng.choice(list(self.lanes)), **chosen}
 
     async def job(self, depth):
+        try:
+            await self.work(depth)
+        except asyncio.CancelledError:
+            manner = self.rng.randrange(8)
+            if manner < 2:
+                await (forever() if manner else deaf(self.release))
+            raise
+
+    async def work(self, depth):
         for _ in range(self.rng.randint(0, 2)):
             await asyncio.sleep(self.rng.choice([0, 0.5, 1]))
             await checkpoint()
@@ -117,14 +155,21 @@ class Chaos:
                 rng.choice([pool, *pool.lanes.values()]).pause(2, key=rng.choice([None, 1]))
         if rng.random() < 0.5:
             await asyncio.wait(callers)
-        await pool.close(rng.choice([None, None, 0, 3]), drain=rng.random() < 0.7)
+        grace, began = rng.choice([None, None, 0, 3]), now()
+        await pool.close(grace, drain=rng.random() < 0.7)
+        assert grace is None or now() - began <= grace + CLEANUP + 1 + 1e-6
         await asyncio.wait(callers)
         assert [c.exception() for c in callers if not c.cancelled() and c.exception()] == []
+        self.release.set_result(None)
         await asyncio.sleep(1)
 
 
 @pytest.mark.parametrize("batch", range(6))
-async def test_every_job_settles_exactly_once(batch):
+async def test_every_job_settles_exactly_once(batch, on_log):
+    events = []
+    if batch % 2:
+        on_log(broken)
+        asyncio.get_running_loop().set_exception_handler(lambda _, event: events.append(event))
     for seed in range(batch * 25, batch * 25 + 25):
         chaos = Chaos(seed)
         await chaos.run()
@@ -134,3 +179,44 @@ async def test_every_job_settles_exactly_once(batch):
         assert all(isinstance(error, PoolError | KeyError | None) for error in errors)
         assert_at_rest(chaos.pool)
         assert_no_tasks()
+    expected = "asyncpool could not log: (hook|job|work|lane)(?!.*own code was interrupted)"
+    assert [event for event in events if not re.match(expected, event["message"])] == []
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("seed", range(3))
+async def test_threads_that_outlive_their_jobs_keep_the_limits_and_lose_no_error(seed, caplog):
+    rng, lock = random.Random(seed), threading.Lock()
+    active, finished, raised, errors = Counter(), Counter(), [], []
+
+    def work(number, key, seconds):
+        with lock:
+            active.update([None, key])
+            assert active[None] <= 4 and active[key] <= 2
+        time.sleep(seconds)
+        with lock:
+            active.subtract([None, key])
+        if number % 5 == 0:
+            raised.append(KeyError(number))
+            raise KeyError(number)
+        finished[number] += 1
+
+    async with Pool(4, key_limit=2, on_done=lambda job: errors.append(job.exception())) as pool:
+        for number in range(100):
+            key = rng.randrange(3)
+            options = pool.options(
+                key=key,
+                priority=rng.randrange(3),
+                timeout=rng.choice([None, 0.003]),
+                retry=rng.choice([None, Retry(on=JobTimeout, backoff=0)]),
+                preemptible=rng.random() < 0.3,
+            )
+            await options.submit(in_thread(work), number, key, rng.random() / 100)
+            await asyncio.sleep(0.001)
+            if rng.random() < 0.3 and pool.jobs():
+                rng.choice(pool.jobs()).cancel()
+    errors += [record.exc_info[1] for record in logged(caplog)]
+    own = [error for error in errors if not isinstance(error, PoolError | None)]
+    assert sorted(map(repr, own)) == sorted(map(repr, raised))
+    assert (set(finished.values()), active[None]) == ({1}, 0)
+    assert_at_rest(pool)

@@ -115,10 +115,8 @@ def test_the_handler_is_gone_afterwards_and_in_a_forked_child():
     assert result.stdout.split() == [str(-signal.SIGTERM), "unwound", "True"]
 
 
-@pytest.mark.parametrize(
-    ("runner", "ending"),
-    [("asyncio", "await pool.close(0)"), ("asyncpool", "await pool.close(0)"), ("asyncpool", "")],
-)
+@pytest.mark.parametrize("runner", ["asyncio", "asyncpool"])
+@pytest.mark.parametrize("ending", ["await pool.close(0)", ""])
 def test_neither_a_job_nor_a_thread_that_never_ends_holds_up_the_exit(runner, ending):
     main = f"""
         pool = asyncpool.Pool(cleanup=0.1)
@@ -155,6 +153,17 @@ def test_sys_exit_ends_the_program_after_the_other_jobs_clean_up(runner, exit_):
     result = script(program(main, runner=runner))
     out = result.stdout.split()
     assert (result.returncode, out.count("cleaned"), out.count("job")) == (7, 2, 2), result.stderr
+
+
+def test_an_exit_that_lands_in_a_finaliser_is_not_lost():
+    main = """
+        async with asyncpool.Pool() as pool:
+            await pool.submit(job, 60)
+            await asyncio.sleep(0.01)
+            type("Doomed", (), {"__del__": lambda _: signal.raise_signal(signal.SIGTERM)})()
+    """
+    result = script(program(main, "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))"))
+    assert (result.returncode, result.stdout.split()) == (7, ["ready", "cleaned", "unwound"])
 
 
 class Tear:

@@ -1,7 +1,9 @@
 """A state machine drives a real pool and a simple model, and they must agree at every step."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
+from math import inf
 
 import pytest
 from hypothesis import settings
@@ -17,9 +19,12 @@ from hypothesis.stateful import (
 
 from asyncpool import JobState, Pool, PoolClosed
 from tests import loops
-from tests.helpers import assert_at_rest, quiet
+from tests.helpers import Calls, assert_at_rest, broken, deaf, quiet
 
 PRIORITIES = st.integers(-1, 2)
+JOBS = st.tuples(PRIORITIES, st.sampled_from([0, 0, 1, 2]), st.booleans())
+BROKEN_HANDLER = Calls(broken)
+CLEANUP = 1.25  # so that an abandonment never falls on the instant of another event
 QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
 
 
@@ -30,6 +35,8 @@ class Expected:
     ready_at: float
     state: JobState | None  # None until it is accepted
     refused: bool = False
+    is_deaf: bool = False  # it ignores cancellation
+    abandoned_at: float = inf
 
 
 class Model:
@@ -43,6 +50,9 @@ class Model:
         return sorted(found, key=lambda job: (-job.priority, job.number))
 
     def settle_down(self, now):
+        for job in self.having(RUNNING):
+            if job.abandoned_at <= now:
+                job.state = JobState.CANCELLED
         waiting = sorted(
             self.having(QUEUED) + self.having(None), key=lambda job: (-job.priority, job.number)
         )
@@ -63,7 +73,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.runner = asyncio.Runner(loop_factory=type(self).loop_factory)
         self.loop = self.runner.get_loop()
         self.submitters, self.endings, self.closers, self.started, self.done = [], [], [], [], []
-        self.pool = None
+        self.pool, self.loop_errors = None, []
 
     def act(self, action):
         async def step():
@@ -75,27 +85,36 @@ class PoolMachine(RuleBasedStateMachine):
 
     async def job(self, number):
         self.started.append(number)
-        await self.endings[number]
+        ending = self.endings[number]
+        await (deaf(ending) if self.model.jobs[number].is_deaf else ending)
 
     def handle(self, expected):
         return self.submitters[expected.number].result()
 
+    def abandoned(self):
+        ended = self.model.having(JobState.CANCELLED)
+        return [j for j in ended if j.abandoned_at < inf and not self.endings[j.number].done()]
+
     def pick(self, data, *states):
         return data.draw(st.sampled_from([j for s in states for j in self.model.having(s)]))
 
-    @initialize(workers=st.integers(1, 3), queue_size=st.integers(1, 3))
-    def open(self, workers, queue_size):
-        self.pool = Pool(workers, queue_size, on_done=self.done.append)
+    @initialize(workers=st.integers(1, 3), queue_size=st.integers(1, 3), breaks=st.booleans())
+    def open(self, workers, queue_size, breaks):
+        self.pool = Pool(workers, queue_size, cleanup=CLEANUP, on_done=self.done.append)
+        if breaks:
+            self.pool.add_observer(broken)
+            self.pool.add_wrapper(broken)
+            self.loop.set_exception_handler(lambda _, event: self.loop_errors.append(event))
+            logging.getLogger("asyncpool").addHandler(BROKEN_HANDLER)
         self.model = Model(workers, queue_size)
 
-    @rule(
-        jobs=st.lists(st.tuples(PRIORITIES, st.sampled_from([0, 0, 1, 2])), min_size=1, max_size=3)
-    )
+    @rule(jobs=st.lists(JOBS, min_size=1, max_size=3))
     def submit(self, jobs):
-        for priority, delay in jobs:
+        for priority, delay, is_deaf in jobs:
             number = len(self.model.jobs)
             ready_at = self.loop.time() + delay
-            self.model.jobs.append(Expected(number, priority, ready_at, None, self.model.closing))
+            expected = Expected(number, priority, ready_at, None, self.model.closing, is_deaf)
+            self.model.jobs.append(expected)
             self.endings.append(self.loop.create_future())
             call = self.pool.submit(self.job, number, priority=priority, delay=delay)
             self.act(lambda call=call: self.submitters.append(asyncio.create_task(call)))
@@ -113,8 +132,17 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(data=st.data())
     def cancel(self, data):
         job = self.pick(data, QUEUED, RUNNING)
-        job.state = JobState.CANCELLED
+        if job.is_deaf and job.state is RUNNING:
+            job.abandoned_at = min(job.abandoned_at, self.loop.time() + CLEANUP + 1)
+        else:
+            job.state = JobState.CANCELLED
         self.act(self.handle(job).cancel)
+
+    @precondition(lambda self: self.abandoned())
+    @rule(data=st.data())
+    def end_an_abandoned_task(self, data):
+        ending = self.endings[data.draw(st.sampled_from(self.abandoned())).number]
+        self.act(lambda: ending.set_exception(KeyError()))
 
     @precondition(lambda self: self.model.having(None))
     @rule(data=st.data())
@@ -144,7 +172,8 @@ class PoolMachine(RuleBasedStateMachine):
     def let_time_pass(self):
         end = self.loop.time() + 1.5
         self.loop.run_until_complete(asyncio.sleep(1.5))
-        for moment in sorted(job.ready_at for job in self.model.jobs if job.ready_at <= end):
+        moments = [when for job in self.model.jobs for when in (job.ready_at, job.abandoned_at)]
+        for moment in sorted(when for when in moments if when <= end):
             self.model.settle_down(max(moment, end - 1.5))
         self.act(lambda: None)
 
@@ -185,6 +214,11 @@ class PoolMachine(RuleBasedStateMachine):
                 ]
                 assert sorted(map(id, self.done)) == sorted(map(id, accepted))
                 assert_at_rest(self.pool)
+                for ending in self.endings:
+                    ending.done() or ending.set_result(None)
+                self.loop.run_until_complete(quiet())
+                logging.getLogger("asyncpool").removeHandler(BROKEN_HANDLER)
+                assert all("could not log" in event["message"] for event in self.loop_errors)
 
 
 @pytest.mark.parametrize("loop", loops.VIRTUAL)

@@ -1,11 +1,16 @@
 """Runs a program on the fastest settings."""
 
+from __future__ import annotations
+
 import asyncio
 import sys
-from collections.abc import Coroutine
+import threading
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from asyncpool._api.sigterm import Termination
+from asyncpool._base.log import EXITS, raise_
 from asyncpool._core.pacing import paced_gc
 
 T = TypeVar("T")
@@ -31,17 +36,28 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
         paced_gc(),
         asyncio.Runner(debug=debug, loop_factory=new_event_loop) as runner,
     ):
-        try:
+        with _exits_reaching(runner.get_loop()):
             return runner.run(termination.cancelling(main))
-        finally:
-            _end_other_tasks(runner.get_loop())
 
 
-def _end_other_tasks(loop: asyncio.AbstractEventLoop) -> None:
-    """As the runner would, but without waiting on for a job that its pool abandons meanwhile."""
-    tasks = asyncio.all_tasks(loop)
-    for task in tasks:
-        task.cancel()
-    while tasks:
-        loop.run_until_complete(asyncio.wait(tasks, timeout=0.25))
-        tasks &= asyncio.all_tasks(loop)
+@contextmanager
+def _exits_reaching(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Python ignores a signal handler's `sys.exit()` if that happens to run inside a finaliser.
+
+    Every Task has one, so in a busy program about one exit in twenty would be lost.
+    """
+    main_thread, usual = threading.main_thread(), sys.unraisablehook
+
+    def hook(event: sys.UnraisableHookArgs) -> None:
+        if isinstance(event.exc_value, EXITS) and threading.current_thread() is main_thread:
+            loop.call_soon_threadsafe(raise_, event.exc_value)
+        else:
+            usual(event)
+
+    if threading.current_thread() is main_thread:
+        sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        if sys.unraisablehook is hook:
+            sys.unraisablehook = usual

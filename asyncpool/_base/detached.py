@@ -16,6 +16,12 @@ def detach(task: asyncio.Future[Any]) -> None:
     asyncio._unregister_task(task)  # type: ignore[arg-type]
 
 
+def pass_off_as_done(task: asyncio.Future[Any]) -> None:
+    """For a detached task that `asyncio.run` waits for already. It never runs again."""
+    task.remove_done_callback(_tasks.discard)
+    asyncio.Future.cancel(task)
+
+
 def log_late_error(name: str, ended: asyncio.Future[Any]) -> None:
     """For a task or a thread that outlived whoever could have read its error."""
     if not ended.cancelled() and (error := ended.exception()) is not None:

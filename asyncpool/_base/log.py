@@ -75,6 +75,11 @@ def _as_text(event: str, fields: dict[str, Any]) -> str:
     return f"{text}\n{fields['stack']}" if "stack" in fields else text
 
 
+def raise_(wish: BaseException) -> None:
+    """For `loop.call_soon`, to exit from a place where that tears nothing."""
+    raise wish
+
+
 def report_hook_failure(role: str, error: BaseException) -> None:
     """Log it, unless it is meant to end the program."""
     if isinstance(error, EXITS):

@@ -52,8 +52,7 @@ class Dispatcher:
         self._standby = Standby(clock, scheduler, status, self._run, self._ended)
 
     def has_task(self) -> bool:
-        task = self._standby.task
-        return task is not None and not task.done()
+        return self._standby.task is not None
 
     def stop(self) -> None:
         self._standby.stop()

@@ -6,7 +6,7 @@ from functools import partial
 from math import inf
 from typing import Any, Final
 
-from asyncpool._base.detached import detach, log_late_error
+from asyncpool._base.detached import detach, log_late_error, pass_off_as_done
 from asyncpool._base.log import log
 from asyncpool._base.stacks import stack_of
 from asyncpool._core.attempts import Attempts
@@ -56,6 +56,8 @@ class Overdue:
             abandon_task(task, job.spec.name)
             self._attempts.abandon(job)
             self._report("job was abandoned", job, partial(stack_of, task))
+            if self._status.loop_is_ending():
+                pass_off_as_done(task)
         elif self._lingering.is_held(job):
             stack = self._lingering.threads[job][0].stack
             self._attempts.abandon(job)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from asyncpool._base.log import EXITS, guarded
+from asyncpool._base.log import EXITS, guarded, raise_
 from asyncpool._base.timing import EPSILON
 from asyncpool._core.clock import Clock
 from asyncpool._core.meter import Meter
@@ -111,8 +111,4 @@ class Settler:
             try:
                 self._afterwards.popleft()()
             except EXITS as wish:  # raised here, it would cut short whatever settles these jobs
-                self._clock.loop.call_soon(_raise, wish)
-
-
-def _raise(error: BaseException) -> None:
-    raise error
+                self._clock.loop.call_soon(raise_, wish)
