@@ -59,7 +59,6 @@ async def send_all(
             except (ValueError, TypeError, KeyError) as error:
                 problem = f"expected a JSON object with a number in max_tokens: {error}"
                 write(line=number, input=line.rstrip("\n"), error=problem)
-        await pool.join()  # inside the block, so that Ctrl-C here gets the grace too
 
 
 def limited_api(rpm: int, tpm: int) -> Handler:

@@ -19,11 +19,15 @@ def check_not_declared(
     fn: object, positional: int, keywords: Iterable[str], spellings: str
 ) -> None:
     """`spellings` shows both meanings, with {0} for the keyword and {1} for the function."""
-    unfilled = _unfilled(fn, positional)
-    if not unfilled:
-        return
+    unfilled = None
     for keyword in keywords:
-        if keyword in unfilled and keyword not in ALWAYS_OPTIONS:
+        if keyword in ALWAYS_OPTIONS:
+            continue
+        if unfilled is None:
+            unfilled = _unfilled(fn, positional)
+        if not unfilled:
+            return
+        if keyword in unfilled:
             name = name_of(fn).rpartition("<locals>.")[2]
             raise TypeError(
                 f"{keyword}= is both an option of the pool and a parameter of {name}(): "
