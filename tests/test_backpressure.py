@@ -173,3 +173,14 @@ async def test_a_spared_job_is_dropped_once_another_takes_its_keys_place():
         urgent = pool.submit_nowait(echo, key="k", priority=2)
     states = [job.state.value for job in (spared, *delayed, urgent)]
     assert states == ["dropped", "succeeded", "dropped", "succeeded"]
+
+
+async def test_a_job_whose_delay_is_over_does_not_shield_one_that_is_still_delayed():
+    async with Pool(1, 2, overflow="drop_lowest", on_done=Job.exception) as pool:
+        pool.pause()
+        due, delayed = (pool.submit_nowait(echo, priority=n, delay=1 + 9 * n) for n in (0, 1))
+        await asyncio.sleep(2)
+        pool.resume()
+        higher = [pool.submit_nowait(echo, priority=9, delay=1) for _ in range(2)]
+    states = [job.state.value for job in (due, delayed, *higher)]
+    assert states == ["succeeded", "dropped", "succeeded", "succeeded"]

@@ -90,26 +90,58 @@ async def test_a_job_ends_at_once_and_its_thread_keeps_the_worker(
     [(True, None, 1, type(None)), (True, KeyError, 1, KeyError), (False, None, 2, AssertionError)],
 )
 async def test_a_retry_waits_for_the_thread_whose_outcome_wins(is_whole_job, error, calls, outcome):
-    block = Blocker(error)
+    block, asked = Blocker(error), []
     fn = in_thread(block) if is_whole_job else partial(more_follows, block)
-    async with Pool(timeout=0.3, retry=Retry(2, on=JobTimeout, backoff=0)) as pool:
+    retry = Retry(2, on=JobTimeout, backoff=lambda *_: asked.append(None) or 0)
+    async with Pool(timeout=0.3, retry=retry) as pool:
         job = await pool.submit(fn)
         await block.until_started()
         await asyncio.sleep(0.4)
         assert (job.state, block.calls) == (JobState.RUNNING, 1)
         block.release.set()
-    assert (type(job.exception()), block.calls) == (outcome, calls)
+    assert (type(job.exception()), block.calls, len(asked)) == (outcome, calls, 1)
 
 
-async def test_a_preempted_thread_is_not_run_again():
+@pytest.mark.parametrize(("timeout", "outcome"), [(None, type(None)), (0.5, JobTimeout)])
+async def test_a_preempted_thread_runs_on_and_is_not_run_again(timeout, outcome):
     block = Blocker()
-    async with Pool(1) as pool:
-        job = await pool.submit(in_thread(block), preemptible=True)
+    async with Pool(1, cleanup=0.01) as pool:
+        job = await pool.submit(in_thread(block), preemptible=True, timeout=timeout)
         await block.until_started()
         await pool.submit(echo, priority=1)
-        await asyncio.sleep(0.02)
+        await asyncio.wait([job], timeout=1.2)
         block.release.set()
-    assert (job.result(), block.calls) == ("late", 1)
+    assert (type(job.exception()), block.calls) == (outcome, 1)
+
+
+async def test_a_thread_that_has_outlived_its_job_can_still_use_the_pool():
+    def calls_back():
+        block()
+        got.append(asyncio.run_coroutine_threadsafe(pool.run(echo, 1), loop).result(60))
+
+    block, got, loop = Blocker(), [], asyncio.get_running_loop()
+    async with Pool(1) as pool:
+        job = await pool.submit(in_thread(calls_back))
+        await block.until_started()
+        job.cancel()
+        await asyncio.wait([job])
+        block.release.set()
+        await pool.run(echo)
+    assert got == [1]
+
+
+async def test_close_has_an_end_when_the_dispatcher_stopped_long_after_a_thread_got_stuck():
+    block, pool = Blocker(), Pool(2, cleanup=0.01)
+    job, _ = await pool.submit(in_thread(block)), await pool.submit(asyncio.sleep, 60)
+    await block.until_started()
+    job.cancel()
+    await asyncio.sleep(1.1)
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+    await pool.join()
+    await asyncio.wait_for(pool.close(), 30)
+    block.release.set()
+    assert_at_rest(pool)
 
 
 @pytest.mark.parametrize("ending", [JobCancelled, JobTimeout])
@@ -140,8 +172,10 @@ async def test_close_gives_up_on_a_thread_and_runs_what_waited_behind_it(pause, 
         assert not following.done()
     block.release.set()
     assert following.result() == 1
-    (record,) = logged(caplog)
-    assert "self.release.wait(60)" in record.getMessage()
+    events = ["thread has outlived its job"] * (pause > 0) + ["pool closes while a thread is stuck"]
+    for event, record in zip(events, logged(caplog), strict=True):
+        assert event in record.getMessage()
+        assert "self.release.wait(60)" in record.getMessage()
     assert_at_rest(pool)
 
 

@@ -121,12 +121,14 @@ def test_neither_a_job_nor_a_thread_that_never_ends_holds_up_the_exit(runner, en
     main = f"""
         pool = asyncpool.Pool(cleanup=0.1)
         await pool.submit(immortal)
+        await pool.submit(lambda: asyncio.gather(immortal()))
+        await pool.submit(lambda: asyncio.wait_for(immortal(), 600))
         await pool.submit(asyncpool.in_thread(threading.Event().wait))
         await asyncio.sleep(0.1)
         {ending}
     """
     result = script(program(main, runner=runner), timeout=60)
-    assert (result.returncode, result.stdout.split()) == (0, ["ready", "unwound"])
+    assert (result.returncode, result.stdout.split()) == (0, ["ready"] * 3 + ["unwound"])
     assert "in immortal" in result.stderr
     assert "Traceback" not in result.stderr
 
@@ -136,11 +138,12 @@ def test_neither_a_job_nor_a_thread_that_never_ends_holds_up_the_exit(runner, en
     "exit_",
     [
         "await pool.run(asyncpool.in_thread(sys.exit), 7)",
+        "pool.resize(9); await pool.map(asyncpool.in_thread(sys.exit), [7] * 5)",
         "await asyncio.gather(pool.run(lambda: sys.exit(7)))",
         "await pool.map(job, (sys.exit(7) for _ in 'x'))",
         "pool.add_observer(lambda _: sys.exit(7)); await pool.run(asyncio.sleep, 0)",
     ],
-    ids=["thread", "job", "source", "hook"],
+    ids=["thread", "threads", "job", "source", "hook"],
 )
 def test_sys_exit_ends_the_program_after_the_other_jobs_clean_up(runner, exit_):
     main = f"""
@@ -153,6 +156,53 @@ def test_sys_exit_ends_the_program_after_the_other_jobs_clean_up(runner, exit_):
     result = script(program(main, runner=runner))
     out = result.stdout.split()
     assert (result.returncode, out.count("cleaned"), out.count("job")) == (7, 2, 2), result.stderr
+
+
+def test_run_lets_no_later_exit_cut_a_clean_up_short():
+    main = """
+        async def exits():
+            sys.exit(7)
+
+        async def passes_it_on():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(exits())
+
+        async with asyncpool.Pool() as pool:
+            await pool.submit(job, 60)
+            await asyncio.sleep(0.01)
+            await pool.run(passes_it_on)
+    """
+    result = script(program(main))
+    assert (result.returncode, result.stdout.split()) == (7, ["ready", "cleaned", "unwound"])
+
+
+def test_an_input_that_never_ends_does_not_hold_up_an_exit():
+    main = """
+        async def source():
+            yield 7
+            await immortal()
+
+        async with asyncpool.Pool(cleanup=0.1) as pool:
+            await pool.map(lambda status: sys.exit(status), source())
+    """
+    assert script(program(main, runner="asyncio"), timeout=60).returncode == 7
+
+
+def test_a_terminated_child_does_not_run_its_parents_atexit_functions():
+    result = script("""
+        import asyncio, atexit, multiprocessing, signal, asyncpool
+
+        async def main():
+            signal.raise_signal(signal.SIGTERM)
+            await asyncio.sleep(60)
+
+        atexit.register(print, "once")
+        child = multiprocessing.get_context("fork").Process(target=lambda: asyncpool.run(main()))
+        child.start()
+        child.join()
+        print(child.exitcode)
+    """)
+    assert result.stdout.split() == [str(-signal.SIGTERM), "once"]
 
 
 def test_an_exit_that_lands_in_a_finaliser_is_not_lost():

@@ -1,7 +1,9 @@
 """`map` and `as_completed`."""
 
 import asyncio
+import gc
 import itertools
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -311,12 +313,48 @@ async def test_for_each_stops_past_its_budget(budget, is_spent_at, caplog):
     async with Pool(1) as pool:
         if is_spent_at is None:
             failed = await pool.for_each(wait_then_return, items, max_failures=budget)
-            assert [job.args for job in failed] == [(-1,)] * 20
+            assert [job.exception().args for job in failed] == [(-1,)] * 20
         else:
             with pytest.raises(ExceptionGroup) as caught:
                 await pool.for_each(wait_then_return, items, max_failures=budget)
             assert (now(), len(caught.value.exceptions)) == (is_spent_at, is_spent_at // 10)
     assert not logged(caplog)
+
+
+async def test_the_failures_that_for_each_returns_are_logged_if_they_are_ignored(caplog):
+    async with Pool() as pool:
+        await pool.for_each(wait_then_return, [-1] * 9, max_failures=0.05)
+    assert len(logged(caplog)) == 9
+
+
+@pytest.mark.parametrize("overflow", ["wait", "reject", "drop_lowest"])
+async def test_reading_ahead_leaves_room_for_other_submitters(overflow):
+    async with Pool(10, 100, key_limit=2, overflow=overflow) as pool:
+        mapping = asyncio.ensure_future(pool.map(nap, [1] * 300, key="one"))
+        await asyncio.sleep(0.5)
+        others = [pool.submit_nowait(echo, delay=1) for _ in range(10)]
+        assert len(await mapping) + len(await asyncio.gather(*others)) == 310
+
+
+async def test_the_input_is_freed_when_the_block_is_left():
+    class Row:
+        pass
+
+    async def break_out(rows):
+        async with pool.map(echo, rows) as results:
+            await anext(results)
+
+    rows = [Row() for _ in range(999)]
+    last = weakref.ref(rows[-1])
+    gc.disable()
+    try:
+        async with Pool(2) as pool:
+            await break_out(rows)
+            del rows
+            await quiet()
+            assert last() is None
+    finally:
+        gc.enable()
 
 
 async def test_a_cancelled_for_each_logs_the_failures_that_it_had(caplog):

@@ -58,10 +58,22 @@ async def test_a_keyword_that_the_function_declares_too_is_refused(fn):
         for submit in pool.submit, pool.run, pool.lanes["default"].run, group.submit:
             with pytest.raises(TypeError, match=r"options\(name=...\).*options\(\).*name=..."):
                 await submit(fn, 1, name="Bob")
-        with pytest.raises(TypeError, match=r"name= is both.*lambda item.*partial"):
+        with pytest.raises(TypeError, match=r"name= is both.*partial"):
             pool.map(fn, [1], name="Bob")
         assert pool.stats().submitted == 0
         assert pool.submit_nowait(fn, 1, "Bob", name="filled").name == "filled"
+
+
+async def test_so_it_is_for_a_decorators_own_parameter_until_partial_binds_it():
+    @functools.wraps(forever)
+    async def wrapper(item, *, name=None):
+        return name
+
+    async with Pool() as pool:
+        with pytest.raises(TypeError, match="name= is both"):
+            await pool.run(wrapper, 1, name="Bob")
+        (job,) = await pool.as_completed(functools.partial(wrapper, name="Bob"), [1], name="job")
+    assert (job.name, job.result()) == ("job", "Bob")
 
 
 async def test_so_it_is_for_a_builtin_and_for_a_streams_own_keywords():

@@ -1,11 +1,12 @@
 """Runs plain functions as jobs, in anyio's processes."""
 
+import asyncio
 import os
 import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -13,8 +14,10 @@ from typing import Any, ParamSpec, TypeVar
 import anyio
 import anyio.to_process
 
-from asyncpool._adapters.blocking import check_blocking, to_the_end, without_stop_iteration
+from asyncpool._adapters.blocking import check_blocking, without_stop_iteration
 from asyncpool._base.names import name_of
+from asyncpool._base.waiting import Signal
+from asyncpool._core.running import is_the_whole_job
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -40,7 +43,7 @@ def in_process(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
         )
         run = partial(anyio.to_process.run_sync, _serve, request, name, cancellable=True)
         try:
-            result, error = pickle.loads(await to_the_end(run, call))
+            result, error = pickle.loads(await _to_the_end(run, call))
         except anyio.BrokenWorkerProcess as broken:
             raise anyio.BrokenWorkerProcess(
                 f"the process that ran {name}() died. If every call does this: it imports "
@@ -52,6 +55,26 @@ def in_process(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 
     call.__qualname__ = name
     return call
+
+
+async def _to_the_end(run: Callable[[], Awaitable[T]], caller: object) -> T:
+    """Turn a native cancellation into anyio's kind, and wait for `run` to act on it."""
+    scope, finished = anyio.CancelScope(), Signal()
+
+    async def scoped() -> Any:
+        with scope:
+            return await run()
+
+    task = asyncio.create_task(scoped())
+    task.add_done_callback(lambda _: finished.notify())
+    try:
+        await finished.wait_out(task.done, lambda _: scope.cancel())
+    except asyncio.CancelledError:
+        task.result()  # an error of the function's own is not lost to the cancellation
+        # Work that was done counts, unless more of the job follows, which must not go on.
+        if scope.cancelled_caught or not is_the_whole_job(caller):
+            raise
+    return task.result()  # type: ignore[no-any-return]
 
 
 def _call_undecorated(decorated: Any, /, *args: Any, **kwargs: Any) -> Any:

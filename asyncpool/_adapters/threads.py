@@ -14,6 +14,7 @@ import anyio.to_thread
 
 from asyncpool._adapters.blocking import check_blocking, without_stop_iteration
 from asyncpool._base.detached import detach
+from asyncpool._base.log import EXITS
 from asyncpool._base.names import name_of
 from asyncpool._base.stacks import as_text
 from asyncpool._base.waiting import Signal
@@ -57,21 +58,27 @@ class _ThreadCall:
         self._outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
     async def result(self) -> Any:
-        carrier = asyncio.create_task(self._carry(), name="asyncpool thread")
-        carrier.add_done_callback(self._carried)
-        detach(carrier)
+        self._start()
         try:
             await self._ended.wait_out(self._needs_no_wait, self._cancel)
         except asyncio.CancelledError:
             if self._is_left_behind or self._outcome.cancelled():
                 raise
             # An error of its own counts. So does its value, unless more of the job would follow.
-            if self._outcome.exception() is None and not is_the_whole_job(self._caller):
+            error = self._outcome.exception()
+            if error is None and not is_the_whole_job(self._caller):
+                raise
+            if isinstance(error, EXITS):  # a second exit would cut every clean-up short
                 raise
         try:
             return self._outcome.result()
         finally:
             del self._outcome  # or an error's traceback would be a cycle
+
+    def _start(self) -> None:
+        carrier = asyncio.create_task(self._carry(), name="asyncpool thread")
+        carrier.add_done_callback(self._carried)
+        detach(carrier)
 
     def _needs_no_wait(self) -> bool:
         return self._is_left_behind or self._outcome.done()
@@ -95,6 +102,7 @@ class _ThreadCall:
 
     def _carried(self, carrier: asyncio.Task[None]) -> None:
         (value, error), self._returned = self._returned, _NOT_RUN
+        del self._work  # with the arguments
         if not carrier.cancelled():
             error = carrier.exception() or error  # no thread could be started
         if error is None:

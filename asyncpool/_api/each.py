@@ -25,7 +25,7 @@ class FailureBudget:
 
 
 async def failures_among(jobs: Stream[Job[Any]], budget: FailureBudget) -> list[Job[Any]]:
-    """They count as read only once they reach the caller. Otherwise they are logged."""
+    """Those that are returned are still unread, so a caller that ignores them loses nothing."""
     failed: list[Job[Any]] = []
     finished, is_spent = 0, False
     async with jobs:
@@ -35,8 +35,8 @@ async def failures_among(jobs: Stream[Job[Any]], budget: FailureBudget) -> list[
                 failed.append(job)
             if is_spent := budget.is_spent(len(failed), finished):
                 break
-    errors = {id(error): error for error in map(Job.exception, failed) if error is not None}
     if is_spent:
+        errors = {id(error): error for error in map(Job.exception, failed) if error is not None}
         message = f"{len(failed)} of {finished} jobs failed, which is more than max_failures"
         raise BaseExceptionGroup(message, list(errors.values()))
     return failed

@@ -17,6 +17,9 @@ from asyncpool._scheduling.phases import SUCCEEDED
 from asyncpool._scheduling.room import UNBOUNDED
 
 AHEAD_IF_UNBOUNDED: Final = 1_000  # stands in for a `queue_size` of None
+# Reading ahead leaves room for other submitters, and more of it where a full queue costs jobs.
+SHARE_OF_QUEUE: Final = 0.9
+SHARE_OF_QUEUE_THAT_SHEDS: Final = 0.5
 
 
 class Feed:
@@ -65,10 +68,11 @@ class Feed:
             return False
         if not self.waiting_readers or self._has_result():
             return True
-        size = self._lane.room.size
-        if extra >= (AHEAD_IF_UNBOUNDED if size == UNBOUNDED else size):
+        room = self._lane.room
+        if extra >= (AHEAD_IF_UNBOUNDED if room.size == UNBOUNDED else room.size):
             return True
-        if self._vacancies.exists_in(self._lane):
+        share = SHARE_OF_QUEUE if room.overflow == "wait" else SHARE_OF_QUEUE_THAT_SHEDS
+        if room.waiting < room.size * share and self._vacancies.exists_in(self._lane):
             return False
         if not self._awaits_vacancy:
             self._awaits_vacancy = True
@@ -111,7 +115,7 @@ class Feed:
             self._wake_input()
         if scope.owner is not None and scope.pending:
             oldest = record_of(self._out[0]) if self._ordered else next(iter(scope.pending))
-            scope.park_on_next(oldest)
+            scope.park_on_next(oldest, any_will_do=not self._ordered)
 
     def _has_result(self) -> bool:
         return len(self._out) > 0 and record_of(self._out[0]).phase >= SUCCEEDED

@@ -12,8 +12,8 @@ from asyncpool._api.waits import until_accepted
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.stacks import stack_of
+from asyncpool._core import stuck
 from asyncpool._core.cleanup import CleanupClock
-from asyncpool._core.overdue import abandon_task
 
 
 class Feeder:
@@ -39,7 +39,7 @@ class Feeder:
         if self._is_reading:  # otherwise it has yet to close the input, or is closing it
             self._task.cancel()
         self._cleanup = self._scope.new_cleanup_clock()
-        self._cleanup.on_overdue, self._cleanup.on_given_up = _cancel_again, self._abandon
+        self._cleanup.report_to(self._cancel_again, self._abandon)
         self._cleanup.start(self._task, self._task.get_loop().time())
 
     def is_over(self) -> bool:
@@ -89,19 +89,19 @@ class Feeder:
             error = None if self._is_stopped else JobCancelled("reading the input was cancelled")
         self._finish(error)
 
+    def _cancel_again(self, task: asyncio.Task[None]) -> None:
+        if not task.done():
+            stuck.cancel_again(task, self._scope.is_loop_ending())
+            log.error("map's input is stuck after its cancellation", stack=stack_of(task))
+
     def _abandon(self, task: asyncio.Task[None]) -> None:
         if not task.done():
-            abandon_task(task, "map's input")
+            stuck.abandon(task, "map's input", self._scope.is_loop_ending())
             self._finish(None)
             log.error("map's input was abandoned", stack=stack_of(task))
 
     def _finish(self, error: BaseException | None) -> None:
         if self._cleanup is not None:
-            self._cleanup.cancel_timer()
+            self._cleanup.close()
         self._task = self._cleanup = None
         self._feed.end_input(error)
-
-
-def _cancel_again(task: asyncio.Task[None]) -> None:
-    if task.cancel():
-        log.error("map's input is stuck after its cancellation", stack=stack_of(task))

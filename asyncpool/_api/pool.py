@@ -137,7 +137,8 @@ class Pool(Submitter):
         lingering = Lingering(clock, scheduler, status, cleanup)
         attempts = Attempts(clock, scheduler, status, meters, hooks, settler, cleanup, lingering)
         self._attempts = attempts
-        Overdue(name, clock, status, attempts, lingering, cleanup)  # which `cleanup` calls
+        overdue = Overdue(name, clock, status, attempts, lingering, cleanup)
+        cleanup.report_to(overdue.cancel_again, overdue.give_up)
         salvage = Salvage(clock, scheduler, status, attempts, lingering, watchers, unread)
 
         # How jobs come in, wait and are called off

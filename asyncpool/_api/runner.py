@@ -37,7 +37,26 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
         asyncio.Runner(debug=debug, loop_factory=new_event_loop) as runner,
     ):
         with _exits_reaching(runner.get_loop()):
-            return runner.run(termination.cancelling(main))
+            try:
+                return runner.run(termination.cancelling(main))
+            except SystemExit:
+                _end_tasks(runner.get_loop())
+                raise
+
+
+def _end_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """As the runner would, but another task's exit, or the same one passed on, cuts none short."""
+    tasks = asyncio.all_tasks(loop)
+    for task in tasks:
+        task.cancel()
+    ended = asyncio.gather(*tasks, return_exceptions=True) if tasks else None
+    while ended is not None and not ended.done():
+        try:
+            loop.run_until_complete(ended)
+        except SystemExit as error:
+            failed = (task for task in tasks if task.done() and not task.cancelled())
+            if not any(task.exception() is error for task in failed):
+                raise  # from a further signal
 
 
 @contextmanager

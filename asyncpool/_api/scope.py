@@ -15,7 +15,7 @@ from asyncpool._core.blocked import Door
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
-from asyncpool._core.cycles import waits_for_itself
+from asyncpool._core.cycles import Waiter, current_waiter, waits_for_itself
 from asyncpool._core.failure import Reader
 from asyncpool._core.grace import Grace
 from asyncpool._core.job import Job, handle_of, record_of
@@ -63,7 +63,7 @@ class Scope:
         self._watchers = watchers
         self._door = Door()
         self._parkings: dict[JobRecord, Parking | None] = {}
-        self._waiter: asyncio.Task[Any] | None = None  # the owner's task, or one that it started
+        self._waiter: Waiter | None = None  # how the owner waits
         self._in_grace: dict[JobRecord, int] = {}  # pending, and not yet given up
         self._grace_timer: asyncio.Handle | None = None
         self._reader = Reader()
@@ -89,7 +89,7 @@ class Scope:
         self._leaving = True
         self._status.leaving.add(self.changed)
         if self.owner is not None:
-            self._waiter = asyncio.current_task()
+            self._waiter = current_waiter()
             self._park_on_all()
 
     def is_over(self) -> bool:
@@ -146,6 +146,9 @@ class Scope:
     def new_cleanup_clock(self) -> CleanupClock[Any]:
         return CleanupClock(self._clock, self._cleanup)
 
+    def is_loop_ending(self) -> bool:
+        return self._status.is_loop_ending()
+
     def abandon(self) -> None:
         """Cancel our jobs. One that others share lives on, and is no longer waited for."""
         if not self.abandoned:
@@ -161,9 +164,9 @@ class Scope:
         else:
             self._stop(self._grace.left_after(error) if is_graceful else 0.0)
 
-    def park_on_next(self, job: JobRecord) -> None:
+    def park_on_next(self, job: JobRecord, any_will_do: bool) -> None:
         """Await only this job, since awaiting all would put a long map ahead of urgent work."""
-        self._waiter = asyncio.current_task()
+        self._waiter = current_waiter(self.pending if any_will_do else ())
         self._park_on(job)
         if self._nesting.is_held_up(job):
             self._park_on_all()  # something else holds that one back, and no other could start

@@ -56,7 +56,10 @@ class Termination:
 
 def _die() -> None:
     """Python does the same after a `KeyboardInterrupt`, so that a supervisor learns the cause."""
-    atexit._run_exitfuncs()  # noqa: SLF001
+    import multiprocessing
+
+    if multiprocessing.parent_process() is None:  # a forked child's would be its parent's
+        atexit._run_exitfuncs()  # noqa: SLF001
     for stream in sys.stdout, sys.stderr:
         with suppress(Exception):
             stream.flush()

@@ -9,8 +9,7 @@ from asyncpool._core.record import JobRecord
 
 PER_ITEM: Final = ("priority", "key", "cost", "unique", "name")
 SPELLINGS: Final = (
-    "pass lambda item: {1}(item) if it is for the pool, "
-    "or functools.partial({1}, {0}=...) if it is for the function"
+    "bind the function's with functools.partial({1}, {0}=...), and a {0}= beside that is the pool's"
 )
 
 

@@ -13,9 +13,10 @@ from asyncpool._api.feeder import Feeder
 from asyncpool._api.group import Group
 from asyncpool._api.result import result_or_leave
 from asyncpool._api.scope import Scope, ScopeMaker
-from asyncpool._api.source import Source
+from asyncpool._api.source import SPELLINGS, Source
 from asyncpool._api.stream import Method, Stream
 from asyncpool._base import checks
+from asyncpool._base.keywords import check_not_declared
 from asyncpool._base.names import name_of
 from asyncpool._base.options import JobOptions, MapOptions
 from asyncpool._core.admission import Admission
@@ -115,10 +116,12 @@ class Submitter:
         """Run `fn(item)` for its side effects, in constant memory. Returns the jobs that failed.
 
         `max_failures` is a count, a share below 1 that is judged from the 100th job on, or None.
-        Past it, the rest are cancelled and an `ExceptionGroup` is raised. Cancelling this
-        cancels the jobs, after the pool's `grace`.
+        Past it, the rest are cancelled and an `ExceptionGroup` is raised. A returned failure that
+        nobody reads is logged. Cancelling this cancels the jobs, after the pool's `grace`.
         """
         budget = FailureBudget(max_failures)
+        if max_failures != 0:
+            check_not_declared(fn, 1, ["max_failures"], SPELLINGS)
         jobs = self._stream("for_each", fn, items, options, buffer, progress, ordered=False)
         return await failures_among(jobs, budget)
 

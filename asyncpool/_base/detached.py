@@ -16,10 +16,11 @@ def detach(task: asyncio.Future[Any]) -> None:
     asyncio._unregister_task(task)  # type: ignore[arg-type]
 
 
-def pass_off_as_done(task: asyncio.Future[Any]) -> None:
+def mark_as_cancelled(task: asyncio.Future[Any]) -> None:
     """For a detached task that `asyncio.run` waits for already. It never runs again."""
-    task.remove_done_callback(_tasks.discard)
-    asyncio.Future.cancel(task)
+    if not task.done():
+        task.remove_done_callback(_tasks.discard)
+        asyncio.Future.cancel(task)
 
 
 def log_late_error(name: str, ended: asyncio.Future[Any]) -> None:

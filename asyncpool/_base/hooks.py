@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Final, Literal, Protocol, TypeAlias
+from typing import Final, Literal, Protocol, TypeAlias, TypeVar
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.stats import PoolStats
+
+T = TypeVar("T")
 
 Outcome: TypeAlias = Literal["succeeded", "failed", "timed_out", "cancelled", "preempted"]
 
 # Set while hooks are told of an error that the job raised itself. Its type says nothing then: a
 # `JobCancelled` may be that of a child which the job awaited.
-RAISED_BY_JOB: Final[ContextVar[BaseException | None]] = ContextVar(
-    "asyncpool.raised_by_job", default=None
+_OWN_ERROR: Final[ContextVar[BaseException | None]] = ContextVar(
+    "asyncpool.own_error", default=None
 )
 
 
@@ -63,20 +65,20 @@ class ObservablePool(Protocol):
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]: ...
 
 
-def telling_of(own_error: BaseException | None, call: Callable[[], object]) -> None:
-    """Call a hook, in which `outcome_of` takes `own_error` for a failure."""
-    token = RAISED_BY_JOB.set(own_error)
+def with_own_error(error: BaseException | None, call: Callable[[], T]) -> T:
+    """Make a call in which `outcome_of` knows that the job raised this error itself."""
+    token = _OWN_ERROR.set(error)
     try:
-        call()
+        return call()
     finally:
-        RAISED_BY_JOB.reset(token)
+        _OWN_ERROR.reset(token)
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
     """Name the end of an attempt, from the error that a wrapper or an observer is given."""
     if error is None:
         return "succeeded"
-    if error is RAISED_BY_JOB.get():
+    if error is _OWN_ERROR.get():
         return "failed"
     if isinstance(error, JobPreempted):
         return "preempted"

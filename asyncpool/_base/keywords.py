@@ -40,24 +40,31 @@ def _unfilled(fn: Any, positional: int) -> Collection[str]:
 
     This runs for each job, and `inspect.signature` takes as long as several jobs do.
     """
+    names: tuple[str, ...] = ()
     bound: tuple[str, ...] = ()
     for _ in range(MOST_WRAPPERS):
-        if type(fn) is MethodType:
+        if type(fn) is _FUNCTION:
+            code = fn.__code__
+            named, last = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+            if positional < named or named < last:
+                names += code.co_varnames[
+                    min(max(positional, code.co_posonlyargcount), named) : last
+                ]
+            if not hasattr(fn, "__wrapped__"):
+                break
+            fn = fn.__wrapped__
+        elif type(fn) is MethodType:
             fn, positional = fn.__func__, positional + 1
         elif hasattr(fn, "__wrapped__"):
             fn = fn.__wrapped__
-        elif type(fn) is _FUNCTION:
-            code = fn.__code__
-            named, last = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-            first = min(max(positional, code.co_posonlyargcount), named)
-            return () if first == last else _without(code.co_varnames[first:last], bound)
         elif isinstance(fn, partial):
             fn, positional, bound = fn.func, positional + len(fn.args), (*bound, *fn.keywords)
         elif type(type(fn).__call__) is _FUNCTION:
             fn, positional = type(fn).__call__, positional + 1
         else:
+            names += _unfilled_in_signature(fn, positional)
             break
-    return _without(_unfilled_in_signature(fn, positional), bound)
+    return [name for name in names if name not in bound] if bound else names
 
 
 def _unfilled_in_signature(fn: Any, positional: int) -> tuple[str, ...]:
@@ -71,7 +78,3 @@ def _unfilled_in_signature(fn: Any, positional: int) -> tuple[str, ...]:
         if each.kind is each.KEYWORD_ONLY
         or (each.kind is each.POSITIONAL_OR_KEYWORD and place >= positional)
     )
-
-
-def _without(names: tuple[str, ...], bound: tuple[str, ...]) -> Collection[str]:
-    return [name for name in names if name not in bound] if bound else names

@@ -75,9 +75,9 @@ def _as_text(event: str, fields: dict[str, Any]) -> str:
     return f"{text}\n{fields['stack']}" if "stack" in fields else text
 
 
-def raise_(wish: BaseException) -> None:
+def raise_(error: BaseException) -> None:
     """For `loop.call_soon`, to exit from a place where that tears nothing."""
-    raise wish
+    raise error
 
 
 def report_hook_failure(role: str, error: BaseException) -> None:

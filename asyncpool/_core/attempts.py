@@ -58,6 +58,7 @@ class Attempts:
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
         self._restarted_at: dict[JobRecord, float] = {}  # attempts that are not a job's first
+        self._agreed_backoff: dict[JobRecord, float] = {}  # while a retry waits for a thread
         self._now = 0.0  # for the batch that is being started
         self._has_factory = False
         self._callback_context = Context()  # one for all, which would each copy their own
@@ -118,8 +119,9 @@ class Attempts:
         task = self.tasks.get(job)
         if task is None:
             return  # it was abandoned
-        if job.phase > RUNNING:
-            task = self._lingering.late_outcome(job) or task
+        if job.phase > RUNNING and (late := self._lingering.late_outcome(job)) is not None:
+            self._agreed_backoff.pop(job, None)
+            task = late
         if task.cancelled():
             self._finish_cancelled(job, task)
         elif (error := task.exception()) is None:
@@ -133,13 +135,18 @@ class Attempts:
         """Cancel a job's task, but only once: a second cancel would cut its clean-up short."""
         is_first, now = job.phase <= RUNNING, self._clock.now()
         self._scheduler.interrupt(job, phase, now)
+        self._cleanup.start(job, now)
         if is_first:
-            self._cleanup.start(job, now)
             task = self.tasks.get(job)
-            if task is not None and not (_is_ending(task) and self._status.loop_is_ending()):
+            if task is not None and not (_is_ending(task) and self._status.is_loop_ending()):
                 task.cancel()
         elif self._lingering.stop_holding(job):
             self.finish(job)
+
+    def let_run_on(self, job: JobRecord) -> None:
+        """Giving up a preempted job's thread would free no worker, and lose its work."""
+        self._cleanup.stop(job)
+        self._scheduler.keep_timeout(job, self._restarted_at.get(job, job.started_at))
 
     def abandon(self, job: JobRecord) -> None:
         """End an interrupted job whose task or thread will not. A retry would run beside that."""
@@ -180,6 +187,7 @@ class Attempts:
         was_preempted = job.phase == PREEMPTED
         wait = self._backoff(job, error)
         if wait is not None and self._lingering.hold_for_threads(job):
+            self._agreed_backoff[job] = wait
             return
         if not was_preempted:
             self._learn_from_failure(job, error)
@@ -204,6 +212,7 @@ class Attempts:
         if lane.adaptive is not None and error is None and job.phase == RUNNING:
             scheduler.adapt(lane, False, began, now)
         if job.phase > RUNNING:
+            self._agreed_backoff.pop(job, None)
             if self._lingering.keep_worker(job):
                 return now
             self._cleanup.stop(job)
@@ -217,6 +226,8 @@ class Attempts:
             return None
         if isinstance(error, NotAwaitable):
             return None
+        if job in self._agreed_backoff:
+            return self._agreed_backoff[job]
         try:
             wait = retry.wait_after(error, job.attempts)
         except BaseException as mistake:

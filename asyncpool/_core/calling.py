@@ -12,7 +12,7 @@ from inspect import isawaitable
 from typing import Any
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
-from asyncpool._base.hooks import Attempt, Wrapper, telling_of
+from asyncpool._base.hooks import Attempt, Wrapper, with_own_error
 from asyncpool._base.log import guarded
 from asyncpool._base.names import name_of
 from asyncpool._core.record import CURRENT, JobRecord
@@ -53,7 +53,7 @@ async def call_wrapped(
     finally:
         for manager in reversed(entered):
             if manager is not None:
-                telling_of(own, partial(guarded, "wrapper", _exit, manager, seen))
+                with_own_error(own, partial(guarded, "wrapper", _exit, manager, seen))
         del own, seen
 
 

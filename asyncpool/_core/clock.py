@@ -6,6 +6,8 @@ from asyncio import _get_running_loop
 from collections.abc import Callable
 from typing import Final
 
+from asyncpool._base.nobody import never
+
 # Every method of it raises.
 _NO_LOOP: Final = asyncio.AbstractEventLoop()  # type: ignore[abstract]
 
@@ -16,7 +18,7 @@ class Clock:
         self.bound_at = 0.0
         self.latest = 0.0  # reading
         self._offset = 0.0  # from `time.monotonic`
-        self.is_idle: Callable[[], bool] = bool  # so that it could move to another loop
+        self.is_idle: Callable[[], bool] = never  # so that it could move to another loop
         self.on_leaving_loop: list[Callable[[], None]] = []
 
     def bind(self) -> asyncio.AbstractEventLoop:

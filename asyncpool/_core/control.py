@@ -13,6 +13,7 @@ from asyncpool._core.callbacks import DoneCallbacks
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
+from asyncpool._core.cycles import Waiter
 from asyncpool._core.lingering import Lingering
 from asyncpool._core.nesting import Nesting
 from asyncpool._core.record import CURRENT, JobRecord
@@ -93,7 +94,7 @@ class JobControl:
             copy_outcome(future)
             return future
         self._watchers.add(job, lambda _: copy_outcome(future))
-        parking = self._nesting.park(job, waiter=future)
+        parking = self._nesting.park(job, waiter=Waiter(future))
 
         def on_future_done(_: object) -> None:
             if parking is not None:

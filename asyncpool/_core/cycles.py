@@ -1,32 +1,44 @@
-"""Finds jobs that wait for each other in a ring, and has one of their waits raise."""
+"""Finds jobs that wait for each other in a ring, and has one of the waits raise."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from asyncpool._base.blockers import blockers_of, interrupt
+from asyncpool._base.blockers import holding_up, raise_in
 from asyncpool._base.waiting import Deadlock
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
 from asyncpool._core.timer import Timer
 
-# A search is followed by a rest of this much for each job that it saw, which bounds their cost.
-REST_PER_JOB: Final = 2e-4
-LOOK_AGAIN: Final = 1.0  # at a ring that holds up no job's own task, since it may come to
+# A search is followed by a rest of this much for each wait that it saw, which bounds their cost.
+REST_PER_WAIT: Final = 5e-5
+LOOK_AGAIN: Final = 1.0  # at a ring that has a way out, since it may lose that
 
 
-def waits_for_itself(awaited: str) -> Deadlock:
-    return Deadlock(f"a job cannot await {awaited}: it would wait for its own end")
+def waits_for_itself(awaited: str, kind: type[RuntimeError] = RuntimeError) -> RuntimeError:
+    return kind(f"a job cannot await {awaited}: it would wait for its own end")
+
+
+class Waiter(NamedTuple):
+    future: asyncio.Future[Any]  # the task that waits, or the future that was handed out
+    alternatives: Collection[JobRecord] = ()  # jobs whose end could end the wait as well
+
+
+def current_waiter(alternatives: Collection[JobRecord] = ()) -> Waiter | None:
+    task = asyncio.current_task()
+    return None if task is None else Waiter(task, alternatives)
 
 
 class Wait(NamedTuple):
     number: int  # later waits have higher ones
     parent: JobRecord
     awaited: JobRecord
-    waiter: asyncio.Future[Any]  # the task that waits, or the future that was handed out
+    waiter: Waiter
 
 
 Graph: TypeAlias = dict[JobRecord, list[Wait]]
@@ -42,7 +54,7 @@ class Cycles:
         self._rest_ends = 0.0
         self._timer = Timer(self._search)
 
-    def add(self, parent: JobRecord, awaited: JobRecord, waiter: asyncio.Future[Any]) -> Wait:
+    def add(self, parent: JobRecord, awaited: JobRecord, waiter: Waiter) -> Wait:
         self._count += 1
         wait = Wait(self._count, parent, awaited, waiter)
         self._waits.setdefault(parent, {})[wait.number] = wait
@@ -60,25 +72,33 @@ class Cycles:
 
     def _search(self) -> None:
         graph = _reachable(self._suspects, self._waits_of)
-        knot = _without_dead_ends(graph)
-        rings = list(_rings(_without_dead_ends({job: self._binding(knot[job]) for job in knot})))
-        for ring in rings:
-            newest = max(range(len(ring)), key=lambda index: ring[index].number)
-            interrupt(ring[newest].waiter, _error_for(ring[newest:] + ring[:newest]))
-        now = self._clock.now()
-        self._suspects = dict.fromkeys(knot)
-        self._rest_ends = now + len(graph) * REST_PER_JOB
-        if knot:
-            self._timer.ring_by(self._clock.loop, self._rest_ends + (0 if rings else LOOK_AGAIN))
+        suspects = stuck = _leading_to_rings(graph)
+        work, before = _size(graph), -1
+        while _size(stuck) != before:  # a way out for one job can be one for those that await it
+            before = _size(stuck)
+            work += 10 * before
+            stuck = _leading_to_rings({job: self._holding_up(job, stuck[job]) for job in stuck})
+        for wait in _closing_rings(stuck):
+            raise_in(wait.waiter.future, _error_for(wait))
+        self._suspects = dict.fromkeys(suspects)
+        self._rest_ends = self._clock.now() + work * REST_PER_WAIT
+        if suspects:
+            self._timer.ring_by(self._clock.loop, self._rest_ends + LOOK_AGAIN)
 
     def _waits_of(self, job: JobRecord) -> list[Wait]:
         return list(self._waits[job].values()) if job in self._waits else []
 
-    def _binding(self, waits: list[Wait]) -> list[Wait]:
-        """Those of one job's waits that hold up its own task, as one in a stray task does not."""
-        task = self._attempts.tasks.get(waits[0].parent)
-        blockers = set() if task is None else blockers_of(task)
-        return [wait for wait in waits if wait.waiter in blockers]
+    def _holding_up(self, job: JobRecord, waits: list[Wait]) -> list[Wait]:
+        """Those that the job's own task cannot get past. It can, one that a stray task is in."""
+        task = self._attempts.tasks.get(job)
+        sure = [w for w in waits if all(other in self._waits for other in w.waiter.alternatives)]
+        endless = Counter(wait.waiter.future for wait in sure)
+        found = set() if task is None else set(holding_up(task, endless))
+        return [wait for wait in sure if wait.waiter.future in found]
+
+
+def _size(graph: Graph) -> int:
+    return sum(map(len, graph.values()))
 
 
 def _reachable(roots: Iterable[JobRecord], waits_of: Callable[[JobRecord], list[Wait]]) -> Graph:
@@ -92,8 +112,8 @@ def _reachable(roots: Iterable[JobRecord], waits_of: Callable[[JobRecord], list[
     return graph
 
 
-def _without_dead_ends(graph: Graph) -> Graph:
-    """The jobs and waits that lead to a ring."""
+def _leading_to_rings(graph: Graph) -> Graph:
+    """What is left when jobs that wait for nothing are taken away, again and again."""
     left = {job: len(waits) for job, waits in graph.items()}
     parents: dict[JobRecord, list[JobRecord]] = {job: [] for job in graph}
     for job, waits in graph.items():
@@ -108,22 +128,27 @@ def _without_dead_ends(graph: Graph) -> Graph:
     return {job: [w for w in graph[job] if left[w.awaited]] for job in graph if left[job]}
 
 
-def _rings(knot: Graph) -> Iterator[list[Wait]]:
-    """At least one, if there is any. No two share a job."""
+def _closing_rings(graph: Graph) -> Iterator[Wait]:
+    """Waits without which there is no ring. For a lone ring, that is its newest."""
     seen: set[JobRecord] = set()
-    for job in knot:
-        path: list[Wait] = []
-        while job not in seen:
-            seen.add(job)
-            path.append(knot[job][-1])
-            job = path[-1].awaited
-        for index, wait in enumerate(path):
-            if wait.parent is job:
-                yield path[index:]
+    waits = [wait for of_job in graph.values() for wait in of_job]
+    for newest in sorted(waits, key=attrgetter("number"), reverse=True):
+        if newest.awaited in seen:
+            continue
+        seen.add(newest.awaited)
+        path = {newest.awaited: iter(graph[newest.awaited])}  # of a depth-first walk
+        while path:
+            wait = next(path[next(reversed(path))], None)
+            if wait is None:
+                path.popitem()
+            elif wait.awaited in path:
+                yield wait
+            elif wait.awaited not in seen:
+                seen.add(wait.awaited)
+                path[wait.awaited] = iter(graph[wait.awaited])
 
 
-def _error_for(ring: list[Wait]) -> Deadlock:
-    if len(ring) == 1:
-        return waits_for_itself("itself, nor its pool's join() or close()")
-    names = [repr(wait.awaited.spec.name) for wait in ring[:-1][:5]]
-    return waits_for_itself(f"{', which awaits '.join(names)}, which in turn waits for it")
+def _error_for(wait: Wait) -> RuntimeError:
+    if wait.awaited is wait.parent:
+        return waits_for_itself("itself, nor its pool's join() or close()", Deadlock)
+    return waits_for_itself(f"{wait.awaited.spec.name!r}, which in turn waits for it", Deadlock)

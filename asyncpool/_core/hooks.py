@@ -4,7 +4,14 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from asyncpool._base.hooks import Attempt, AttemptReport, Observer, Wrapper, outcome_of, telling_of
+from asyncpool._base.hooks import (
+    Attempt,
+    AttemptReport,
+    Observer,
+    Wrapper,
+    outcome_of,
+    with_own_error,
+)
 from asyncpool._base.log import guarded
 from asyncpool._core.calling import call_wrapped
 from asyncpool._core.record import JobRecord
@@ -41,11 +48,11 @@ class Hooks:
     ) -> None:
         """Unless it `is_own`, which the job raised, the error stands for an interruption."""
         if (attempt := self.observed.pop(job, None)) is not None:
-            outcome = "failed" if is_own else outcome_of(error)
-            report = AttemptReport(attempt, duration, error, outcome)
+            tell = partial(with_own_error, error if is_own else None)
+            report = AttemptReport(attempt, duration, error, tell(partial(outcome_of, error)))
             for observer in self._observers.values():
                 call = partial(guarded, "observer", observer, report)
-                self._settler.afterwards(partial(telling_of, error, call) if is_own else call)
+                self._settler.afterwards(partial(tell, call))
 
     def _add(self, hooks: dict[object, Any], hook: object) -> Callable[[], None]:
         token = object()

@@ -6,6 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncpool._base.detached import log_late_error
+from asyncpool._base.log import EXITS
+from asyncpool._base.nobody import nobody
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
@@ -31,9 +33,10 @@ class Lingering:
         cleanup: CleanupClock[JobRecord],
     ) -> None:
         self.threads: dict[JobRecord, list[Straggler]] = {}
-        self.on_released: Callable[[JobRecord], object] = id  # a held job's threads have ended
+        self.on_released: Callable[[JobRecord], object] = nobody  # a held job's threads have ended
         self._held: set[JobRecord] = set()
         self._late: dict[JobRecord, Future[object]] = {}
+        self._has_begun_closing = False
         self._clock = clock
         self._scheduler = scheduler
         self._status = status
@@ -77,6 +80,9 @@ class Lingering:
 
     def begin_closing(self, now: float) -> None:
         """However long a thread has had, closing waits for it for the time of one clean-up."""
+        if self._has_begun_closing:
+            return
+        self._has_begun_closing = True
         for job in self.threads:
             if job.phase >= SUCCEEDED:
                 self._cleanup.stop(job)
@@ -91,7 +97,7 @@ class Lingering:
             threads.remove(thread)
             if not threads:
                 self._last_thread_ended(job)
-        if not counts:
+        if not counts and (outcome.cancelled() or not isinstance(outcome.exception(), EXITS)):
             log_late_error(job.spec.name, outcome)
 
     def _last_thread_ended(self, job: JobRecord) -> None:

@@ -6,12 +6,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Final
+from typing import Final
 
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
-from asyncpool._core.cycles import Cycles, Wait, waits_for_itself
+from asyncpool._core.cycles import Cycles, Wait, Waiter, current_waiter, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._core.watchers import Watchers
 from asyncpool._scheduling.scheduler import Scheduler
@@ -58,14 +58,17 @@ class Nesting:
         self._attempts = attempts
         self._watchers = watchers
         self._checkpoints = checkpoints
+        self._lingering = scheduler.nesting.lingering
         self._cycles = Cycles(clock, attempts)
 
     # Who is calling
 
     def caller(self) -> JobRecord | None:
-        """The running job of this pool that the current code belongs to."""
+        """The job that the current code belongs to, if that holds a worker of this pool."""
         job = CURRENT.get()
-        return job if job is not None and job in self._attempts.tasks else None
+        if job is None or not (job in self._attempts.tasks or job in self._lingering):
+            return None
+        return job
 
     def submitter(self) -> JobRecord | None:
         """The caller, which is no longer preempted: it would only submit its preemptors again."""
@@ -81,11 +84,14 @@ class Nesting:
 
     def may_be_in_task_of(self, job: JobRecord) -> bool:
         """The same, but true too while an eager task takes its first step, and is not known."""
-        return self.caller() is job and self._attempts.tasks[job] in (None, asyncio.current_task())
+        tasks = self._attempts.tasks
+        return (
+            CURRENT.get() is job and job in tasks and tasks[job] in (None, asyncio.current_task())
+        )
 
     async def refuse_inside_job(self, awaited: str) -> None:
         if (job := self.caller()) is not None:
-            if self._attempts.tasks[job] is None:
+            if self._attempts.tasks.get(job) is None:
                 await asyncio.sleep(0)  # by then an eager task is known
             if self.is_in_task_of(job):
                 raise waits_for_itself(awaited)
@@ -108,11 +114,11 @@ class Nesting:
         self,
         awaited: JobRecord | None,
         parent: JobRecord | None = None,
-        waiter: asyncio.Future[Any] | None = None,
+        waiter: Waiter | None = None,
     ) -> Parking | None:
         """Note that `parent`, or else the caller, waits for a job or, with None, for room.
 
-        `waiter` is the task or future that it waits in, if that is not the current task.
+        With no `waiter`, it waits in the current task.
         """
         parent = parent or self.caller()
         if parent is None:
@@ -123,7 +129,7 @@ class Nesting:
             self._scheduler.count_wait(parent, awaited, 1, self._clock.now())
         if awaited is not None:
             self._watchers.add(awaited, parking)
-            if (waiter := waiter or asyncio.current_task()) is not None:
+            if (waiter := waiter or current_waiter()) is not None:
                 parking.wait = self._cycles.add(parent, awaited, waiter)
         return parking
 

@@ -1,21 +1,20 @@
 """What becomes of cancelled work that does not end in time."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import Any, Final
+from typing import Final
 
-from asyncpool._base.detached import detach, log_late_error, pass_off_as_done
 from asyncpool._base.log import log
 from asyncpool._base.stacks import stack_of
+from asyncpool._core import stuck
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.cleanup import LAST_CHANCE, CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.lingering import Lingering
 from asyncpool._core.record import JobRecord
 from asyncpool._core.status import PoolStatus
-from asyncpool._scheduling.phases import SUCCEEDED
+from asyncpool._scheduling.phases import PREEMPTED, RUNNING, SUCCEEDED
 
 # At one time. Formatting one for each of 100,000 stuck jobs would itself hold up `close`.
 MOST_STACKS: Final = 100
@@ -39,37 +38,43 @@ class Overdue:
         self._cleanup = cleanup
         self._stacks = self._unreported = 0
         self._burst_ends = -inf
-        cleanup.on_overdue = self._cancel_again
-        cleanup.on_given_up = self._abandon
 
-    def _cancel_again(self, job: JobRecord) -> None:
+    def cancel_again(self, job: JobRecord) -> None:
         task = self._attempts.tasks.get(job)
         if task is not None and not task.done():
-            task.cancel()
+            stuck.cancel_again(task, self._status.is_loop_ending())
             self._report("job is stuck after its cancellation", job, partial(stack_of, task))
-        else:
+        elif job.phase == PREEMPTED and self._lingering.is_held(job):
+            self._attempts.let_run_on(job)
+        elif self._status.closing:
             self._give_up_threads(job)
+
+    def give_up(self, job: JobRecord) -> None:
+        task = self._attempts.tasks.get(job)
+        if task is not None and task.done() and not self._lingering.is_held(job):
+            self._clock.loop.call_soon(self._abandon, job)  # after its worker has seen that
+        else:
+            self._abandon(job)
 
     def _abandon(self, job: JobRecord) -> None:
         task = self._attempts.tasks.get(job)
-        if task is not None and not task.done():
-            abandon_task(task, job.spec.name)
+        if task is not None and not task.done() and job.phase > RUNNING:
             self._attempts.abandon(job)
+            stuck.abandon(task, job.spec.name, self._status.is_loop_ending())
             self._report("job was abandoned", job, partial(stack_of, task))
-            if self._status.loop_is_ending():
-                pass_off_as_done(task)
         elif self._lingering.is_held(job):
-            stack = self._lingering.threads[job][0].stack
             self._attempts.abandon(job)
-            self._report("job was not retried, as its thread is stuck", job, stack)
         self._give_up_threads(job)
 
     def _give_up_threads(self, job: JobRecord) -> None:
         """An open pool lets a thread keep its worker for as long as it runs."""
         threads = self._lingering.threads.get(job)
-        if threads and job.phase >= SUCCEEDED and self._status.closing:
-            self._lingering.free_worker(job)
-            self._report("pool closes while a thread is stuck", job, threads[0].stack)
+        if threads and job.phase >= SUCCEEDED:
+            event = "thread has outlived its job, and keeps its worker"
+            if self._status.closing:
+                event = "pool closes while a thread is stuck"
+                self._lingering.free_worker(job)
+            self._report(event, job, threads[0].stack)
 
     def _report(self, event: str, job: JobRecord, stack: Callable[[], str]) -> None:
         if self._clock.latest >= self._burst_ends:
@@ -86,8 +91,3 @@ class Overdue:
     def _report_the_rest(self) -> None:
         count, self._unreported = self._unreported, 0
         log.error("more jobs are stuck", jobs=count, pool=self._pool_name)
-
-
-def abandon_task(task: asyncio.Future[Any], name: str) -> None:
-    detach(task)
-    task.add_done_callback(partial(log_late_error, name))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
+from asyncpool._base.nobody import nobody
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.clock import Clock
 from asyncpool._core.lingering import Lingering
@@ -37,7 +38,7 @@ class Salvage:
         watchers: Watchers,
         unread: Unread,
     ) -> None:
-        self.on_over: Callable[[], object] = object
+        self.on_over: Callable[[], object] = nobody
         self._clock = clock
         self._scheduler = scheduler
         self._status = status

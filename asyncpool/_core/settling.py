@@ -110,5 +110,5 @@ class Settler:
         while self._afterwards and not self._waking:
             try:
                 self._afterwards.popleft()()
-            except EXITS as wish:  # raised here, it would cut short whatever settles these jobs
-                self._clock.loop.call_soon(raise_, wish)
+            except EXITS as error:  # raised here, it would cut short whatever settles these jobs
+                self._clock.loop.call_soon(raise_, error)

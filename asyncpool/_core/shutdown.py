@@ -68,8 +68,8 @@ class Shutdown:
             self._canceller.cancel_waiting(POOL_CLOSED)
         if grace:
             self._grace_timer.ring_by(self._clock.loop, now + grace)
+        self._lingering.begin_closing(now)
         if was_open:
-            self._lingering.begin_closing(now)
             self._scheduler.lift_pauses(now)
             self._blocked.refuse_all(spare_nested=True)
 
@@ -82,7 +82,7 @@ class Shutdown:
 
     def _tidy_up(self) -> None:
         self._grace_timer.cancel()
-        self._cleanup.cancel_timer()
+        self._cleanup.close()
         self._idle.dismiss_all()
         self._scheduler.forget_keys()
         self._unread.report_all()

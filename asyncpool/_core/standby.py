@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, Final
 
 from asyncpool._base.detached import detach
+from asyncpool._base.nobody import nobody
 from asyncpool._base.timing import EPSILON
 from asyncpool._core.clock import Clock
 from asyncpool._core.status import PoolStatus
@@ -39,7 +40,7 @@ class Standby:
         self._ending_loop: asyncio.AbstractEventLoop | None = None  # the one that stopped the task
         self._timer = Timer(scheduler.wake)
         scheduler.on_wake = self._wake
-        status.loop_is_ending = self._is_stopped
+        status.is_loop_ending = self._is_stopped
         clock.is_idle = self._is_idle
         clock.on_leaving_loop.insert(0, self._leave_loop)  # before any other can wake us
 
@@ -106,7 +107,7 @@ class Standby:
         if task.cancelled() and self._is_idle():
             stopped_by = None  # no job is harmed, so the pool may go on, under the next loop too
         if stopped_by is not None:
-            self._scheduler.on_wake = lambda: None  # for good: nothing may start another
+            self._scheduler.on_wake = nobody  # for good: nothing may start another
         self.task = self._bell = None
         self._retire_at = inf
         self._status.changed.notify()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
+from asyncpool._base.nobody import never
 from asyncpool._base.waiting import Signal
 from asyncpool._core.record import Cancellation
 
@@ -14,7 +15,8 @@ class PoolStatus:
         self.closing = False  # outside work is refused
         self.draining = True  # False once waiting jobs are to be cancelled, not run
         self.is_over = False  # nothing runs or ever will, whatever any count says
-        self.loop_is_ending: Callable[[], bool] = bool  # and so has cancelled every task itself
+        # A loop that ends cancels every task itself. The sign of that is the dispatcher's.
+        self.is_loop_ending: Callable[[], bool] = never
         self.changed = Signal()  # the pool may have fallen idle, or finished closing
         self.leaving: set[Signal] = set()  # of the blocks that wait for their jobs' end
 

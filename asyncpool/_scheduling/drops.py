@@ -6,8 +6,9 @@ from typing import TypeAlias
 from asyncpool._base.settings import Lane
 from asyncpool._scheduling.entry import NOT_YET, Entry
 from asyncpool._scheduling.heap import Handle, Heap
+from asyncpool._scheduling.phases import DELAYED
 
-# A key, and whether these are its jobs with a delay. If the lowest job of a group is about to
+# A key, and whether these are its `DELAYED` jobs. If the lowest job of a group is about to
 # start, so are the rest, and they can all be passed over at once.
 Group: TypeAlias = tuple[Hashable, bool]
 
@@ -18,7 +19,7 @@ class DropOrder:
     def __init__(self, settings: Lane) -> None:
         self._aging = settings.aging
         self._groups: dict[Group, Heap] = {}
-        self._places: dict[Entry, Handle] = {}
+        self._places: dict[Entry, tuple[Heap, Handle]] = {}
         # Each group's lowest job is in one of these. A spared one was about to start, and comes
         # back at any change to its key.
         self._unspared = Heap()
@@ -28,14 +29,20 @@ class DropOrder:
     def add(self, entry: Entry) -> None:
         if entry.started_at == NOT_YET:
             jobs = self._groups.setdefault(_group_of(entry), Heap())
-            self._places[entry] = jobs.add(-entry.order(self._aging), -entry.sequence, entry)
+            self._places[entry] = jobs, jobs.add(-entry.order(self._aging), -entry.sequence, entry)
         self.reconsider(entry.key)
 
     def discard(self, entry: Entry) -> None:
         place = self._places.pop(entry, None)
         if place is not None:
-            self._groups[_group_of(entry)].discard(place)
+            place[0].discard(place[1])
             self.reconsider(entry.key)
+
+    def move(self, entry: Entry) -> None:
+        """Call this when a job's rank or phase has changed."""
+        if entry in self._places:
+            self.discard(entry)
+            self.add(entry)
 
     def reconsider(self, key: Hashable) -> None:
         for group in (key, False), (key, True):
@@ -68,7 +75,7 @@ class DropOrder:
 
 
 def _group_of(entry: Entry) -> Group:
-    return entry.key, entry.spec.delay > 0
+    return entry.key, entry.phase == DELAYED
 
 
 def _firsts(heaps: list[Heap | None]) -> list[Entry]:

@@ -17,6 +17,7 @@ class NestingRule:
     def __init__(self, capacity: Capacity) -> None:
         self.in_use = False  # until a job waits on its pool, or uses a pass
         self.waits: dict[Entry, int] = {}  # how many waits on its pool each job is in
+        self.lingering: set[Entry] = set()  # finished, but their threads hold workers and may wait
         self._passes: dict[Entry, int] = {}  # submissions of this attempt that passed a full queue
         self._capacity = capacity
         self._lanes = capacity.lanes
@@ -30,7 +31,8 @@ class NestingRule:
         """A wait has begun (+1) or ended (-1). With no `awaited`, it is for room."""
         self.in_use = True
         is_waiting = _count(self.waits, parent, change)
-        self.set_parked(parent, is_waiting and RUNNING <= parent.phase < SUCCEEDED, now)
+        has_worker = RUNNING <= parent.phase < SUCCEEDED or parent in self.lingering
+        self.set_parked(parent, is_waiting and has_worker, now)
         if awaited is None:
             return
         lane = self._lanes[awaited.spec.lane]

@@ -117,8 +117,7 @@ class WaitingRoom:
         if entry in self.blocked:
             self._line_up(entry)
         elif self.drops is not None:
-            self.drops.discard(entry)
-            self.drops.add(entry)
+            self.drops.move(entry)
 
     def _call_forward(self, left: Entry) -> None:
         """Bring the first of a key's own line back to the lane's, now that a job has left."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 
 from asyncpool._base.native import Number
+from asyncpool._base.nobody import nobody
 from asyncpool._base.settings import Lane, Rate
 from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.deadlines import Alarmed, Deadlines
@@ -17,10 +18,6 @@ from asyncpool._scheduling.throttle import Throttle
 from asyncpool._scheduling.timeouts import TimeoutClocks
 
 
-def _nobody(*_: object) -> None:
-    pass
-
-
 class Scheduler:
     """A transition that could let a job start, or that sets an alarm, wakes the dispatcher."""
 
@@ -32,8 +29,8 @@ class Scheduler:
         self.preemption = Preemption(self.capacity)
         self.unfinished = 0  # blocked submissions too
         self.dispatcher_awake = False  # a round is coming, so `wake` has nothing to do
-        self.on_wake: Callable[[], None] = _nobody
-        self.on_admit: Callable[[Entry], None] = _nobody  # a blocked submission is accepted
+        self.on_wake: Callable[[], None] = nobody
+        self.on_admit: Callable[[Entry], None] = nobody  # a blocked submission is accepted
         self._timeouts = TimeoutClocks(self.deadlines)
         self._sequence = 0
 
@@ -180,14 +177,22 @@ class Scheduler:
         if phase == PREEMPTED:
             self.preemption.expect_worker_from(lane, entry)
 
+    def keep_timeout(self, entry: Entry, began: float) -> None:
+        """For a preempted job that cannot give way, and so runs on."""
+        if entry.spec.timeout is not None:
+            self.deadlines.set(entry, began + entry.spec.timeout)
+            self.wake()
+
     # Going out. An attempt and its job end apart, so that either can come first.
 
     def linger(self, entry: Entry) -> None:
         """The job is about to end, while its attempt keeps the worker."""
         self.lanes[entry.spec.lane].lingering += 1
+        self.nesting.lingering.add(entry)
 
     def end_lingering(self, entry: Entry, now: float) -> None:
         self.lanes[entry.spec.lane].lingering -= 1
+        self.nesting.lingering.remove(entry)
         self.end_attempt(entry, now)
 
     def end_attempt(self, entry: Entry, now: float) -> None:
@@ -332,6 +337,8 @@ class Scheduler:
         entry.phase = READY
         lane.ready_at[entry] = since
         lane.enqueue(entry, now)
+        if lane.room.drops is not None:
+            lane.room.drops.move(entry)
         if entry.spec.expires is not None and entry.started_at == NOT_YET:
             self.deadlines.set(entry, since + entry.spec.expires)
 
