@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Final
 
-HEADROOM: Final = 1.5  # times what the program has been seen to need
+HEADROOM: Final = 1.3  # times what the program has been seen to need
 REAL_GROWTH: Final = 1.1  # times the most that garbage has taken it to
 BYTES_PER_JOB: Final = 3_000  # the lightest running job takes 2,100
 
