@@ -53,7 +53,7 @@ async def deaf(until):
     """No cancellation ends it."""
     while not until.done():
         try:
-            await asyncio.shield(until)
+            await asyncio.wait([until])
         except asyncio.CancelledError:
             pass
     return until.result()

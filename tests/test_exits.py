@@ -85,7 +85,8 @@ def test_a_second_sigterm_stops_even_a_blocked_loop():
             await asyncio.sleep(60)
         finally:
             print("ready", flush=True)
-            time.sleep(600)
+            while True:  # Python can miss a signal that comes just before one long sleep
+                time.sleep(0.01)
     """
     assert terminated(program(main), times=2) == (-signal.SIGTERM, ["unwound"], "")
 
