@@ -4,6 +4,7 @@ import asyncio
 import gc
 import importlib
 import json
+import logging
 import os
 import re
 import subprocess
@@ -48,6 +49,7 @@ def print_table(title, header, rows):
 def main(target, collector, args):
     module, name = target.split(":")
     work = getattr(importlib.import_module(f"bench.{module}"), name)
+    logging.getLogger("asyncpool").setLevel(logging.ERROR)  # some work cancels its jobs on purpose
     if collector == "tuned":
         gc.set_threshold(100_000, 50, 100)
     run = {"paced": asyncpool.run, "asyncio.run": asyncio.run}.get(collector, uvloop.run)

@@ -127,7 +127,8 @@ async def rate(per_second, seconds):
 
 def microseconds(count, featured, all_waiting, package):
     args = "scheduling:cost", count, featured, all_waiting
-    runs = [measure(*args, package=package) for _ in range(3 if count < 1_000_000 else 1)]
+    repeats = 3 if count < 1_000_000 else 1
+    runs = [measure(*args, collector="tuned", package=package) for _ in range(repeats)]
     return f"{median(runs)['seconds'] * 1e6:.1f} µs"
 
 

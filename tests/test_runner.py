@@ -48,7 +48,7 @@ async def test_pacing_follows_the_running_jobs_and_a_pool_alone_changes_nothing(
 async def test_a_small_pool_is_left_alone_however_many_jobs_wait():
     before = gc.get_threshold()
     with asyncpool.paced_gc():
-        async with Pool(1000, None) as pool:
+        async with Pool(400, None) as pool:
             for number in range(10_000):
                 pool.submit_nowait(nap, delay=number % 2)
             await quiet()

@@ -4,11 +4,15 @@ import mmap
 import os
 import sys
 from contextlib import suppress
-from typing import Final
+from typing import Final, Literal, TypeAlias
 
 HEADROOM: Final = 1.3  # times what the program has been seen to need
 REAL_GROWTH: Final = 1.1  # times the most that garbage has taken it to
 BYTES_PER_JOB: Final = 3_000  # the lightest running job takes 2,100
+STILL_GROWING: Final = 1.02
+
+# Python collects when more objects are made than freed, and so not while many jobs are ending.
+Advice: TypeAlias = Literal["wait", "collect", "as usual"]
 
 
 class MemoryBudget:
@@ -21,16 +25,26 @@ class MemoryBudget:
             with suppress(OSError):
                 self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._at_first = self._resident()
-        self._limit = self._paced_peak = 0.0
+        self._limit = self._paced_peak = self._collected_at = 0.0
+        self._advice: Advice = "as usual"
 
-    def allows(self, running: int, was_paced: bool) -> bool:
+    def advise(self, running: int) -> Advice:
         resident = self._resident()
-        if was_paced:
+        if self._advice == "wait":
             self._paced_peak = max(self._paced_peak, resident)
         elif resident > self._paced_peak * REAL_GROWTH:
             self._limit = max(self._limit, resident * HEADROOM)
         self._limit = max(self._limit, self._at_first + running * BYTES_PER_JOB)
-        return 0 < resident < self._limit
+        if 0 < resident < self._limit:
+            self._advice = "wait"
+        elif resident > self._collected_at * STILL_GROWING:
+            self._advice, self._collected_at = "collect", resident
+        else:
+            self._advice = "as usual"
+        return self._advice
+
+    def note_usual_collector(self) -> None:
+        self._advice = "as usual"
 
     def close(self) -> None:
         if self._statm is not None:

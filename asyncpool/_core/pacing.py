@@ -10,7 +10,7 @@ from typing import Final
 
 from asyncpool._core.budget import MemoryBudget
 
-SMALL: Final = 2_000  # running jobs that the collector copes with by itself
+SMALL: Final = 500  # running jobs that the collector copes with by itself
 # More than a running job allocates, so that starting jobs alone sets off no collection.
 OBJECTS_PER_JOB: Final = 25
 # Python's own, by version. Any others are the program's choice.
@@ -26,7 +26,7 @@ class _Collector:
         self.running = 0
         self.users = 0
         self._usual = gc.get_threshold()
-        self._ours: tuple[int, int, int] | None = None  # while it is paced
+        self._ours: tuple[int, int, int] | None = None  # while these are in force
         self._budget: MemoryBudget | None = None
         self._is_watched = False
 
@@ -47,14 +47,20 @@ class _Collector:
     def adjust(self) -> bool:
         """Hold the lock. Returns whether memory needs watching."""
         is_wanted = self.users > 0 and self.running > SMALL
-        was_paced = self._ours is not None
-        may_pace = is_wanted and self._budget and self._budget.allows(self.running, was_paced)
+        advice = "as usual"
+        if self._budget is not None:
+            if is_wanted:
+                advice = self._budget.advise(self.running)
+            else:
+                self._budget.note_usual_collector()
         if (current := gc.get_threshold()) != self._ours:
             self._usual, self._ours = current, None
         if self._usual not in DEFAULT_THRESHOLDS:
             return False
-        if may_pace:
-            self._ours = (OBJECTS_PER_JOB * self.running, *self._usual[1:])
+        if advice != "as usual":
+            # A threshold of 1 has the loop's thread collect, where finalisers expect to run.
+            young = OBJECTS_PER_JOB * self.running if advice == "wait" else 1
+            self._ours = (young, *self._usual[1:])
             gc.set_threshold(*self._ours)
         elif self._ours is not None:
             self._ours = None
