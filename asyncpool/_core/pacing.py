@@ -113,7 +113,7 @@ class Pacer:
 
 @contextmanager
 def paced_gc() -> Iterator[None]:
-    """Collect garbage less often while thousands of jobs run, and restore the settings afterwards.
+    """Collect garbage less often while many jobs run, and restore the settings afterwards.
 
     With 200,000 running jobs the default settings spend half the time rescanning them. They come
     back whenever garbage takes up memory. Thresholds that the program has set are left alone.

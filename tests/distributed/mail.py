@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncpool import Adaptive, Lane, Rate, Retry, current_job
+from asyncpool import Adaptive, Lane, Rate, Retry, current_job, in_thread
 from asyncpool.distributed import App
 
 clusters = []
@@ -117,3 +117,11 @@ async def misbehave(how: str) -> str:
     if how in errors:
         raise errors[how]
     return {"huge": "x" * 2_000_000, "object": object(), "wrong": 5}[how]
+
+
+@app.task
+@in_thread
+def block_for(path: str, seconds: float) -> None:
+    note(path, "began")
+    time.sleep(seconds)
+    note(path, "ended")

@@ -10,6 +10,7 @@ import nats
 import pytest
 
 from asyncpool.distributed import RemoteError
+from tests.distributed import mail
 from tests.distributed.conftest import command, status, until
 from tests.distributed.mail import app, misbehave, notes, send, wait_for_file, work
 
@@ -160,6 +161,16 @@ async def test_hand_backs_are_no_crashes(server, cluster, start_worker, path, re
         await asyncio.to_thread(worker.wait)
     release.touch()
     assert (await start_worker(server.url)).pid == await job
+
+
+async def test_a_job_is_not_handed_back_while_its_thread_runs(server, cluster, start_worker, path):
+    first = await start_worker(server.url, "--grace=0")
+    job = await cluster.submit(mail.block_for, path, 2)
+    await until(lambda: notes(path))
+    await start_worker(server.url)
+    first.terminate()
+    await job
+    assert [label for label, _, _ in notes(path)][:2] == ["began", "ended"]
 
 
 async def test_a_job_that_kills_workers_fails_alone(server, cluster, start_worker, path):
