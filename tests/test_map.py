@@ -363,3 +363,28 @@ async def test_a_cancelled_for_each_logs_the_failures_that_it_had(caplog):
             async with asyncio.timeout(5):
                 await pool.for_each(wait_then_return, [-1, 9], max_failures=None)
     assert len(logged(caplog, "nobody read it")) == 1
+
+
+@pytest.mark.parametrize("is_sync_too", [False, True])
+async def test_any_input_that_async_for_takes_is_read_that_way(is_sync_too):
+    class Cursor:
+        rows = iter([1, 2])
+
+        async def __anext__(self):
+            for row in self.rows:
+                return row
+            raise StopAsyncIteration
+
+    class Both(Cursor):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            raise AssertionError("this would block the loop")
+
+    class Query:
+        def __aiter__(self):
+            return Both() if is_sync_too else Cursor()
+
+    async with Pool() as pool:
+        assert await pool.map(echo, Query()) == [1, 2]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterator
 from typing import Any
 
 from asyncpool._api.feed import Feed
@@ -19,7 +19,7 @@ from asyncpool._core.cleanup import CleanupClock
 class Feeder:
     """Once stopped, the input gets as long to end as a cancelled job does."""
 
-    def __init__(self, items: Iterator[Any] | AsyncIterator[Any], feed: Feed, scope: Scope) -> None:
+    def __init__(self, items: Iterator[Any] | AsyncIterable[Any], feed: Feed, scope: Scope) -> None:
         self._items = items
         self._feed = feed
         self._scope = scope
@@ -48,11 +48,11 @@ class Feeder:
         return self._task is None and self._scope.is_over()
 
     async def _run(self) -> None:
-        items = self._items
+        items = aiter(self._items) if isinstance(self._items, AsyncIterable) else self._items
         try:
             self._is_reading = not self._is_stopped
             if self._is_reading:
-                await self._read()
+                await self._read(items)
         except StopAsyncIteration as error:
             raise RuntimeError("map's input raised StopAsyncIteration") from error
         finally:
@@ -63,18 +63,22 @@ class Feeder:
             elif isinstance(items, Generator):
                 items.close()
 
-    async def _read(self) -> None:
-        feed, scope, items = self._feed, self._scope, self._items
-        if isinstance(items, Iterator):
-            for item in items:
+    async def _read(self, items: Any) -> None:
+        feed, scope = self._feed, self._scope
+        if isinstance(self._items, AsyncIterable):
+            while True:
+                try:
+                    item = await anext(items)  # `async for` would need it to have `__aiter__` too
+                except StopAsyncIteration:
+                    break
+                if scope.abandoned:
+                    break  # the source swallowed our cancellation
                 if (waiting := feed.submit(item)) is not None:
                     feed.take(await until_accepted(scope, waiting))
                 while feed.is_full():
                     await feed.wants_more.wait()
         else:
-            async for item in items:
-                if scope.abandoned:
-                    break  # the source swallowed our cancellation
+            for item in items:
                 if (waiting := feed.submit(item)) is not None:
                     feed.take(await until_accepted(scope, waiting))
                 while feed.is_full():

@@ -1,6 +1,6 @@
 """A stream's input, and how to make the job for an item."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Any, Final
 
 from asyncpool._base.keywords import check_not_declared
@@ -34,7 +34,7 @@ class Source:
         ]
         self._options: dict[str, Any] = options
         self.lane = maker.make_with(fn, (), options.copy()).spec.lane  # bad options raise here
-        self.items = _iterator_of(items)
+        self.items = items if isinstance(items, AsyncIterable) else _iterator_of(items)
 
     def job_for(self, item: object) -> JobRecord:
         options = self._options
@@ -45,9 +45,7 @@ class Source:
         return self._maker.make_with(self._fn, (item,), options)
 
 
-def _iterator_of(items: Any) -> Iterator[Any] | AsyncIterator[Any]:
-    if isinstance(items, AsyncIterable):
-        return aiter(items)
+def _iterator_of(items: Any) -> Iterator[Any]:
     try:
         return iter(items)  # type: ignore[no-any-return]
     except TypeError:
