@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from asyncpool._api.scope import has_failed
+from asyncpool._api.scope import errors_of, has_failed
 from asyncpool._api.stream import Stream
 from asyncpool._base import checks
 from asyncpool._core.job import Job
@@ -36,7 +36,6 @@ async def failures_among(jobs: Stream[Job[Any]], budget: FailureBudget) -> list[
             if is_spent := budget.is_spent(len(failed), finished):
                 break
     if is_spent:
-        errors = {id(error): error for error in map(Job.exception, failed) if error is not None}
         message = f"{len(failed)} of {finished} jobs failed, which is more than max_failures"
-        raise BaseExceptionGroup(message, list(errors.values()))
+        raise BaseExceptionGroup(message, list(errors_of(failed).values()))
     return failed

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._api.bound import BoundOptions
-from asyncpool._api.scope import Scope, has_failed
+from asyncpool._api.scope import Scope, errors_of
 from asyncpool._api.waits import leave_block, until_accepted
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.options import JobOptions
@@ -67,7 +67,7 @@ class Group:
             failed, self._failed = self._failed, []
         # On cancellation or Ctrl-C the failures stay unread, and so are logged.
         if failed and (error is None or isinstance(error, Exception)):
-            errors = {id(e): e for e in map(Job.exception, failed) if e is not None}
+            errors = errors_of(failed)
             if error is not None and not isinstance(error, JobCancelled):
                 errors[id(error)] = error
             raise BaseExceptionGroup("jobs in a group failed", list(errors.values())) from None
@@ -77,8 +77,6 @@ class Group:
         return submitted if isinstance(submitted, Job) else until_accepted(self._scope, submitted)
 
     def _note_bad_end(self, job: Job[Any]) -> None:
-        if not has_failed(job):
-            return
         outcome = record_of(job).outcome
         is_echo = isinstance(outcome, Failure) and isinstance(outcome.error, JobCancelled)
         if is_echo and self._scope.abandoned:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Told of each job that ends, and how many times it was submitted: above once through `unique`.
 OnAnyEnd: TypeAlias = Callable[[Job[Any], int], None]
-OnBadEnd: TypeAlias = Callable[[Job[Any]], None]  # told of those that did not succeed
+OnBadEnd: TypeAlias = Callable[[Job[Any]], None]  # told of those that `has_failed`
 
 
 class Scope:
@@ -246,12 +246,12 @@ class Scope:
     def _finished(self, job: JobRecord, handle: Job[Any], times: int) -> None:
         if self._progress is not None and job.phase != CANCELLED:
             self._progress.advance(times, failed=job.phase != SUCCEEDED)
-        if job.phase != SUCCEEDED and has_failed(handle):
-            _set_reader(job, self._reader)
         if self._on_any_end is not None:
             self._on_any_end(handle, times)
-        if self._on_bad_end is not None and job.phase != SUCCEEDED:
-            self._on_bad_end(handle)
+        if job.phase != SUCCEEDED and has_failed(handle):
+            _set_reader(job, self._reader)
+            if self._on_bad_end is not None:
+                self._on_bad_end(handle)
         if self.changed.waiters:
             self.changed.notify()
 
@@ -279,6 +279,11 @@ def has_failed(handle: Job[Any]) -> bool:
     if job.phase == CANCELLED and isinstance(job.outcome, Cancellation):
         return job.outcome.reason is not None
     return job.phase != SUCCEEDED
+
+
+def errors_of(failed: list[Job[Any]]) -> dict[int, BaseException]:
+    """Reads them. They are keyed by identity, as several jobs may share one."""
+    return {id(error): error for error in map(Job.exception, failed) if error is not None}
 
 
 def _set_reader(job: JobRecord, reader: Reader | None) -> None:

@@ -1,10 +1,12 @@
 """Logs the failures and cancellations that nobody reads."""
 
 import atexit
+from math import inf
 from typing import Final
 from weakref import WeakKeyDictionary, WeakSet
 
 from asyncpool._base.log import log
+from asyncpool._base.timing import CLOCK_TICK
 from asyncpool._core.clock import Clock
 from asyncpool._core.failure import Failure
 from asyncpool._core.record import Cancellation, JobRecord
@@ -53,7 +55,7 @@ class Unread:
     def report_all(self) -> None:
         """All but the failures that an open block will come to."""
         self._report_cancellations()
-        self._report_failures(float("inf"))
+        self._report_failures(inf)
         if not self._failures:
             self._failure_timer.cancel()
 
@@ -65,7 +67,7 @@ class Unread:
 
     def _report_due_failures(self) -> None:
         now = self._clock.now()
-        self._report_failures(now + 1e-3)
+        self._report_failures(now + CLOCK_TICK)
         if self._failures:
             self._failure_timer.ring_by(self._clock.loop, now + LOOK_EVERY)
 
