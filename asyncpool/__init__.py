@@ -13,7 +13,8 @@ The rest is private, in layers that import only those before them:
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from asyncpool._adapters.processes import in_process
+from asyncpool._adapters.processes.cores import Processes
+from asyncpool._adapters.processes.wrapper import in_process
 from asyncpool._adapters.threads import in_thread
 from asyncpool._api.bound import BoundOptions
 from asyncpool._api.group import Group
@@ -63,6 +64,7 @@ __all__ = [
     "PoolError",
     "PoolLane",
     "PoolStats",
+    "Processes",
     "QueueFull",
     "Rate",
     "Retry",

@@ -6,12 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import chart, defaults, distributed, durable, memory, peers, scheduling, short
+from bench import chart, defaults, distributed, durable, memory, peers, processes, scheduling, short
 from bench.harness import ROOT
 from tests.rig.released import released_code
 
-PARTS = ("short", "peers", "memory", "defaults", "scheduling", "distributed", "durable")
-COMPARE_BUILDS = {"short", "peers", "memory", "defaults", "scheduling"}
+COMPARE_BUILDS = ("short", "peers", "memory", "defaults", "scheduling", "processes")
+PARTS = (*COMPARE_BUILDS, "distributed", "durable")
 
 
 def install_into(folder):
@@ -30,7 +30,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         builds = {"pure Python": ROOT}
-        if not options.pure and COMPARE_BUILDS & set(options.only):
+        if not options.pure and set(COMPARE_BUILDS) & set(options.only):
             builds = {"default install": install_into(Path(folder, "installed")), **builds}
         with_released = builds | {"0.1.0": released_code(Path(folder, "released"))}
         if "short" in options.only:
@@ -45,6 +45,8 @@ def main():
             defaults.report(options.scale, builds)
         if "scheduling" in options.only:
             scheduling.report(options.scale, with_released)
+        if "processes" in options.only:
+            processes.report(options.scale, builds)
         if "distributed" in options.only:
             distributed.report(options.scale)
         if "durable" in options.only:

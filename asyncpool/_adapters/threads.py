@@ -1,6 +1,7 @@
 """Runs plain functions as jobs, in anyio's threads."""
 
 import asyncio
+import inspect
 import sys
 import threading
 import traceback
@@ -12,13 +13,16 @@ from typing import Any, Final, ParamSpec, TypeVar
 import anyio
 import anyio.to_thread
 
-from asyncpool._adapters.blocking import check_blocking, without_stop_iteration
+from asyncpool._adapters.blocking import (
+    check_function,
+    outweighs_cancellation,
+    without_stop_iteration,
+)
 from asyncpool._base.detached import detach
-from asyncpool._base.log import EXITS
 from asyncpool._base.names import name_of
 from asyncpool._base.stacks import as_text
 from asyncpool._base.waiting import Signal
-from asyncpool._core.running import is_the_whole_job, leave_thread_behind
+from asyncpool._core.running import leave_thread_behind
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -33,7 +37,9 @@ def in_thread(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     keeps the worker. Any other cancellation of the call waits until the thread returns. The
     function may poll `anyio.from_thread.check_cancelled()` to return early.
     """
-    check_blocking("in_thread", fn)
+    check_function("in_thread", fn)
+    if inspect.iscoroutinefunction(fn):
+        raise TypeError(f"{name_of(fn)} is async already: submit it without in_thread()")
 
     @wraps(fn, updated=())
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -64,11 +70,7 @@ class _ThreadCall:
         except asyncio.CancelledError:
             if self._is_left_behind or self._outcome.cancelled():
                 raise
-            # An error of its own counts. So does its value, unless more of the job would follow.
-            error = self._outcome.exception()
-            if error is None and not is_the_whole_job(self._caller):
-                raise
-            if isinstance(error, EXITS):  # a second exit would cut every clean-up short
+            if not outweighs_cancellation(self._outcome.exception(), self._caller):
                 raise
         try:
             return self._outcome.result()

@@ -6,7 +6,6 @@ import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from math import inf
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, TypedDict, Unpack
 
@@ -32,6 +31,7 @@ from asyncpool._base.settings import (
 from asyncpool._base.stats import PoolStats
 from asyncpool._core.admission import Admission
 from asyncpool._core.attempts import Attempts
+from asyncpool._core.borrowers import Borrowers
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.cleanup import CleanupClock
@@ -113,7 +113,12 @@ class Pool(Submitter):
         check_together(workers, lanes)
         self._name = name
         scheduler = Scheduler(workers, lanes, rate_list("rate", rate))
-        self._assemble(scheduler, _seconds("grace", grace), _seconds("cleanup", cleanup), on_done)
+        self._assemble(
+            scheduler,
+            checks.allowance("grace", grace),
+            checks.allowance("cleanup", cleanup),
+            on_done,
+        )
 
     def _assemble(
         self,
@@ -146,8 +151,17 @@ class Pool(Submitter):
         self._nesting = nesting = Nesting(clock, scheduler, attempts, watchers, checkpoints)
         blocked = BlockedSubmitters(clock, scheduler, status, shared, nesting)
         canceller = Canceller(clock, scheduler, status, shared, blocked, attempts, settler, salvage)
+        borrowers = Borrowers(clock, scheduler, cleanup_seconds)
         control = JobControl(
-            clock, scheduler, watchers, shared, nesting, checkpoints, canceller, lingering
+            clock,
+            scheduler,
+            watchers,
+            shared,
+            nesting,
+            checkpoints,
+            canceller,
+            lingering,
+            borrowers,
         )
         admission = Admission(
             clock, scheduler, status, meters, shared, nesting, blocked, canceller, settler
@@ -239,7 +253,7 @@ class Pool(Submitter):
         within `grace + cleanup + 1` seconds. Cancelling it cancels every job, waits for them, and
         re-raises.
         """
-        await self._close(_seconds("grace", grace), bool(drain), if_cancelled=None)
+        await self._close(checks.allowance("grace", grace), bool(drain), if_cancelled=None)
 
     async def _close(self, grace: float | None, drain: bool, if_cancelled: Grace | None) -> None:
         self._clock.bind()
@@ -271,7 +285,3 @@ class Pool(Submitter):
         """Run each attempt inside `with wrapper(attempt):`. Returns a function that undoes this."""
         checks.plain_function("a hook", wrapper)
         return self._hooks.add_wrapper(wrapper)
-
-
-def _seconds(name: str, limit: float | None) -> float | None:
-    return None if limit is None or limit == inf else checks.not_negative(name, limit)

@@ -27,10 +27,6 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     if asyncio._get_running_loop() is not None:
         main.close()
         raise RuntimeError("run() cannot be called from a running loop: await the coroutine")
-    if sys.platform == "win32":
-        new_event_loop = asyncio.new_event_loop
-    else:
-        from uvloop import new_event_loop
     with (
         Termination() as termination,
         paced_gc(),
@@ -42,6 +38,14 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
             except SystemExit:
                 _end_tasks(runner.get_loop())
                 raise
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
 
 
 def _end_tasks(loop: asyncio.AbstractEventLoop) -> None:

@@ -39,6 +39,11 @@ def time_limit(name: str, value: Any) -> Number | None:
     return None if value is None or value == math.inf else positive(name, value)
 
 
+def allowance(name: str, value: Any) -> Number | None:
+    """Seconds, which may be 0, or None for no limit."""
+    return None if value is None or value == math.inf else not_negative(name, value)
+
+
 def count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         number(name, value)

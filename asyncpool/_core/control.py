@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncpool._base import checks
 from asyncpool._base.waiting import wake
+from asyncpool._core.borrowers import Borrowers
 from asyncpool._core.callbacks import DoneCallbacks
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
@@ -36,9 +37,11 @@ class JobControl:
         checkpoints: Checkpoints,
         canceller: Canceller,
         lingering: Lingering,
+        borrowers: Borrowers,
     ) -> None:
         self.callbacks = DoneCallbacks(clock, watchers, nesting)
         self.lingering = lingering
+        self.borrowers = borrowers
         self._clock = clock
         self._scheduler = scheduler
         self._watchers = watchers
@@ -50,6 +53,7 @@ class JobControl:
     def reprioritise(self, job: JobRecord, priority: object) -> None:
         self._clock.bind()
         self._scheduler.reprioritise(job, checks.number("priority", priority), self._clock.now())
+        self.borrowers.priority_changed(job)
 
     def leave(self, job: JobRecord) -> bool:
         self._clock.bind()

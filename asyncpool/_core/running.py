@@ -3,14 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-from asyncpool._base.carried import HANDED_BACK_IF_CANCELLED
+from asyncpool._base.carried import HANDED_BACK_IF_CANCELLED, OWN_TIMEOUT
+from asyncpool._base.loans import Loans
 from asyncpool._core.control import control_of
 from asyncpool._core.job import Job
+from asyncpool._core.line import Line as Line
 from asyncpool._core.lingering import Straggler
-from asyncpool._core.record import CURRENT
+from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._scheduling.phases import RUNNING, SUCCEEDED, SUSPENDED
+
+Borrower: TypeAlias = JobRecord | None  # adapters only pass it back
 
 
 def current_job() -> Job[Any] | None:
@@ -56,3 +60,19 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
         return False
     control_of(job).lingering.add(job, Straggler(outcome, is_the_whole_job(fn), stack))
     return True
+
+
+def borrower() -> tuple[Borrower, Loans | None]:
+    """The job that asks for a process, and what stops its timeout clock if it has one."""
+    job = CURRENT.get()
+    if job is None or not (borrowers := control_of(job).borrowers).runs_here(job):
+        return None, None
+    if job.spec.timeout is not None:
+        return job, borrowers.loans_of(job)
+    keeper, loans = OWN_TIMEOUT.get()
+    return job, loans if keeper is job.handle else None
+
+
+def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:
+    """The seconds that its pool allows cancelled work."""
+    return otherwise if job is None else control_of(job).borrowers.cleanup

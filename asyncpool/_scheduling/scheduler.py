@@ -147,7 +147,7 @@ class Scheduler:
     def suspend(self, entry: Entry, now: float) -> None:
         """Queue a job that is at a checkpoint. It keeps its key's place."""
         lane = self.lanes[entry.spec.lane]
-        self._timeouts.stop(entry, now)
+        self._timeouts.stop(entry, SUSPENDED, now)
         self.preemption.discard(lane, entry)
         self._count_running(lane, -1)
         self.nesting.set_parked(entry, False, now)
@@ -172,10 +172,19 @@ class Scheduler:
             self.resume(entry, now)
         entry.phase = phase
         self.deadlines.unset(entry)
+        self._timeouts.forget(entry)
         if entry.spec.preemptible:
             self.preemption.discard(lane, entry)
         if phase == PREEMPTED:
             self.preemption.expect_worker_from(lane, entry)
+
+    def hold_timeout(self, entry: Entry, reason: object, is_held: bool, now: float) -> None:
+        """Stop an attempt's clock, or let it run again."""
+        if not is_held:
+            self._timeouts.resume(entry, reason, now)
+            self.wake()
+        elif SUSPENDED <= entry.phase <= RUNNING:
+            self._timeouts.stop(entry, reason, now)
 
     def keep_timeout(self, entry: Entry, began: float) -> None:
         """For a preempted job that cannot give way, and so runs on."""
@@ -201,6 +210,8 @@ class Scheduler:
         self._count_running(lane, -1)
         if entry.alarm is not None:
             self.deadlines.unset(entry)
+        elif entry.spec.timeout is not None:
+            self._timeouts.forget(entry)
         if entry.spec.preemptible and self.preemption.end_attempt(lane, entry):
             lane.owed += 1
         if self.nesting.in_use:
@@ -378,7 +389,7 @@ class Scheduler:
                 self.admit(entry)
             spec = entry.spec
             if entry.phase == SUSPENDED:
-                self._timeouts.resume(entry, now)
+                self._timeouts.resume(entry, SUSPENDED, now)
             elif spec.timeout is not None:
                 self.deadlines.set(entry, now + spec.timeout)
             elif entry.alarm is not None:

@@ -5,17 +5,29 @@ from asyncpool._scheduling.entry import Entry
 
 
 class TimeoutClocks:
-    """A clock can be stopped, for time that is not the job's own doing."""
+    """A clock can be stopped, for time that is not the job's own doing.
+
+    It runs again once every reason for which it was stopped is over.
+    """
 
     def __init__(self, deadlines: Deadlines) -> None:
         self._deadlines = deadlines
-        self._time_left: dict[Entry, float] = {}  # on the stopped ones
+        self._stopped: dict[Entry, tuple[float, set[object]]] = {}  # time left, and reasons
 
-    def stop(self, entry: Entry, now: float) -> None:
-        if entry.alarm is not None:
-            self._time_left[entry] = entry.alarm[0] - now
+    def stop(self, entry: Entry, reason: object, now: float) -> None:
+        if entry in self._stopped:
+            self._stopped[entry][1].add(reason)
+        elif entry.alarm is not None:
+            self._stopped[entry] = entry.alarm[0] - now, {reason}
             self._deadlines.unset(entry)
 
-    def resume(self, entry: Entry, now: float) -> None:
-        if entry in self._time_left:
-            self._deadlines.set(entry, now + self._time_left.pop(entry))
+    def resume(self, entry: Entry, reason: object, now: float) -> None:
+        if entry in self._stopped:
+            time_left, reasons = self._stopped[entry]
+            reasons.discard(reason)
+            if not reasons:
+                del self._stopped[entry]
+                self._deadlines.set(entry, now + time_left)
+
+    def forget(self, entry: Entry) -> None:
+        self._stopped.pop(entry, None)

@@ -5,18 +5,19 @@ import importlib
 import json
 import logging
 import os
-import signal
 import sys
 from argparse import Namespace
 from datetime import UTC, datetime
+from functools import partial
 
 import asyncpool
 from asyncpool import PoolError
+from asyncpool._base.lifeline import Parent
 from asyncpool._base.terminal import printable
 from asyncpool.distributed.app import App
 from asyncpool.distributed.cluster import check_id
 from asyncpool.distributed.jetstream import NatsStore
-from asyncpool.distributed.supervisor import Supervisor, stop_with_supervisor
+from asyncpool.distributed.supervisor import Supervisor, stop_when_asked
 from asyncpool.distributed.worker import Worker, local_pool
 
 
@@ -24,14 +25,23 @@ class UsageError(PoolError):
     """A mistake in the command, which is shown without a traceback."""
 
 
-def run(options: Namespace) -> None:
+def run(options: Namespace, supervisor: Parent | None = None) -> None:
     app = _load(options.app)
     # Does nothing if the app has set up logging itself.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if options.command == "worker" and not logging.getLogger("asyncpool").level:
         logging.getLogger("asyncpool").setLevel(logging.INFO)
-    command = {"worker": _worker, "status": _status, "failed": _failed}[options.command]
-    asyncpool.run(command(app, options))
+    if options.command == "worker":
+        asyncpool.run(_worker(app, options, supervisor))
+    else:
+        asyncpool.run({"status": _status, "failed": _failed}[options.command](app, options))
+
+
+def _run_supervised(options: Namespace, supervisor: Parent) -> None:
+    try:
+        run(options, supervisor)
+    except PoolError as error:
+        sys.exit(f"asyncpool: {error}")
 
 
 def _load(target: str) -> App:
@@ -50,7 +60,7 @@ def _load(target: str) -> App:
     return app
 
 
-async def _worker(app: App, options: Namespace) -> None:
+async def _worker(app: App, options: Namespace, supervisor: Parent | None) -> None:
     lanes = options.lanes
     if lanes and not set(lanes) <= set(app.lanes):
         lanes = [lane for given in lanes for lane in given.split(",")]
@@ -59,19 +69,15 @@ async def _worker(app: App, options: Namespace) -> None:
         pool = local_pool(app, options.workers, lanes)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from None
-    service: Worker | Supervisor = Worker(app, pool, options.lease, options.grace)
-    if options.processes > 1:
-        async with app.connect(options.url):
-            pass  # so that a wrong URL fails once, here, and not in each child for ever
-        arguments = [f"--{name}={getattr(options, name)}" for name in ("workers", "lease", "grace")]
-        service = Supervisor(
-            ["worker", options.app, *arguments, "--lanes", *pool.lanes], options.processes
-        )
-    loop = asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(service.stop))
-    stop_with_supervisor(service.stop)
-    await service.serve(options.url)
+    if options.processes == 1 or supervisor is not None:
+        worker = Worker(app, pool, options.lease, options.grace)
+        stop_when_asked(worker.stop, supervisor)
+        return await worker.serve(options.url)
+    async with app.connect(options.url):
+        pass  # so that a wrong URL fails once, here, and not in each child for ever
+    workers = Supervisor(partial(_run_supervised, options), options.processes)
+    stop_when_asked(workers.stop, None)
+    await workers.serve()
 
 
 async def _status(app: App, options: Namespace) -> None:

@@ -9,13 +9,15 @@ from typing import Final
 import msgspec
 
 from asyncpool import JobTimeout, Retry, current_job
-from asyncpool._base.carried import EARLIER_ATTEMPTS, HANDED_BACK_IF_CANCELLED
+from asyncpool._base.carried import EARLIER_ATTEMPTS, HANDED_BACK_IF_CANCELLED, OWN_TIMEOUT
+from asyncpool._base.loans import Loans
 from asyncpool._base.log import guarded, log
 from asyncpool.distributed import wire
 from asyncpool.distributed.app import App
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.store import Claim, Store
 from asyncpool.distributed.task import encode_failure
+from asyncpool.distributed.waiting import StoppableTimeout
 
 # A job that comes back for no known reason is marked before it runs, and a crash leaves that mark
 # as a strike. Suspects run one at a time, so that a job that kills its worker does not take
@@ -131,6 +133,8 @@ class Delivery:
     async def _call(self, fn: Callable[..., Awaitable[object]]) -> object:
         """Run the task. Whatever it raises is its failure, unless this worker cancelled it."""
         limit = asyncio.timeout(self._timeout)
+        if self._timeout is not None:
+            OWN_TIMEOUT.set((current_job(), Loans(StoppableTimeout(limit).follow)))
         try:
             async with limit:
                 return await fn(*self._args)

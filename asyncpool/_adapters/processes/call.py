@@ -1,0 +1,145 @@
+"""One call of a function in a process, as the parent sees it."""
+
+import pickle
+from collections.abc import Callable
+from itertools import count
+from types import FunctionType
+from typing import Any, Final
+
+from asyncpool._adapters.processes import errors, pickling, shadowed
+from asyncpool._adapters.processes.by_value import Made
+from asyncpool._adapters.processes.main_module import ChildsMain
+from asyncpool._adapters.processes.wire import ASYNC, CANCELLED, ERROR, PLAIN, VALUE, Message
+from asyncpool._base.errors import PoolClosed
+from asyncpool._base.nobody import nobody
+from asyncpool._base.waiting import Signal
+from asyncpool._core.running import borrower
+
+FAILED_HERE: Final = -1  # an ending that no child sends, with an exception
+
+_ids: Final = count()
+
+
+class Target:
+    """A function that `in_process` has wrapped."""
+
+    __slots__ = ("fn", "name", "is_async", "key", "_pickled")
+
+    def __init__(self, fn: Callable[..., object], name: str, is_async: bool) -> None:
+        self.fn = fn
+        self.name = name
+        self.is_async = is_async
+        self.key: shadowed.Key | None = None
+        self._pickled: bytes | None = None  # kept if it is only a name, which holds no state
+
+    def pickled(self, main: ChildsMain) -> bytes:
+        if self._pickled is not None:
+            return self._pickled
+        try:
+            data = pickling.by_name(self.fn, main)
+        except Exception:
+            key = self.key
+            if key is None or not (
+                key.module != "__main__" or main.is_deferred or key in main.shadowed
+            ):
+                return pickling.dumps(self.fn, main)
+            self._pickled = pickle.dumps(Made(shadowed.find, key))
+            return self._pickled
+        if type(self.fn) is FunctionType:
+            self._pickled = data
+        return data
+
+
+class Call:
+    """It is pickled only once it has a process, so that calls which wait hold no copies."""
+
+    __slots__ = (
+        "id",
+        "target",
+        "job",
+        "ended",
+        "ending",
+        "sent_at",
+        "was_returned",
+        "is_cancelled",
+        "_cancel",
+        "_arguments",
+        "_loans",
+        "_is_running",
+    )
+
+    def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.id = next(_ids)
+        self.target = target
+        self.ended = Signal()
+        self.ending: tuple[int, Any] | None = None  # a kind of message, and what it carried
+        self.sent_at = 0  # in its channel's bytes
+        self.was_returned = False  # by a process that died before it had read the call
+        self.is_cancelled = False
+        self._cancel: Callable[[Call], None] = nobody
+        self._arguments = args, kwargs
+        self._is_running = False
+        self.job, self._loans = borrower()
+        if self._loans is not None:
+            self._loans.count(waiting=1, running=0)
+
+    def request(self, main: ChildsMain) -> Message:
+        target = self.target
+        try:
+            fn = target.pickled(main)
+        except Exception as error:
+            raise pickling.cannot("pickle", f"the function {target.name}", error) from error
+        try:
+            arguments = pickling.dumps(self._arguments, main)
+        except Exception as error:
+            raise pickling.cannot("pickle", self._culprit(main), error) from error
+        return ASYNC if target.is_async else PLAIN, self.id, target.name, fn, arguments
+
+    def wait(self, cancel: Callable[["Call"], None]) -> None:
+        if self._is_running and self._loans is not None:
+            self._loans.count(waiting=1, running=-1)
+        self._is_running, self._cancel = False, cancel
+
+    def start(self, sent_at: int, cancel: Callable[["Call"], None]) -> None:
+        self._is_running, self._cancel, self.sent_at = True, cancel, sent_at
+        if self._loans is not None:
+            self._loans.count(waiting=-1, running=1)
+
+    def cancel(self, _: BaseException) -> None:
+        self.is_cancelled = True
+        if self.ending is None:
+            self._cancel(self)
+
+    def end(self, kind: int, carried: object) -> None:
+        self.ending = kind, carried
+        if self._loans is not None:
+            self._loans.count(waiting=self._is_running - 1, running=-self._is_running)
+        self.ended.notify()
+
+    def has_ended(self) -> bool:
+        return self.ending is not None
+
+    def was_cut_short(self) -> bool:
+        return self.ending is None or self.ending[0] in (CANCELLED, FAILED_HERE)
+
+    def outcome(self) -> tuple[Any, Exception | None]:
+        """Its value and its error. It can be asked once, as an error's traceback refers to it."""
+        assert self.ending is not None
+        (kind, carried), self.ending, name = self.ending, (CANCELLED, None), self.target.name
+        if kind == CANCELLED:
+            return None, PoolClosed(f"{name}() was cancelled, as its Processes were closed")
+        if kind != VALUE:
+            return None, errors.unpack(carried, name) if kind == ERROR else carried
+        try:
+            return pickle.loads(carried), None
+        except Exception as error:
+            return None, pickling.cannot("unpickle", f"the result of {name}()", error)
+
+    def _culprit(self, main: ChildsMain) -> str:
+        args, kwargs = self._arguments
+        for which, value in (*enumerate(args, 1), *kwargs.items()):
+            try:
+                pickling.dumps(value, main)
+            except Exception:
+                return f"argument {which!r} of {self.target.name}(), a {type(value).__qualname__}"
+        return f"the arguments of {self.target.name}()"

@@ -1,0 +1,101 @@
+"""Cancels the async calls of one process, and deals with those that will not end."""
+
+import asyncio
+from collections.abc import Callable, Sized
+from typing import Final
+
+from asyncpool._adapters.processes import wire
+from asyncpool._adapters.processes.call import Call
+from asyncpool._base.log import log
+from asyncpool._core.running import cleanup_of
+
+LAST_CHANCE: Final = 0.5  # seconds after a second cancellation; a pool gives its job twice that
+
+
+class Alarm:
+    """One timer, which setting again replaces. With None for seconds it never rings."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def set(self, seconds: float | None, ring: Callable[..., None], *args: object) -> None:
+        self.unset()
+        if seconds is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, ring, *args)
+
+    def unset(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+
+class Cancellations:
+    """A call is cancelled again when its time to clean up is over, as a job is. After that it is
+    stuck: only a kill can end it, and that waits until it would harm no other call.
+    """
+
+    def __init__(
+        self,
+        calls: Sized,
+        cleanup: float | None,
+        send: Callable[[wire.Message], None],
+        retire: Callable[[], None],
+        kill: Callable[[str], None],
+    ) -> None:
+        self.alarms: dict[int, Alarm] = {}  # of every call that is cancelled
+        self._twice: set[int] = set()
+        self._stuck: set[int] = set()
+        self._pulse = Alarm()
+        self._has_answered = True
+        self._calls = calls
+        self._cleanup = cleanup
+        self._send = send
+        self._retire = retire
+        self._kill = kill
+
+    def cancel(self, call: Call) -> None:
+        self._send((wire.CANCEL, call.id))
+        if call.id not in self.alarms:
+            alarm = self.alarms[call.id] = Alarm()
+            alarm.set(cleanup_of(call.job, self._cleanup), self.cancel, call)
+        elif call.id not in self._twice:
+            self._twice.add(call.id)
+            self.alarms[call.id].set(LAST_CHANCE, self._give_up, call)
+
+    def call_ended(self, call_id: int) -> None:
+        """Any call, whether it was cancelled or not."""
+        if call_id in self.alarms:
+            self.alarms.pop(call_id).unset()
+            self._twice.discard(call_id)
+            self._stuck.discard(call_id)
+        self._kill_if_all_are_stuck()
+        if not self._stuck:
+            self._pulse.unset()
+
+    def answered(self) -> None:
+        self._has_answered = True
+
+    def close(self) -> None:
+        for alarm in (*self.alarms.values(), self._pulse):
+            alarm.unset()
+
+    def _give_up(self, call: Call) -> None:
+        self._stuck.add(call.id)
+        if len(self._stuck) == 1:
+            log.error("cancelled call will not end; replacing its process", call=call.target.name)
+            self._retire()
+            self._has_answered = True
+            self._check_pulse()
+        self._kill_if_all_are_stuck()
+
+    def _kill_if_all_are_stuck(self) -> None:
+        if self._stuck and len(self._stuck) == len(self._calls):
+            self._kill("its calls would not end")
+
+    def _check_pulse(self) -> None:
+        """The other calls on a loop that is blocked for good would never end."""
+        if self._has_answered:
+            self._has_answered = False
+            self._send((wire.PING,))
+            self._pulse.set(self._cleanup, self._check_pulse)
+        else:
+            self._kill(f"its event loop was blocked for over {self._cleanup:g} s")

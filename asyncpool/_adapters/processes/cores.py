@@ -1,0 +1,140 @@
+"""`Processes`, and the default set that each loop starts on demand."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from types import TracebackType
+from typing import Self, TypeAlias
+
+from asyncpool._adapters.processes.fleet import Fleet
+from asyncpool._adapters.processes.member import Settings
+from asyncpool._base import checks
+
+Lifespan: TypeAlias = Callable[
+    [], AbstractContextManager[object] | AbstractAsyncContextManager[object]
+]
+
+
+class Processes:
+    """A set of `count` processes for `in_process`, by default one for each CPU that may be used.
+
+    Each runs inside `lifespan()`, a sync or async context manager, and is replaced after `max_jobs`
+    calls. One that is told to stop gets `cleanup` seconds to exit, and is then killed.
+    """
+
+    def __init__(
+        self,
+        count: int | None = None,
+        *,
+        lifespan: Lifespan | None = None,
+        max_jobs: int | None = None,
+        cleanup: float | None = 10,
+    ) -> None:
+        is_called = any(hasattr(type(lifespan), name) for name in ("__enter__", "__aenter__"))
+        if is_called or not (lifespan is None or callable(lifespan)):
+            raise TypeError("lifespan must be a function: write lifespan=load, not load()")
+        self._settings = Settings(
+            _usable_cpus() if count is None else checks.count("count", count),
+            lifespan,
+            None if max_jobs is None else checks.count("max_jobs", max_jobs),
+            checks.allowance("cleanup", cleanup),
+        )
+        self._is_entered = False
+        self._fleet: Fleet | None = None
+        self._closer: AsyncGenerator[None, None] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Processes count={self.count}>"
+
+    @property
+    def count(self) -> int:
+        """How many plain calls run at once."""
+        return self._settings.count
+
+    async def __aenter__(self) -> Self:
+        """Wait until every process is inside its lifespan. If cancelled, none is left."""
+        if self._is_entered:
+            raise RuntimeError("these Processes are entered already: share them, or make others")
+        if self._fleet is not None and self._fleet.is_closed:
+            self._fleet = None
+        fleet, self._is_entered = self._open_fleet(), True
+        try:
+            await fleet.fill()
+        except BaseException:
+            await self._close(abort=True)
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Finish the calls that were made, or cancel them after an error. No process is left."""
+        await self._close(abort=error is not None)
+
+    async def _close(self, abort: bool) -> None:
+        assert self._fleet is not None and self._closer is not None
+        closer = self._closer
+        try:
+            await self._fleet.close(abort)
+        finally:
+            self._is_entered = False
+            _advance(closer)
+
+    def _open_fleet(self) -> Fleet:
+        fleet = self._fleet
+        if fleet is not None and fleet.loop is asyncio.get_running_loop():
+            fleet.check_open()
+            return fleet
+        if not self._let_go_of_closed_loop():
+            raise RuntimeError("these Processes belong to another thread or event loop")
+        self._fleet = fleet = Fleet(self._settings)
+        self._closer = _close_with_loop(fleet)
+        _advance(self._closer)
+        return fleet
+
+    def _let_go_of_closed_loop(self) -> bool:
+        if self._fleet is not None and self._fleet.loop.is_closed():
+            self._fleet.abandon()
+            self._fleet = None
+        return self._fleet is None
+
+
+_defaults: dict[asyncio.AbstractEventLoop, Processes] = {}
+
+
+def fleet_of(cores: Processes | None) -> Fleet:
+    if cores is None:
+        loop = asyncio.get_running_loop()
+        if (cores := _defaults.get(loop)) is None:
+            for other, default in list(_defaults.items()):
+                if other.is_closed() and _defaults.pop(other, None) is default:
+                    default._let_go_of_closed_loop()  # noqa: SLF001
+            cores = _defaults[loop] = Processes()
+    return cores._open_fleet()  # noqa: SLF001
+
+
+async def _close_with_loop(fleet: Fleet) -> AsyncGenerator[None, None]:
+    """A loop closes its async generators last of all, once its tasks have cleaned up.
+
+    It also closes one that is dropped, as this is with its `Processes`.
+    """
+    try:
+        yield
+    finally:
+        if not fleet.is_over():
+            await fleet.close(abort=True)
+
+
+def _advance(generator: AsyncGenerator[None, None]) -> None:
+    with suppress(StopIteration, StopAsyncIteration):
+        generator.asend(None).send(None)
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "process_cpu_count"):  # from Python 3.13
+        return os.process_cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,87 @@
+"""A child's log records go to the parent's handlers, at the parent's levels."""
+
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from logging.handlers import QueueHandler
+from types import SimpleNamespace
+from typing import Any, Final, NamedTuple
+
+from asyncpool._adapters.processes.pickling import dumps, or_text
+
+_MARK: Final = -1  # a level that nobody else asks about
+
+
+class Settings(NamedTuple):
+    levels: dict[str, int]
+    handled: frozenset[str]  # the loggers that have handlers
+    disabled_up_to: int
+
+
+_latest = Settings({}, frozenset(), 0)
+
+
+def current_settings() -> Settings:
+    """The same object until a level changes. Logging tells of that only by emptying its caches."""
+    global _latest
+    root: Any = logging.root
+    if _MARK not in root._cache:  # noqa: SLF001
+        root.isEnabledFor(_MARK)
+        known = [root, *root.manager.loggerDict.copy().values()]
+        loggers = [each for each in known if isinstance(each, logging.Logger)]
+        _latest = Settings(
+            {each.name: each.level for each in loggers if each.level or each is root},
+            frozenset(each.name for each in loggers if _has_handlers(each) and each is not root),
+            root.manager.disable,
+        )
+    return _latest
+
+
+def handle(data: bytes) -> None:
+    record = logging.makeLogRecord(pickle.loads(data))
+    logging.getLogger(record.name).handle(record)
+
+
+def _has_handlers(logger: logging.Logger) -> bool:
+    return not all(isinstance(handler, logging.NullHandler) for handler in logger.handlers)
+
+
+class Forwarder(QueueHandler):
+    """It replaces the handlers that importing the program set up again, or lines would double."""
+
+    def __init__(self, send: Callable[[bytes], object]) -> None:
+        queue: Any = SimpleNamespace(put_nowait=send)
+        super().__init__(queue)
+        self._settings = Settings({}, frozenset(), 0)
+        self._modules_seen = 0
+        logging.root.handlers = [self]
+        if hasattr(os, "register_at_fork"):  # a fork must not write to this process's pipe
+            os.register_at_fork(after_in_child=lambda: logging.root.removeHandler(self))
+
+    def follow(self, settings: Settings) -> None:
+        for name in {*self._settings.levels, *settings.levels}:
+            logging.getLogger(name).setLevel(settings.levels.get(name, logging.NOTSET))
+        logging.disable(settings.disabled_up_to)
+        self._settings, self._modules_seen = settings, 0
+
+    def replace_imported_handlers(self) -> None:
+        if len(sys.modules) != self._modules_seen:
+            self._modules_seen = len(sys.modules)
+            for logger in map(logging.getLogger, self._settings.handled):
+                logger.handlers, logger.propagate = [], True
+
+    def prepare(self, record: logging.LogRecord) -> bytes:
+        fields = vars(super().prepare(record))
+        if isinstance(record.msg, dict):  # structlog's formatter is still to render it
+            fields["msg"] = event = {name: or_text(each) for name, each in record.msg.items()}
+            if event.pop("exc_info", None) and record.exc_info:
+                event["exception"] = logging.Formatter().formatException(record.exc_info)
+        return dumps(
+            {name: each if _is_plain(each) else or_text(each) for name, each in fields.items()}
+        )
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or type(value) in (str, int, float)

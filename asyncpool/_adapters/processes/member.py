@@ -1,0 +1,228 @@
+"""One process, as the parent sees it: its state, its calls and its end."""
+
+import asyncio
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from anyio import BrokenWorkerProcess
+
+from asyncpool._adapters.processes import errors, logs, main_module, pickling, serving, wire
+from asyncpool._adapters.processes.call import FAILED_HERE, Call
+from asyncpool._adapters.processes.cancelling import Alarm, Cancellations
+from asyncpool._adapters.processes.channel import Channel
+from asyncpool._adapters.processes.main_module import ChildsMain
+from asyncpool._base.children import Child, describe
+from asyncpool._base.detached import detach
+from asyncpool._base.log import guarded, log
+
+
+@dataclass(frozen=True)
+class Settings:
+    count: int
+    lifespan: Callable[[], object] | None
+    max_jobs: int | None
+    cleanup: float | None
+
+
+class State(enum.Enum):
+    STARTING = enum.auto()
+    READY = enum.auto()
+    RETIRED = enum.auto()  # it finishes its async calls or its plain one, and takes no more
+    STOPPING = enum.auto()
+
+
+class Member:
+    """`on_change` is called when its state changes, and `on_free` when it can take any call.
+
+    `on_end` gets it once it is gone, with the calls that it never saw.
+    """
+
+    _main: ChildsMain  # from its hello
+
+    def __init__(
+        self,
+        settings: Settings,
+        on_change: Callable[[], None],
+        on_free: Callable[[], None],
+        on_end: Callable[["Member", list[Call]], None],
+    ) -> None:
+        self.state = State.STARTING
+        self.calls: dict[int, Call] = {}  # one plain call, or any number of async ones
+        self.runs_plain = False
+        self.calls_taken = 0
+        self.start_error: Exception | None = None
+        self.died_by_signal = False  # and not by ours
+        self._settings = settings
+        self._on_change = on_change
+        self._on_free = on_free
+        self._on_end = on_end
+        self._log_settings: logs.Settings | None = None
+        self._was_told_to_stop = False
+        self._why_killed: str | None = None
+        self._exit = Alarm()
+        self._channel = channel = Channel(self._receive)
+        self._cancellations = Cancellations(
+            self.calls, settings.cleanup, channel.send, self.retire, self.kill
+        )
+        try:
+            arguments = channel.theirs, main_module.left_out()
+            self._child = Child(serving.serve, *arguments, dies_with_us=True)
+        except BaseException:
+            channel.close()
+            raise
+        detach(asyncio.create_task(self._live(), name="asyncpool process"))
+
+    def run(self, call: Call) -> None:
+        try:
+            request = call.request(self._main)
+        except TypeError as error:
+            call.end(FAILED_HERE, error.with_traceback(None))
+            return
+        if logs.current_settings() is not self._log_settings:
+            self._send_log_settings()
+        self.calls[call.id] = call
+        if call.target.is_async:
+            call.start(self._channel.written, self._cancellations.cancel)
+            self._channel.send(request)
+        else:
+            self.runs_plain = True
+            call.start(self._channel.written, lambda _: self.kill("its call was cancelled"))
+            self._channel.send_now(request)
+        self.calls_taken += 1
+        if self.calls_taken == self._settings.max_jobs:
+            self.retire()
+
+    def retire(self) -> None:
+        if not self.calls:
+            self.stop()
+        elif self.state is State.READY:
+            self._become(State.RETIRED)
+
+    def stop(self) -> None:
+        """Have it cancel its calls, leave its lifespan and exit."""
+        if self.state is State.STOPPING:
+            return
+        self._was_told_to_stop = True
+        if self.state is State.STARTING or self.runs_plain:
+            self.kill("it was told to stop")
+        else:
+            self._channel.send_now((wire.STOP,))
+            self._exit.set(self._settings.cleanup, self._overstayed)
+            self._become(State.STOPPING)
+
+    def kill(self, why: str) -> None:
+        self._why_killed = self._why_killed or why
+        self._child.kill()
+        self._become(State.STOPPING)
+
+    def abandon(self) -> None:
+        """For when its loop has closed."""
+        self._child.kill()
+        self._channel.close()
+
+    def _become(self, state: State) -> None:
+        if state is not self.state:
+            self.state = state
+            self._on_change()
+
+    def _overstayed(self) -> None:
+        fields = {"pid": self._child.pid, "cleanup": self._settings.cleanup}
+        log.error("process did not exit in time, and is killed", **fields)
+        self.kill("it did not exit in time")
+
+    # What it says
+
+    def _receive(self, messages: list[wire.Message]) -> None:
+        for message in messages:
+            kind = message[0]
+            if kind <= wire.CANCELLED:
+                self._call_ended(*message)
+            elif kind == wire.RECORD:
+                guarded("log handler", logs.handle, message[1])
+            elif kind == wire.PONG:
+                self._cancellations.answered()
+            elif kind == wire.LIFESPAN_ENDED:
+                error = errors.unpack(message[1], "lifespan")
+                self.retire()
+                log.error("lifespan failed", pid=self._child.pid, exc_info=error)
+            elif kind == wire.FAILED_TO_START:
+                self._cannot_start(errors.unpack(message[1], "lifespan"))
+            elif self.state is State.STARTING and kind == wire.HELLO:
+                self._set_up(message[1])
+            elif self.state is State.STARTING:
+                self._become(State.READY)
+
+    def _set_up(self, main: ChildsMain) -> None:
+        self._main, lifespan = main, self._settings.lifespan
+        try:
+            pickled = None if lifespan is None else pickling.dumps(lifespan, main, is_lifespan=True)
+        except Exception as error:
+            self._cannot_start(pickling.cannot("pickle", "the lifespan", error))
+        else:
+            self._send_log_settings()
+            self._channel.send_now((wire.SET_UP, pickled))
+
+    def _cannot_start(self, error: Exception) -> None:
+        self.start_error = error
+        self.kill("it cannot start")
+
+    def _send_log_settings(self) -> None:
+        self._log_settings = logs.current_settings()
+        self._channel.send((wire.LOGGERS, self._log_settings))
+
+    def _call_ended(self, kind: int, call_id: int, carried: Any) -> None:
+        self.calls.pop(call_id).end(kind, carried)
+        if self._cancellations.alarms:
+            self._cancellations.call_ended(call_id)
+        if not self.calls:
+            self.runs_plain = False
+            if self.state is State.RETIRED:
+                self.stop()
+            else:
+                self._on_free()
+
+    # Its end
+
+    async def _live(self) -> None:
+        await self._channel.open()
+        ending = await self._child.ended
+        was, was_idle = self.state, not self.calls
+        self._become(State.STOPPING)
+        read = await self._channel.drain()
+        self._channel.close()
+        self._cancellations.close()
+        self._exit.unset()
+        if isinstance(ending, Exception):
+            self.start_error, ending = ending, None
+        self.died_by_signal = (ending or 0) < 0 and self._why_killed is None
+        cause = f"was killed, as {self._why_killed}" if self._why_killed else describe(ending)
+        if was is State.STARTING and self.start_error is None:
+            self.start_error = self._died_starting(cause)
+        unseen = self._end_calls(read, cause)
+        self._on_end(self, unseen)
+        if was is State.READY and was_idle:
+            log.error("idle process died", pid=self._child.pid, cause=cause)
+
+    def _died_starting(self, cause: str) -> BrokenWorkerProcess:
+        problem = f"a process {cause} before it was ready"
+        if self._log_settings is None and not self.died_by_signal:  # it never said hello
+            problem += (
+                ". It imports your main module, and stderr shows how that went: "
+                "keep the program's work under if __name__ == '__main__'"
+            )
+        return BrokenWorkerProcess(problem)
+
+    def _end_calls(self, bytes_read: int, cause: str) -> list[Call]:
+        unseen = []
+        for call in self.calls.values():
+            if call.is_cancelled or self._was_told_to_stop:
+                call.end(wire.CANCELLED, None)
+            elif call.sent_at >= bytes_read and not call.was_returned:
+                unseen.append(call)
+            else:
+                problem = f"the process that ran {call.target.name}() died: it {cause}"
+                call.end(FAILED_HERE, BrokenWorkerProcess(problem))
+        self.calls.clear()
+        return unseen

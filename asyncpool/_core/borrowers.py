@@ -1,0 +1,50 @@
+"""Running jobs that wait for something outside the pool, such as a process."""
+
+from asyncio import get_running_loop
+from collections.abc import Callable
+from functools import partial
+
+from asyncpool._base.loans import Loans
+from asyncpool._core.clock import Clock
+from asyncpool._core.record import JobRecord
+from asyncpool._scheduling.phases import SUCCEEDED, SUSPENDED
+from asyncpool._scheduling.scheduler import Scheduler
+
+
+class Borrowers:
+    def __init__(self, clock: Clock, scheduler: Scheduler, cleanup: float | None) -> None:
+        self.cleanup = cleanup
+        self._clock = clock
+        self._scheduler = scheduler
+        self._loans: dict[JobRecord, Loans] = {}
+        self._in_line: dict[JobRecord, dict[object, Callable[[], None]]] = {}
+
+    def runs_here(self, job: JobRecord) -> bool:
+        """A thread of the job's may have a loop of its own, and must not touch the scheduler."""
+        return SUSPENDED <= job.phase < SUCCEEDED and self._clock.loop is get_running_loop()
+
+    def loans_of(self, job: JobRecord) -> Loans:
+        """Count on it at once: it is forgotten when its last loan is over."""
+        if job not in self._loans:
+            self._loans[job] = Loans(partial(self._set_clock, job))
+        return self._loans[job]
+
+    def aging_of(self, job: JobRecord) -> float | None:
+        return self._scheduler.lanes[job.spec.lane].aging
+
+    def follow_priority(self, job: JobRecord, waiter: object, rerank: Callable[[], None]) -> None:
+        self._in_line.setdefault(job, {})[waiter] = rerank
+
+    def stop_following(self, job: JobRecord, waiter: object) -> None:
+        del self._in_line[job][waiter]
+        if not self._in_line[job]:
+            del self._in_line[job]
+
+    def priority_changed(self, job: JobRecord) -> None:
+        for rerank in list(self._in_line.get(job, {}).values()):
+            rerank()
+
+    def _set_clock(self, job: JobRecord, loans: Loans) -> None:
+        self._scheduler.hold_timeout(job, loans, loans.only_waits, self._clock.now())
+        if loans.are_over:
+            del self._loans[job]
