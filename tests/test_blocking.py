@@ -1,13 +1,9 @@
-"""`in_thread` and `in_process`. CI also runs this file on the oldest anyio that we declare."""
+"""`in_thread`. CI also runs this file on the oldest anyio that we declare."""
 
 import asyncio
-import os
-import signal
-import sys
 import threading
 import time
 from functools import partial
-from pathlib import Path
 
 import anyio
 import pytest
@@ -19,7 +15,6 @@ from asyncpool import (
     Pool,
     Retry,
     current_job,
-    in_process,
     in_thread,
 )
 from tests.helpers import assert_at_rest, echo, logged
@@ -205,78 +200,8 @@ async def test_a_thread_can_notice_its_timeout():
             await pool.run(in_thread(next), iter(()))
 
 
-def spin_until_both_have_come(folder):
-    Path(folder, str(os.getpid())).touch()
-    while len(os.listdir(folder)) < 2:
-        pass
-    return os.getpid()
-
-
-@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
-async def test_two_cpu_bound_jobs_run_at_once_in_two_processes(tmp_path):
-    async with Pool(timeout=60) as pool:
-        spin = in_process(spin_until_both_have_come)
-        pids = await asyncio.gather(pool.run(spin, tmp_path), pool.run(spin, tmp_path))
-    assert len({*pids, os.getpid()}) == 3
-
-
-async def test_a_cancelled_process_is_killed(tmp_path):
-    async with Pool() as pool:
-        job = await pool.submit(in_process(spin_until_both_have_come), tmp_path)
-        while not (pids := os.listdir(tmp_path)):
-            await asyncio.sleep(0.01)
-        job.cancel()
-    assert job.cancelled()
-    with pytest.raises(ProcessLookupError):
-        os.kill(int(pids[0]), 0)
-
-
-@in_process
-def decorated(number):
-    return number, os.getpid()
-
-
-async def test_in_process_works_as_a_decorator():
-    number, pid = await decorated(5)
-    assert (number, pid == os.getpid()) == (5, False)
-
-
-@pytest.mark.parametrize("descriptor", [1, 2])
-async def test_a_process_may_write_any_amount_of_output(descriptor):
-    async with Pool(timeout=60) as pool:
-        assert await pool.run(in_process(os.write), descriptor, bytes(9_000_000)) == 9_000_000
-
-
-class TwoArguments(Exception):
-    def __init__(self, one, two):
-        super().__init__(one)
-
-
-def raise_unpicklable():
-    raise TwoArguments(1, 2)
-
-
-async def test_what_goes_wrong_in_a_process_fails_its_own_job_only():
-    async with Pool() as pool:
-        bystander = await pool.submit(in_process(time.sleep), 0.5)
-        for fn, args, kind, text in [
-            (os._exit, [1], anyio.BrokenWorkerProcess, r"_exit\(\) died"),
-            (lambda: 1, [], TypeError, "cannot pickle.*top of a module"),
-            (id, [threading.Lock()], TypeError, "cannot pickle id.*arguments"),
-            (threading.RLock, [], TypeError, "cannot pickle the result"),
-            (raise_unpicklable, [], RuntimeError, "TwoArguments.*cannot be pickled"),
-            (sys.exit, [1], RuntimeError, "SystemExit"),
-            (int, ["x"], ValueError, "In the worker process"),
-        ]:
-            with pytest.raises(kind, match=text):
-                await pool.run(in_process(fn), *args)
-        assert await pool.run(in_process(signal.raise_signal), signal.SIGINT) is None
-        assert await bystander is None
-
-
-@pytest.mark.parametrize("adapter", [in_thread, in_process])
-def test_misuse_is_named(adapter):
+def test_misuse_is_named():
     with pytest.raises(TypeError, match="async already"):
-        adapter(echo)
+        in_thread(echo)
     with pytest.raises(TypeError, match="takes a function"):
-        adapter(len("called too soon"))
+        in_thread(len("called too soon"))

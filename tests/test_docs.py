@@ -13,7 +13,7 @@ import pytest
 
 import asyncpool
 from tests import loops
-from tests.helpers import ROOT, logged, script
+from tests.helpers import ROOT, logged, python, script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -34,12 +34,20 @@ def test_the_readme_is_a_whole_program():
     assert result.stderr == ""
 
 
+def test_the_page_on_processes_has_a_whole_program(tmp_path):
+    (source,) = blocks(ROOT / "docs" / "processes.md")
+    (tmp_path / "main.py").write_text(source)
+    result = python(tmp_path / "main.py")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     "source",
     [
         pytest.param(source, id=f"{page.stem}-{number}")
         for page in PAGES[1:]
         for number, source in enumerate(blocks(page))
+        if page.stem != "processes"
     ],
 )
 def test_a_block_runs_and_leaves_no_failure(source, caplog):

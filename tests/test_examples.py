@@ -123,9 +123,10 @@ async def test_web_service_finishes_every_accepted_job_on_sigterm():
 
 
 def test_pipeline():
-    result = example("pipeline.py", "--pages=20")
+    result = example("pipeline.py", "--pages=20", "--processes=2")
     assert result.stdout == "wrote 20 rows\n"
     assert result.stderr.count("20 done, 0 failed") == 3
+    assert result.stderr.count("has loaded the parser") == 2
 
 
 def test_from_sync():

@@ -5,7 +5,7 @@ from functools import partial
 from typing import assert_type
 
 import asyncpool
-from asyncpool import Job, Lane, Pool, Rate, Retry, in_process, in_thread
+from asyncpool import Job, Lane, Pool, Processes, Rate, Retry, in_process, in_thread
 from asyncpool.distributed import App, RemoteJob
 
 app = App("typed")
@@ -35,6 +35,8 @@ async def main(urls: AsyncIterator[str]) -> int:
         assert_type(await pool.run(partial(fetch, verify=False), "u"), bytes)
         assert_type(await pool.run(in_thread(digest), b"", 1), str)
         assert_type(await pool.run(in_process(digest), b"", 1), str)
+        async with Processes(2) as cores:
+            assert_type(await pool.run(in_process(fetch, cores), "u"), bytes)
         async with pool.map(fetch, ["u"], key=len) as pages:
             assert_type(await anext(pages), bytes)
         async with pool.as_completed(fetch, urls) as jobs, asyncpool.monitor.live(pool):

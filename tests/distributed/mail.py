@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from asyncpool import Adaptive, Lane, Rate, Retry, current_job, in_thread
+from asyncpool import Adaptive, Lane, Rate, Retry, current_job, in_process, in_thread
 from asyncpool.distributed import App
 
 clusters = []
@@ -125,3 +125,11 @@ def block_for(path: str, seconds: float) -> None:
     note(path, "began")
     time.sleep(seconds)
     note(path, "ended")
+
+
+@app.task
+@in_process
+def compute_for(path: str, seconds: float) -> int:
+    note(path, "began")
+    time.sleep(seconds)
+    return os.getpid()

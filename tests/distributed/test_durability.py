@@ -7,6 +7,7 @@ import signal
 from collections import Counter
 
 import nats
+import psutil
 import pytest
 
 from asyncpool.distributed import RemoteError
@@ -190,6 +191,46 @@ async def test_workers_stop_when_their_supervisor_is_killed(server, start_worker
     await until(lambda: supervisor.log.read_text().count("worker ready") == 2)
     os.kill(supervisor.pid, signal.SIGKILL)
     assert await until(lambda: supervisor.log.read_text().count("worker stopping") == 2)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_sigterm_to_every_process_lets_a_process_task_finish(
+    server, cluster, start_worker, path, processes
+):
+    worker = await start_worker(server.url, f"--processes={processes}")
+    job = await cluster.submit(mail.compute_for, path, 1)
+    await until(lambda: notes(path))
+    for process in (main := psutil.Process(worker.pid)), *main.children(recursive=True):
+        process.terminate()
+    assert await asyncio.to_thread(worker.wait) == 0
+    assert [await asyncio.wait_for(job, 10)] == [pid for _, pid, _ in notes(path)]
+
+
+async def test_a_second_signal_to_the_supervisor_skips_the_grace(
+    server, cluster, start_worker, path
+):
+    supervisor = await start_worker(server.url, "--processes=2", "--grace=600")
+    await cluster.submit(mail.compute_for, path, 600)
+    ((_, pid, _),) = await until(lambda: notes(path))
+    supervisor.terminate()
+    await until(lambda: "worker stopping" in supervisor.log.read_text())
+    supervisor.terminate()
+    assert await asyncio.to_thread(supervisor.wait) == 0
+    assert not psutil.pid_exists(pid)
+
+
+async def test_a_tasks_timeout_does_not_count_its_wait_for_a_process(
+    server, cluster, start_worker, path
+):
+    await start_worker(server.url)
+    cpus = len(os.sched_getaffinity(0))
+    jobs = [await cluster.submit(mail.compute_for, path, 1.5) for _ in range(cpus)]
+    await until(lambda: len(notes(path)) == cpus)
+    patient = await cluster.submit(mail.compute_for, path, 0, timeout=1)
+    slow = await cluster.submit(mail.compute_for, path, 600, timeout=1)
+    assert await patient in await asyncio.gather(*jobs)
+    with pytest.raises(RemoteError, match="JobTimeout"):
+        await slow
 
 
 async def test_a_task_that_exits_does_not_stop_its_worker(server, cluster, start_worker):

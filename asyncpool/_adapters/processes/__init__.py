@@ -2,16 +2,17 @@
 
 In the parent, each uses those below it:
 
-    wrapper   in_process
-    cores     Processes, and the default set of each loop
-    fleet     starts, replaces and stops processes
-    placing   which waiting call goes to which process
-    member    one process: its state, its calls and its end
-    cancelling  cancels its async calls
-    channel   the socket to that process
-    call      one call
+    wrapper     in_process
+    cores       Processes, and the default set of each loop
+    fleet       starts, replaces and stops processes
+    placing     which waiting call goes to which process
+    member      one process: its state, its calls and its end
+    cancelling  cancels that process's async calls
+    channel     the socket to it
+    call        one call
 
-In a child, `serving` reads its `pipe` and has `running` run the calls. Both sides use `wire` for
-messages, `pickling` (with `by_value`, `main_module` and `shadowed`) for what those carry, and
-`errors` and `logs`.
+In a child, `serving` reads its `pipe` and has `running` run the calls, inside the `lifespan`.
+
+Both sides use `wire` for messages, `pickling` (with `by_value`, `main_module` and `shadowed`) for
+what those carry, and `errors` and `logs`.
 """

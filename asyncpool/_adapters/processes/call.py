@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from contextvars import copy_context
 from itertools import count
 from types import FunctionType
 from typing import Any, Final
@@ -57,6 +58,7 @@ class Call:
         "id",
         "target",
         "job",
+        "context",
         "ended",
         "ending",
         "sent_at",
@@ -71,6 +73,7 @@ class Call:
     def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.id = next(_ids)
         self.target = target
+        self.context = copy_context()  # in which its log records are handled
         self.ended = Signal()
         self.ending: tuple[int, Any] | None = None  # a kind of message, and what it carried
         self.sent_at = 0  # in its channel's bytes

@@ -36,14 +36,30 @@ def unpack(packed: Packed, name: str) -> Exception:
 
 def _copy_of(value: Any, copies: dict[int, object]) -> object:
     """An object that unpickles as `value`, with text for the parts that cannot be pickled."""
-    if not isinstance(value, BaseException):
+    if id(value) in copies:
+        return copies[id(value)]
+    if not isinstance(value, BaseException) and not _must_be_taken_apart(value):
         return or_text(value)
-    if id(value) not in copies:
-        copies[id(value)] = object.__repr__(value)  # where it refers to itself
+    copies[id(value)] = object.__repr__(value)  # where it refers to itself
+    copy: object
+    if isinstance(value, BaseException):
         attributes = {name: _copy_of(each, copies) for name, each in vars(value).items()}
-        bare = next(filter(survives, _ways_to_make(value, copies)))
-        copies[id(value)] = Made(_with_attributes, bare, attributes)
-    return copies[id(value)]
+        copy = Made(
+            _with_attributes, next(filter(survives, _ways_to_make(value, copies))), attributes
+        )
+    elif type(value) is dict:
+        copy = {or_text(key): _copy_of(each, copies) for key, each in value.items()}
+    else:
+        copy = type(value)(_copy_of(each, copies) for each in value)
+    copies[id(value)] = copy
+    return copy
+
+
+def _must_be_taken_apart(value: Any) -> bool:
+    if type(value) not in (list, tuple, dict):
+        return False
+    parts = value.values() if type(value) is dict else value
+    return any(isinstance(each, BaseException) for each in parts) or not survives(value)
 
 
 def _ways_to_make(error: BaseException, copies: dict[int, object]) -> Iterator[object]:
@@ -55,13 +71,12 @@ def _ways_to_make(error: BaseException, copies: dict[int, object]) -> Iterator[o
     essence: tuple[object, ...] = ()
     if isinstance(error, BaseExceptionGroup):
         essence = error.message, [_copy_of(each, copies) for each in error.exceptions]
-    is_usual_group = essence and len(error.args) == 2 and error.args[0] is essence[0]
-    args = essence if is_usual_group else tuple(_copy_of(each, copies) for each in error.args)
+    args = tuple(_copy_of(each, copies) for each in error.args)
     for base in kind.__mro__:
         if issubclass(base, Exception):
             slots = {name: _copy_of(each, copies) for name, each in _slots(error, base)}
             yield Made(_without_init, base, essence, args, slots)
-    yield RuntimeError(or_text(repr(error)))
+    yield RuntimeError(f"{kind.__qualname__}, which cannot be pickled")
 
 
 _NOT_CARRIED: Final = {BaseException, BaseExceptionGroup, AttributeError}  # its `obj` may be huge

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 from collections.abc import Callable
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +73,7 @@ class Member:
         except BaseException:
             channel.close()
             raise
-        detach(asyncio.create_task(self._live(), name="asyncpool process"))
+        detach(asyncio.create_task(self._live(), name="asyncpool process", context=Context()))
 
     def run(self, call: Call) -> None:
         try:
@@ -140,7 +141,8 @@ class Member:
             if kind <= wire.CANCELLED:
                 self._call_ended(*message)
             elif kind == wire.RECORD:
-                guarded("log handler", logs.handle, message[1])
+                context = self.calls[message[1]].context if message[1] in self.calls else Context()
+                context.run(guarded, "log handler", logs.handle, message[2])
             elif kind == wire.PONG:
                 self._cancellations.answered()
             elif kind == wire.LIFESPAN_ENDED:

@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, ContextVar
 from functools import partial
 from inspect import iscoroutine
 from typing import Any, Final, TypeVar
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 HUGE: Final = 16 << 20  # bytes, after which an idle process collects what may hold on to them
 COLLECT_AFTER: Final = 0.1  # seconds
+
+CALL_ID: Final[ContextVar[int | None]] = ContextVar("asyncpool.call", default=None)
 
 
 def run_to_end(awaited: asyncio.Future[T]) -> T:
@@ -51,11 +53,12 @@ class Runner:
 
     def run_plain(self, _: int, call_id: int, name: str, fn: bytes, arguments: bytes) -> None:
         """The loop is not running, so the function may run one of its own."""
+        context = self._context_for(call_id)
         try:
             work = self._load(name, fn, arguments)
-            value = self._context.copy().run(without_stop_iteration, work)
+            value = context.run(without_stop_iteration, work)
             if iscoroutine(value):  # a plain decorator has hidden an async function
-                task = self._loop.create_task(value, context=self._context.copy())
+                task = self._loop.create_task(value, context=context)
                 value = run_to_end(task)
             reply = self._value(call_id, name, value)
         except BaseException as error:
@@ -66,7 +69,9 @@ class Runner:
 
     def start(self, _: int, call_id: int, name: str, fn: bytes, arguments: bytes) -> None:
         work = self._run(call_id, name, fn, arguments)
-        self._tasks[call_id] = self._loop.create_task(work, name=name, context=self._context.copy())
+        self._tasks[call_id] = self._loop.create_task(
+            work, name=name, context=self._context_for(call_id)
+        )
 
     def cancel(self, call_id: int) -> None:
         if (task := self._tasks.get(call_id)) is not None:
@@ -98,6 +103,11 @@ class Runner:
         self._cancelled.remove(call_id)
         if self._tasks.pop(call_id, None) is not None:
             self._pipe.send((CANCELLED, call_id, None))
+
+    def _context_for(self, call_id: int) -> Context:
+        context = self._context.copy()
+        context.run(CALL_ID.set, call_id)
+        return context
 
     def _load(self, name: str, fn: bytes, arguments: bytes) -> Callable[[], Any]:
         what = "the function {}"

@@ -20,7 +20,7 @@ from asyncpool._adapters.processes import errors, main_module, pickling, shadowe
 from asyncpool._adapters.processes.lifespan import Lifespan
 from asyncpool._adapters.processes.logs import Forwarder
 from asyncpool._adapters.processes.pipe import Pipe
-from asyncpool._adapters.processes.running import Runner, run_to_end
+from asyncpool._adapters.processes.running import CALL_ID, Runner, run_to_end
 from asyncpool._api.runner import new_event_loop
 from asyncpool._base.lifeline import Parent
 
@@ -37,7 +37,7 @@ def serve(parent: Parent, end: socket.socket, deferred: main_module.Deferred | N
         main_module.defer(deferred)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         pipe = Pipe(end, runner.get_loop(), PAUSE)
-        forwarder = Forwarder(lambda record: pipe.send_now((wire.RECORD, record)))
+        forwarder = Forwarder(lambda record: pipe.send_now((wire.RECORD, CALL_ID.get(), record)))
         names = frozenset(vars(sys.modules["__main__"]))
         main = main_module.ChildsMain(names, shadowed.keys_in_main(), deferred is not None)
         pipe.send_now((wire.HELLO, main))

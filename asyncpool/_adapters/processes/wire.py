@@ -25,7 +25,7 @@ HELLO: Final = 10  # what its main module defines
 READY: Final = 11
 FAILED_TO_START: Final = 12  # the lifespan's error
 LIFESPAN_ENDED: Final = 13  # the same
-RECORD: Final = 14  # a log record
+RECORD: Final = 14  # the id of the call that made it or None, and a log record
 PONG: Final = 15
 
 MOST_IN_A_BATCH: Final = 64  # so that one side works on a batch while the other makes the next

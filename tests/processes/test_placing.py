@@ -1,0 +1,196 @@
+"""Which call runs where and when, and what its timeout counts."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+
+from asyncpool import (
+    JobTimeout,
+    Pool,
+    Processes,
+    checkpoint,
+    in_process,
+    in_thread,
+)
+from tests.helpers import assert_at_rest, assert_no_tasks
+from tests.processes import work
+from tests.processes.helpers import begun, until
+from tests.processes.work import hold, hold_async, note, notes, release
+
+pytestmark = pytest.mark.real_time
+
+
+async def test_each_process_runs_one_plain_call_at_a_time(tmp_path):
+    async with Processes(2) as cores, Pool() as pool:
+        jobs = [await pool.submit(in_process(hold, cores), tmp_path, label) for label in "abc"]
+        pids = {await begun(tmp_path, "a"), await begun(tmp_path, "b")}
+        await asyncio.sleep(0.1)
+        assert (len(pids - {os.getpid()}), notes(tmp_path, "c")) == (2, [])
+        for label in "bc":
+            release(tmp_path, label)
+        assert await jobs[2] == await jobs[1]
+        release(tmp_path, "a")
+    assert_at_rest(pool)
+    assert_no_tasks()
+
+
+async def loop_name():
+    return type(asyncio.get_running_loop()).__module__
+
+
+async def test_async_calls_go_to_the_least_busy_process(tmp_path):
+    async with Processes(2) as cores, Pool() as pool:
+        call = in_process(hold_async, cores)
+        jobs = [await pool.submit(call, tmp_path, f"n{n}") for n in range(20)]
+        pids = [await begun(tmp_path, f"n{n}") for n in range(20)]
+        assert sorted(Counter(pids).values()) == [10, 10]
+        for n in range(20):
+            if pids[n] == pids[0]:
+                release(tmp_path, f"n{n}")
+                await jobs[n]
+        assert await pool.run(in_process(work.pid_async, cores)) == pids[0]
+        assert await pool.run(in_process(loop_name, cores)) == "uvloop"
+        for n in range(20):
+            release(tmp_path, f"n{n}")
+
+
+async def test_the_default_set_starts_on_demand_and_stops_at_the_usable_cpus():
+    cpus = len(os.sched_getaffinity(0))
+    assert Processes().count == cpus
+    async with Pool() as pool:
+        assert len({await pool.run(in_process(os.getpid)) for _ in range(5)}) == 1
+        await pool.for_each(in_process(time.sleep), [0.01] * 20)
+        assert len(set(await pool.map(in_process(work.call), [os.getpid] * 50))) <= cpus
+
+
+@pytest.mark.parametrize("workers", [5, 10_000], ids=["for a worker", "for a process"])
+async def test_an_urgent_call_is_the_next_to_start(tmp_path, workers):
+    async with Processes(1) as cores, Pool(workers, None) as pool:
+        await pool.submit(in_process(hold, cores), tmp_path, "first")
+        for _ in range(2_000):
+            await pool.submit(in_process(note, cores), tmp_path, "bulk")
+        await begun(tmp_path, "first")
+        urgent = await pool.submit(in_process(note, cores), tmp_path, "urgent", priority=1)
+        release(tmp_path, "first")
+        await urgent
+    assert notes(tmp_path) == ["first", "urgent", *["bulk"] * 2_000]
+
+
+async def test_waiting_calls_follow_changes_of_priority_and_aging(tmp_path):
+    async with Processes(1) as cores, Pool() as pool, Pool(aging=0.001) as aged:
+        call = in_process(note, cores)
+        await pool.submit(in_process(hold, cores), tmp_path, "first")
+        await begun(tmp_path, "first")
+        jobs = {label: await pool.submit(call, tmp_path, label, priority=1) for label in "abcd"}
+        await aged.submit(call, tmp_path, "aged", priority=-10)
+        outside = asyncio.ensure_future(call(tmp_path, "outside"))
+        await asyncio.sleep(0.1)
+        jobs["c"].priority, jobs["a"].priority = 2, -1
+        jobs["d"].cancel()
+        release(tmp_path, "first")
+        await outside
+    assert notes(tmp_path) == ["first", "aged", "c", "b", "outside", "a"]
+
+
+async def test_a_keys_limit_holds_across_the_processes():
+    async with Processes(2) as cores, Pool(key_limit=1) as pool:
+        spans = await pool.map(in_process(span, cores), range(20), key="one")
+    assert all(first[1] <= second[0] for first, second in pairwise(spans))
+    assert (pool.stats().succeeded, len(spans)) == (20, 20)
+
+
+async def span(_):
+    start = time.monotonic()
+    await asyncio.sleep(0.002)
+    return start, time.monotonic()
+
+
+async def test_the_timeout_clock_stops_while_a_call_waits(tmp_path):
+    async with Processes(1) as cores, Pool() as pool:
+        await pool.submit(in_process(hold, cores), tmp_path, "first")
+        patient = await pool.submit(in_process(hold, cores), tmp_path, "never", timeout=0.5)
+        await asyncio.sleep(0.8)
+        assert not patient.done()
+        release(tmp_path, "first")
+        with pytest.raises(JobTimeout):
+            await patient
+
+
+async def test_the_clock_runs_while_any_call_of_the_job_does(tmp_path):
+    async def fan_out():
+        await asyncio.gather(*(in_process(hold, cores)(tmp_path, "never") for _ in range(3)))
+
+    async with Processes(1) as cores, Pool(timeout=0.3) as pool:
+        with pytest.raises(JobTimeout):
+            await pool.run(fan_out)
+
+
+async def test_a_checkpoint_does_not_restart_the_clock_of_a_job_that_waits(tmp_path):
+    async def job():
+        waiting = asyncio.ensure_future(in_process(os.getpid, cores)())
+        await asyncio.sleep(0)
+        pool.pause(0.05)
+        await checkpoint()
+        return await waiting
+
+    async with Processes(1) as cores, Pool(timeout=0.5) as pool:
+        first = asyncio.ensure_future(in_process(hold, cores)(tmp_path, "first"))
+        patient = await pool.submit(job)
+        await asyncio.sleep(0.8)
+        release(tmp_path, "first")
+        assert await patient == await first
+
+
+async def test_a_thread_may_use_processes_from_a_loop_of_its_own():
+    def elsewhere(cores):
+        return asyncio.run(in_process(work.same, cores)(1))
+
+    async with Processes(1) as cores, Pool(timeout=60) as pool:
+        assert await pool.run(in_thread(elsewhere), None) == 1
+        with pytest.raises(RuntimeError, match="another thread or event loop"):
+            await pool.run(in_thread(elsewhere), cores)
+
+
+async def test_both_kinds_share_the_processes_in_turn():
+    async with Processes(2) as cores, Pool() as pool:
+        kinds = in_process(os.getpid, cores), in_process(work.pid_async, cores)
+        pids = await pool.map(lambda n: kinds[n % 2](), range(200))
+    assert len(set(pids)) == 2
+
+
+@pytest.mark.parametrize("kinds", [(hold, hold_async), (hold_async, hold)])
+async def test_a_kind_that_is_shut_out_gets_one_spare_process(tmp_path, kinds):
+    async with Processes(1) as cores, Pool() as pool:
+        jobs = [
+            await pool.submit(in_process(kind, cores), tmp_path, kind.__name__) for kind in kinds
+        ]
+        await pool.submit(in_process(note, cores), tmp_path, "third")
+        assert await begun(tmp_path, "hold") != await begun(tmp_path, "hold_async")
+        assert not notes(tmp_path, "third")
+        jobs[kinds.index(hold)].cancel()
+        await begun(tmp_path, "third")
+        release(tmp_path, "hold_async")
+        assert await jobs[kinds.index(hold_async)] == await begun(tmp_path, "hold_async")
+
+
+async def test_a_stream_of_async_calls_makes_room_for_a_plain_one():
+    async def stream():
+        while not plain:
+            pids.add(await in_process(nap_pid, cores)())
+
+    pids, plain = set(), []
+    async with Processes(2) as cores, Pool() as pool:
+        for _ in range(10):
+            await pool.submit(stream)
+        await until(lambda: len(pids) == 2)
+        plain.append(await pool.run(in_process(os.getpid, cores)))
+    assert plain[0] in pids
+
+
+async def nap_pid():
+    await asyncio.sleep(0.01)
+    return os.getpid()
