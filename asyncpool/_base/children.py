@@ -115,6 +115,8 @@ def _fit_to_start() -> Iterator[None]:
         if this.daemon:  # it may have no children lest they be orphaned, which ours cannot be
             this.daemon = False
             undo.callback(setattr, this, "daemon", True)
+        if multiprocessing.get_start_method(allow_none=True) is None:  # starting would fix it
+            undo.callback(multiprocessing.set_start_method, None, force=True)
         if getattr(main, "__file__", None) == "<stdin>":  # the child would try to open that
             undo.callback(setattr, main, "__file__", vars(main).pop("__file__"))
         if sys.platform != "win32":

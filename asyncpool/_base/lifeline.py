@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
-from typing import Any
+from typing import Any, NoReturn
 
 if sys.platform == "linux":
     import fcntl
@@ -71,7 +71,7 @@ class Parent:
         self.watch(die, die)
 
 
-def die() -> None:
+def die() -> NoReturn:
     """End this child at once, with its group."""
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)

@@ -146,7 +146,7 @@ class Attempts:
     def let_run_on(self, job: JobRecord) -> None:
         """Giving up a preempted job's thread would free no worker, and lose its work."""
         self._cleanup.stop(job)
-        self._scheduler.keep_timeout(job, self._restarted_at.get(job, job.started_at))
+        self._scheduler.keep_timeout(job)
 
     def abandon(self, job: JobRecord) -> None:
         """End an interrupted job whose task or thread will not. A retry would run beside that."""

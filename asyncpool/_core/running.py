@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from asyncpool._base.carried import HANDED_BACK_IF_CANCELLED, OWN_TIMEOUT
 from asyncpool._base.loans import Loans
+from asyncpool._core.cleanup import LAST_CHANCE as LAST_CHANCE
 from asyncpool._core.control import control_of
 from asyncpool._core.job import Job
 from asyncpool._core.line import Line as Line

@@ -171,8 +171,11 @@ class Scheduler:
         if entry.phase == SUSPENDED:
             self.resume(entry, now)
         entry.phase = phase
+        if phase == PREEMPTED:
+            self._timeouts.keep(entry, now)
+        else:
+            self._timeouts.forget(entry)
         self.deadlines.unset(entry)
-        self._timeouts.forget(entry)
         if entry.spec.preemptible:
             self.preemption.discard(lane, entry)
         if phase == PREEMPTED:
@@ -186,11 +189,10 @@ class Scheduler:
         elif SUSPENDED <= entry.phase <= RUNNING:
             self._timeouts.stop(entry, reason, now)
 
-    def keep_timeout(self, entry: Entry, began: float) -> None:
+    def keep_timeout(self, entry: Entry) -> None:
         """For a preempted job that cannot give way, and so runs on."""
-        if entry.spec.timeout is not None:
-            self.deadlines.set(entry, began + entry.spec.timeout)
-            self.wake()
+        self._timeouts.restore(entry)
+        self.wake()
 
     # Going out. An attempt and its job end apart, so that either can come first.
 

@@ -13,6 +13,7 @@ class TimeoutClocks:
     def __init__(self, deadlines: Deadlines) -> None:
         self._deadlines = deadlines
         self._stopped: dict[Entry, tuple[float, set[object]]] = {}  # time left, and reasons
+        self._kept: dict[Entry, float] = {}  # the deadlines of preempted attempts
 
     def stop(self, entry: Entry, reason: object, now: float) -> None:
         if entry in self._stopped:
@@ -29,5 +30,17 @@ class TimeoutClocks:
                 del self._stopped[entry]
                 self._deadlines.set(entry, now + time_left)
 
+    def keep(self, entry: Entry, now: float) -> None:
+        """Note when its time will be up, for `restore`."""
+        if entry in self._stopped:
+            self._kept[entry] = now + self._stopped.pop(entry)[0]
+        elif entry.alarm is not None:
+            self._kept[entry] = entry.alarm[0]
+
+    def restore(self, entry: Entry) -> None:
+        if entry in self._kept:
+            self._deadlines.set(entry, self._kept.pop(entry))
+
     def forget(self, entry: Entry) -> None:
+        self._kept.pop(entry, None)
         self._stopped.pop(entry, None)

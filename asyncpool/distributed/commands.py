@@ -17,7 +17,7 @@ from asyncpool._base.terminal import printable
 from asyncpool.distributed.app import App
 from asyncpool.distributed.cluster import check_id
 from asyncpool.distributed.jetstream import NatsStore
-from asyncpool.distributed.supervisor import Supervisor, stop_when_asked
+from asyncpool.distributed.supervisor import StopRequests, Supervisor
 from asyncpool.distributed.worker import Worker, local_pool
 
 
@@ -26,20 +26,21 @@ class UsageError(PoolError):
 
 
 def run(options: Namespace, supervisor: Parent | None = None) -> None:
+    stops = StopRequests(supervisor)
     app = _load(options.app)
     # Does nothing if the app has set up logging itself.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if options.command == "worker" and not logging.getLogger("asyncpool").level:
         logging.getLogger("asyncpool").setLevel(logging.INFO)
     if options.command == "worker":
-        asyncpool.run(_worker(app, options, supervisor))
+        asyncpool.run(_worker(app, options, stops))
     else:
         asyncpool.run({"status": _status, "failed": _failed}[options.command](app, options))
 
 
 def _run_supervised(options: Namespace, supervisor: Parent) -> None:
     try:
-        run(options, supervisor)
+        run(Namespace(**vars(options) | {"processes": 1}), supervisor)
     except PoolError as error:
         sys.exit(f"asyncpool: {error}")
 
@@ -60,7 +61,7 @@ def _load(target: str) -> App:
     return app
 
 
-async def _worker(app: App, options: Namespace, supervisor: Parent | None) -> None:
+async def _worker(app: App, options: Namespace, stops: StopRequests) -> None:
     lanes = options.lanes
     if lanes and not set(lanes) <= set(app.lanes):
         lanes = [lane for given in lanes for lane in given.split(",")]
@@ -69,14 +70,14 @@ async def _worker(app: App, options: Namespace, supervisor: Parent | None) -> No
         pool = local_pool(app, options.workers, lanes)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from None
-    if options.processes == 1 or supervisor is not None:
+    if options.processes == 1:
         worker = Worker(app, pool, options.lease, options.grace)
-        stop_when_asked(worker.stop, supervisor)
+        stops.pass_to(worker.stop)
         return await worker.serve(options.url)
     async with app.connect(options.url):
         pass  # so that a wrong URL fails once, here, and not in each child for ever
     workers = Supervisor(partial(_run_supervised, options), options.processes)
-    stop_when_asked(workers.stop, None)
+    stops.pass_to(workers.stop)
     await workers.serve()
 
 

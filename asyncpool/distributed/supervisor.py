@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from asyncpool._base.children import STOP_SIGNALS, Child
-from asyncpool._base.lifeline import Parent
+from asyncpool._base.lifeline import Parent, die
 from asyncpool._base.log import log
 
 
@@ -45,25 +45,32 @@ class Supervisor:
                 await asyncio.sleep(1)
 
 
-def stop_when_asked(stop: Callable[[], None], supervisor: Parent | None) -> None:
-    """Call `stop` for each signal, for each of the supervisor's, and if the supervisor is killed.
+class StopRequests:
+    """Signals, the supervisor's requests and its death. Until `pass_to`, the last two are fatal.
 
     systemd signals the supervisor and its workers alike. That is one request, and not a second.
     """
-    loop = asyncio.get_running_loop()
-    requests: Counter[str] = Counter()
 
-    def count(source: str) -> None:
-        before = max(requests.values(), default=0)
-        requests[source] += 1
-        if requests[source] > before:
-            stop()
+    def __init__(self, supervisor: Parent | None) -> None:
+        self._counts: Counter[str] = Counter()
+        self._receiver: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
+        if supervisor is not None:
+            supervisor.watch(partial(self._ask, "supervisor"), partial(self._ask, "its death"))
 
-    def ask(source: str, *_: object) -> None:
+    def pass_to(self, stop: Callable[[], None]) -> None:
+        self._receiver = asyncio.get_running_loop(), stop
+        for number in STOP_SIGNALS:
+            signal.signal(number, partial(self._ask, "signal"))
+
+    def _ask(self, source: str, *_: object) -> None:
+        if self._receiver is None:
+            die()  # it is still importing the app, and has no job to lose
+        loop, stop = self._receiver
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(count, source)
+            loop.call_soon_threadsafe(self._count, source, stop)
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, partial(ask, "signal"))
-    if supervisor is not None:
-        supervisor.watch(partial(ask, "supervisor"), partial(ask, "its death"))
+    def _count(self, source: str, stop: Callable[[], None]) -> None:
+        before = max(self._counts.values(), default=0)
+        self._counts[source] += 1
+        if self._counts[source] > before:
+            stop()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+import sys
 from collections import Counter
 
 import nats
@@ -217,6 +218,20 @@ async def test_a_second_signal_to_the_supervisor_skips_the_grace(
     supervisor.terminate()
     assert await asyncio.to_thread(supervisor.wait) == 0
     assert not psutil.pid_exists(pid)
+
+
+async def test_a_worker_that_is_still_importing_stops_with_its_supervisor(server, tmp_path, path):
+    (tmp_path / "slow.py").write_text(
+        "import multiprocessing, time\n"
+        "from tests.distributed.mail import app, note\n"
+        f"if multiprocessing.parent_process(): note({path!r}); time.sleep(600)"
+    )
+    arguments = "-m", "asyncpool", "worker", "slow:app", "--processes=2", "--url", server.url
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    supervisor = await asyncio.create_subprocess_exec(sys.executable, *arguments, env=environment)
+    await until(lambda: len(notes(path)) == 2)
+    supervisor.terminate()
+    assert await supervisor.wait() == 0
 
 
 async def test_a_tasks_timeout_does_not_count_its_wait_for_a_process(

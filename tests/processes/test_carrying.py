@@ -6,6 +6,8 @@ import logging
 import os
 import subprocess
 import threading
+from collections import defaultdict
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial, wraps
 
@@ -86,7 +88,26 @@ def rebound():
 
 
 rebound = in_process(rebound)
-in_a_loop = [in_process(lambda n=n: UNPICKLABLE and n) for n in range(2)]
+# A child wraps these in another order.
+in_a_loop = {unit: in_process(lambda unit=unit: unit) for unit in {*"abcdefgh"}}
+
+
+class Counting:
+    def __init__(self, fn):
+        self.fn = fn
+
+    def __call__(self):
+        return self.fn()
+
+
+@in_process
+@Counting
+def over_object():
+    return UNPICKLABLE and "over_object"
+
+
+weights = defaultdict(lambda: 0)
+weight_of = in_process(weights.__getitem__)
 
 
 class Parser:
@@ -110,10 +131,11 @@ async def test_a_function_works_however_it_was_wrapped():
         "over_hidden_async",
         "over_cache",
         "rebound",
+        "over_object",
     ]
     assert [await globals()[name]() for name in names] == names
     assert await registered.run() == "registered"
-    assert [await each() for each in in_a_loop] == [0, 1]
+    assert [await each() for each in in_a_loop.values()] == list(in_a_loop)
     assert await Parser("method").method() == "method"
     assert await in_process(partial(work.same_async, 1))() == 1
 
@@ -124,6 +146,24 @@ async def test_an_object_goes_as_it_is_at_each_call():
     assert await call() == "first"
     parser.label = "second"
     assert await call() == "second"
+    weights["a"] = 42
+    assert await weight_of("a") == 42
+
+
+TENANT = ContextVar("tenant", default="nobody")
+
+
+class AsTenant:
+    def __reduce__(self):
+        return str, (TENANT.get(),)
+
+
+async def test_a_call_that_waited_is_pickled_in_its_callers_context():
+    async def as_tenant(name):
+        TENANT.set(name)
+        return await in_process(work.same)(AsTenant())
+
+    assert await asyncio.gather(*map(as_tenant, "abc")) == [*"abc"]
 
 
 async def test_lambdas_closures_and_local_classes_go_by_value():
@@ -269,6 +309,29 @@ async def test_errors_that_cannot_come_as_they_are():
         await in_process(raise_local)()
     with pytest.raises(RuntimeError, match="StopIteration"):
         await in_process(next)(iter(()))
+
+
+class Unreadable(Exception):
+    args = None
+
+
+async def raise_unreadable():
+    raise Unreadable
+
+
+async def raise_long_chain():
+    error = None
+    for number in range(2_000):
+        previous, error = error, KeyError(number)
+        error.previous = previous
+    raise error
+
+
+async def test_every_error_gets_an_answer():
+    with pytest.raises(RuntimeError, match="Unreadable, which cannot be sent"):
+        await in_process(raise_unreadable)()
+    with pytest.raises(KeyError, match="1999"):
+        await in_process(raise_long_chain)()
 
 
 def cyclic_size(data):

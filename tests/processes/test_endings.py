@@ -135,7 +135,16 @@ def fork_and_die():
     os._exit(4)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
+def fork_and_wait():
+    if (pid := os.fork()) == 0:
+        sys.exit(5)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+async def test_a_fork_does_not_answer_for_its_call():
+    assert await in_process(fork_and_wait)() == 5
+
+
 async def test_a_death_fails_only_its_own_calls_and_names_the_cause(tmp_path):
     async with Processes(2) as cores, Pool() as pool:
         other = await pool.submit(in_process(hold, cores), tmp_path, "other")

@@ -107,7 +107,8 @@ async def test_calls_fail_while_no_process_can_start_and_then_recover(tmp_path):
 
 async def test_the_others_serve_while_a_replacement_fails_to_start(tmp_path, caplog):
     async with Processes(2, lifespan=partial(work.lifespan, tmp_path)) as cores:
-        doomed, survivor = notes(tmp_path, "enter")
+        doomed = await in_process(os.getpid, cores)()
+        (survivor,) = set(notes(tmp_path, "enter")) - {doomed}
         release(tmp_path, "enter-fails")
         os.kill(doomed, signal.SIGKILL)
         await until(lambda: logged(caplog, "failed to start"))
@@ -175,6 +176,46 @@ async def test_a_lifespan_that_fails_later_has_its_process_replaced(tmp_path, ca
         assert await in_process(os.getpid, cores)() != pid
 
 
+@asynccontextmanager
+async def with_broken_helper():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work.call_async(int, "x"))
+        yield
+
+
+async def test_a_lifespan_that_fails_as_soon_as_it_is_entered_has_failed_to_start():
+    with pytest.raises(ExceptionGroup):
+        await Processes(3, lifespan=with_broken_helper).__aenter__()
+
+
+async def test_a_start_that_hangs_has_an_end(tmp_path):
+    release(tmp_path, "enter-hangs")
+    cores = Processes(1, lifespan=partial(work.lifespan, tmp_path), startup=0.5)
+    with pytest.raises(BrokenWorkerProcess, match=r"no process could start.*startup=0\.5"):
+        await in_process(os.getpid, cores)()
+
+
+async def test_a_replacement_that_is_starting_at_the_close_leaves_its_lifespan(tmp_path):
+    async with Processes(1, lifespan=partial(work.lifespan, tmp_path), max_jobs=1) as cores:
+        release(tmp_path, "enter-hangs")
+        await in_process(os.getpid, cores)()
+        await begun(tmp_path, "enter-hanging")
+        asyncio.get_running_loop().call_later(0.05, release, tmp_path, "enter-hanging")
+    assert notes(tmp_path) == ["enter", "leave", "enter-hanging", "enter", "leave"]
+
+
+def test_a_set_in_an_unfinished_generator_ends_with_the_loop(tmp_path):
+    async def pids():
+        async with Processes(1, lifespan=partial(work.lifespan, tmp_path)) as cores:
+            yield await in_process(os.getpid, cores)()
+
+    async def main():
+        return await anext(held)
+
+    held = pids()
+    assert [asyncio.run(main())] == notes(tmp_path, "leave")
+
+
 @pytest.mark.parametrize(
     ("lifespan", "text"),
     [
@@ -194,6 +235,7 @@ async def test_what_is_no_lifespan_is_named(lifespan, text):
         (lambda: Processes(0), ValueError, "count must be at least 1"),
         (lambda: Processes(1.5), TypeError, "whole number"),
         (lambda: Processes(max_jobs=0), ValueError, "max_jobs"),
+        (lambda: Processes(startup=0), ValueError, "startup"),
         (lambda: Processes(cleanup=-1), ValueError, "cleanup"),
         (lambda: Processes(lifespan=work.lifespan(".")), TypeError, r"not load\(\)"),
         (lambda: in_process(5), TypeError, "takes a function"),

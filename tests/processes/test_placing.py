@@ -67,6 +67,13 @@ async def test_the_default_set_starts_on_demand_and_stops_at_the_usable_cpus():
         assert len(set(await pool.map(in_process(work.call), [os.getpid] * 50))) <= cpus
 
 
+async def test_a_burst_of_async_calls_waits_for_a_set_that_grows():
+    call = in_process(asyncio.sleep, cores := Processes(2))
+    await call(0)
+    burst = asyncio.gather(*(in_process(nap_pid, cores)() for _ in range(400)))
+    assert len(set(await burst)) == 2
+
+
 @pytest.mark.parametrize("workers", [5, 10_000], ids=["for a worker", "for a process"])
 async def test_an_urgent_call_is_the_next_to_start(tmp_path, workers):
     async with Processes(1) as cores, Pool(workers, None) as pool:
@@ -118,6 +125,24 @@ async def test_the_timeout_clock_stops_while_a_call_waits(tmp_path):
         release(tmp_path, "first")
         with pytest.raises(JobTimeout):
             await patient
+
+
+async def test_a_preempted_thread_is_not_charged_for_its_jobs_wait(tmp_path):
+    async def job():
+        await in_process(os.getpid, cores)()
+        return await in_thread(hold)(tmp_path, "thread")
+
+    async with Processes(1) as cores, Pool(1, cleanup=0.01) as pool:
+        first = asyncio.ensure_future(in_process(hold, cores)(tmp_path, "first"))
+        await begun(tmp_path, "first")
+        patient = await pool.submit(job, timeout=2, preemptible=True)
+        await asyncio.sleep(2)
+        release(tmp_path, "first")
+        await begun(tmp_path, "thread")
+        await pool.submit(work.same_async, priority=1)
+        await asyncio.sleep(1.2)
+        release(tmp_path, "thread")
+        assert await patient != await first
 
 
 async def test_the_clock_runs_while_any_call_of_the_job_does(tmp_path):
@@ -191,6 +216,6 @@ async def test_a_stream_of_async_calls_makes_room_for_a_plain_one():
     assert plain[0] in pids
 
 
-async def nap_pid():
-    await asyncio.sleep(0.01)
+async def nap_pid(seconds=0.01):
+    await asyncio.sleep(seconds)
     return os.getpid()

@@ -20,6 +20,7 @@ def test_prints_warnings_and_records_each_appear_once(tmp_path):
         logger = logging.getLogger("library")
         logger.addHandler(logging.StreamHandler(sys.stdout))
         logger.propagate = False
+        logging.root.addHandler(logging.StreamHandler(sys.stdout))
         def speak(): logger.warning("library")
     """
     write(tmp_path, {"library.py": library})
@@ -28,7 +29,7 @@ def test_prints_warnings_and_records_each_appear_once(tmp_path):
         from asyncpool import in_process
         logging.basicConfig(format="imported: %(message)s")
         def noisy():
-            print("printed", sys.argv[1:], end=" ")
+            print("printed", sys.argv[1:], end=" ", flush=True)
             warnings.simplefilter("always")
             warnings.warn("warned")
             logging.info("logged")
@@ -42,7 +43,7 @@ def test_prints_warnings_and_records_each_appear_once(tmp_path):
             asyncio.run(main())
     """
     out, err = output_of(tmp_path, source, "--flag")
-    assert out == "printed ['--flag'] library\n" + "\0" * 1_000_000
+    assert out == "printed ['--flag'] logged\nlibrary\n" + "\0" * 1_000_000
     assert (err.count("UserWarning: warned"), err.count("logged")) == (1, 1)
     assert err.endswith("parent: logged\n")
 
@@ -74,6 +75,26 @@ def test_every_way_to_run_a_module_works(tmp_path, file, arguments):
     write(tmp_path, {"pkg/__init__.py": "FACTOR = 7", f"pkg/{file}.py": source})
     with program(tmp_path, *arguments) as process:
         assert process.communicate() == ("True\n", "")
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_slow_import_is_not_the_jobs_time(tmp_path, kind):
+    slow = f"""
+        import multiprocessing, time
+        if multiprocessing.parent_process(): time.sleep(1)
+        {kind} same(number): return number
+    """
+    write(tmp_path, {"slow.py": slow})
+    source = """
+        import asyncpool
+        async def main():
+            from slow import same
+            async with asyncpool.Pool(timeout=0.7) as pool:
+                print(await pool.map(asyncpool.in_process(same), range(3)))
+        if __name__ == "__main__":
+            asyncpool.run(main())
+    """
+    assert output_of(tmp_path, source) == ("[0, 1, 2]\n", "")
 
 
 UNGUARDED = """
@@ -133,7 +154,8 @@ def test_it_works_on_any_loop_and_in_any_process_and_the_program_exits(tmp_path)
         def in_a_daemon(): print(asyncio.run(pid()))
         if __name__ == "__main__":
             print(asyncio.run(pid()), asyncpool.run(pid()))
-            daemon = multiprocessing.get_context("spawn").Process(target=in_a_daemon, daemon=True)
+            multiprocessing.set_start_method("spawn")
+            daemon = multiprocessing.Process(target=in_a_daemon, daemon=True)
             daemon.start()
             daemon.join()
             closed = asyncio.new_event_loop()

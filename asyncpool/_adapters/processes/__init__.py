@@ -11,7 +11,7 @@ In the parent, each uses those below it:
     channel     the socket to it
     call        one call
 
-In a child, `serving` reads its `pipe` and has `running` run the calls, inside the `lifespan`.
+In a child, `serving` reads its `pipe` and has `execution` run the calls, inside the `lifespan`.
 
 Both sides use `wire` for messages, `pickling` (with `by_value`, `main_module` and `shadowed`) for
 what those carry, and `errors` and `logs`.

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, Final
 
+from asyncpool._adapters.processes.made import Made
+
 _PLAIN: Final = (str, bytes, int, float, tuple, type(None), FunctionType, ModuleType, type)
 
 _lifespans_globals: dict[str, Any] = {}
@@ -31,16 +33,6 @@ def dumps(value: object, by_name: Callable[[object], Any], is_lifespan: bool) ->
     finally:
         del pickler.reducer_override  # a cycle, which would hold on to the value
     return file.getvalue()
-
-
-class Made:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, fn: Callable[..., object], *args: object) -> None:
-        self._reduction = fn, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduction
 
 
 def _arrive(value: object, copies: dict[str, Any], is_lifespan: bool) -> object:

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any, Final
 
 from asyncpool._adapters.processes import errors, pickling, shadowed
-from asyncpool._adapters.processes.by_value import Made
+from asyncpool._adapters.processes.made import Made
 from asyncpool._adapters.processes.main_module import ChildsMain
 from asyncpool._adapters.processes.wire import ASYNC, CANCELLED, ERROR, PLAIN, VALUE, Message
 from asyncpool._base.errors import PoolClosed
@@ -24,13 +24,13 @@ _ids: Final = count()
 class Target:
     """A function that `in_process` has wrapped."""
 
-    __slots__ = ("fn", "name", "is_async", "key", "_pickled")
+    __slots__ = ("fn", "name", "is_async", "keys", "_pickled")
 
     def __init__(self, fn: Callable[..., object], name: str, is_async: bool) -> None:
         self.fn = fn
         self.name = name
         self.is_async = is_async
-        self.key: shadowed.Key | None = None
+        self.keys: tuple[shadowed.Key, ...] = ()
         self._pickled: bytes | None = None  # kept if it is only a name, which holds no state
 
     def pickled(self, main: ChildsMain) -> bytes:
@@ -39,10 +39,7 @@ class Target:
         try:
             data = pickling.by_name(self.fn, main)
         except Exception:
-            key = self.key
-            if key is None or not (
-                key.module != "__main__" or main.is_deferred or key in main.shadowed
-            ):
+            if (key := shadowed.key_for(self.fn, self.keys, main)) is None:
                 return pickling.dumps(self.fn, main)
             self._pickled = pickle.dumps(Made(shadowed.find, key))
             return self._pickled
@@ -64,7 +61,7 @@ class Call:
         "sent_at",
         "was_returned",
         "is_cancelled",
-        "_cancel",
+        "on_cancel",
         "_arguments",
         "_loans",
         "_is_running",
@@ -73,13 +70,13 @@ class Call:
     def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.id = next(_ids)
         self.target = target
-        self.context = copy_context()  # in which its log records are handled
+        self.context = copy_context()  # in which it is pickled, and its log records are handled
         self.ended = Signal()
         self.ending: tuple[int, Any] | None = None  # a kind of message, and what it carried
         self.sent_at = 0  # in its channel's bytes
         self.was_returned = False  # by a process that died before it had read the call
         self.is_cancelled = False
-        self._cancel: Callable[[Call], None] = nobody
+        self.on_cancel: Callable[[Call], None] = nobody
         self._arguments = args, kwargs
         self._is_running = False
         self.job, self._loans = borrower()
@@ -98,25 +95,22 @@ class Call:
             raise pickling.cannot("pickle", self._culprit(main), error) from error
         return ASYNC if target.is_async else PLAIN, self.id, target.name, fn, arguments
 
-    def wait(self, cancel: Callable[["Call"], None]) -> None:
-        if self._is_running and self._loans is not None:
-            self._loans.count(waiting=1, running=-1)
-        self._is_running, self._cancel = False, cancel
-
-    def start(self, sent_at: int, cancel: Callable[["Call"], None]) -> None:
-        self._is_running, self._cancel, self.sent_at = True, cancel, sent_at
-        if self._loans is not None:
-            self._loans.count(waiting=-1, running=1)
+    def count_as(self, is_running: bool) -> None:
+        """For its job's timeout clock."""
+        if self._loans is not None and is_running != self._is_running:
+            change = 1 if is_running else -1
+            self._loans.count(waiting=-change, running=change)
+        self._is_running = is_running
 
     def cancel(self, _: BaseException) -> None:
         self.is_cancelled = True
         if self.ending is None:
-            self._cancel(self)
+            self.on_cancel(self)
 
     def end(self, kind: int, carried: object) -> None:
         self.ending = kind, carried
         if self._loans is not None:
-            self._loans.count(waiting=self._is_running - 1, running=-self._is_running)
+            self._loans.count(*((0, -1) if self._is_running else (-1, 0)))
         self.ended.notify()
 
     def has_ended(self) -> bool:

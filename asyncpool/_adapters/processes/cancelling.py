@@ -1,31 +1,16 @@
 """Cancels the async calls of one process, and deals with those that will not end."""
 
-import asyncio
 from collections.abc import Callable, Sized
 from typing import Final
 
 from asyncpool._adapters.processes import wire
+from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import Call
 from asyncpool._base.log import log
-from asyncpool._core.running import cleanup_of
+from asyncpool._core.running import LAST_CHANCE, cleanup_of
 
-LAST_CHANCE: Final = 0.5  # seconds after a second cancellation; a pool gives its job twice that
-
-
-class Alarm:
-    """One timer, which setting again replaces. With None for seconds it never rings."""
-
-    _timer: asyncio.TimerHandle | None = None
-
-    def set(self, seconds: float | None, ring: Callable[..., None], *args: object) -> None:
-        self.unset()
-        if seconds is not None:
-            self._timer = asyncio.get_running_loop().call_later(seconds, ring, *args)
-
-    def unset(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+# Seconds from a second cancellation to the kill, which should come before a pool abandons the job.
+UNTIL_STUCK: Final = LAST_CHANCE / 2
 
 
 class Cancellations:
@@ -59,7 +44,7 @@ class Cancellations:
             alarm.set(cleanup_of(call.job, self._cleanup), self.cancel, call)
         elif call.id not in self._twice:
             self._twice.add(call.id)
-            self.alarms[call.id].set(LAST_CHANCE, self._give_up, call)
+            self.alarms[call.id].set(UNTIL_STUCK, self._give_up, call)
 
     def call_ended(self, call_id: int) -> None:
         """Any call, whether it was cancelled or not."""

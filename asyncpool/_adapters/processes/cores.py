@@ -20,7 +20,7 @@ class Processes:
     """A set of `count` processes for `in_process`, by default one for each CPU that may be used.
 
     Each runs inside `lifespan()`, a sync or async context manager, and is replaced after `max_jobs`
-    calls. One that is told to stop gets `cleanup` seconds to exit, and is then killed.
+    calls. It gets `startup` seconds to start and `cleanup` seconds to exit, and is then killed.
     """
 
     def __init__(
@@ -29,6 +29,7 @@ class Processes:
         *,
         lifespan: Lifespan | None = None,
         max_jobs: int | None = None,
+        startup: float | None = 600,
         cleanup: float | None = 10,
     ) -> None:
         is_called = any(hasattr(type(lifespan), name) for name in ("__enter__", "__aenter__"))
@@ -38,6 +39,7 @@ class Processes:
             _usable_cpus() if count is None else checks.count("count", count),
             lifespan,
             None if max_jobs is None else checks.count("max_jobs", max_jobs),
+            checks.time_limit("startup", startup),
             checks.allowance("cleanup", cleanup),
         )
         self._is_entered = False
@@ -82,7 +84,8 @@ class Processes:
             await self._fleet.close(abort)
         finally:
             self._is_entered = False
-            _advance(closer)
+            if not closer.ag_running:  # type: ignore[attr-defined]  # or the loop is ending it
+                _advance(closer)
 
     def _open_fleet(self) -> Fleet:
         fleet = self._fleet

@@ -9,18 +9,30 @@ from collections.abc import Iterator
 from types import MemberDescriptorType
 from typing import Any, Final, TypeAlias
 
-from asyncpool._adapters.processes.by_value import Made
+from asyncpool._adapters.processes.made import Made
 from asyncpool._adapters.processes.pickling import dumps, or_text, survives
 
 Packed: TypeAlias = tuple[bytes, str]
 
+DEEPEST: Final = 10  # errors and containers within each other
+_NOT_CARRIED: Final = {BaseException, BaseExceptionGroup, AttributeError}  # its `obj` may be huge
+
 
 def pack(error: BaseException, name: str) -> Packed:
+    """It never raises, or the call would get no answer."""
+    try:
+        return _pack(error, name)
+    except Exception:
+        stand_in = RuntimeError(f"{name}() raised {type(error).__qualname__}, which cannot be sent")
+        return dumps(stand_in), "".join(traceback.format_tb(error.__traceback__))
+
+
+def _pack(error: BaseException, name: str) -> Packed:
     text = "".join(traceback.format_exception(error)).rstrip()
     # A future cannot carry StopIteration, and an exit would stop the parent's loop.
     if not isinstance(error, Exception) or isinstance(error, StopIteration):
         error = RuntimeError(f"{name}() raised {error!r}")
-    return dumps(_copy_of(error, {})), text
+    return dumps(_Copier().copy(error)), text
 
 
 def unpack(packed: Packed, name: str) -> Exception:
@@ -34,52 +46,52 @@ def unpack(packed: Packed, name: str) -> Exception:
     return error
 
 
-def _copy_of(value: Any, copies: dict[int, object]) -> object:
-    """An object that unpickles as `value`, with text for the parts that cannot be pickled."""
-    if id(value) in copies:
-        return copies[id(value)]
-    if not isinstance(value, BaseException) and not _must_be_taken_apart(value):
-        return or_text(value)
-    copies[id(value)] = object.__repr__(value)  # where it refers to itself
-    copy: object
-    if isinstance(value, BaseException):
-        attributes = {name: _copy_of(each, copies) for name, each in vars(value).items()}
-        copy = Made(
-            _with_attributes, next(filter(survives, _ways_to_make(value, copies))), attributes
-        )
-    elif type(value) is dict:
-        copy = {or_text(key): _copy_of(each, copies) for key, each in value.items()}
-    else:
-        copy = type(value)(_copy_of(each, copies) for each in value)
-    copies[id(value)] = copy
-    return copy
+class _Copier:
+    def __init__(self) -> None:
+        self._copies: dict[int, object] = {}
+        self._depth = 0
+
+    def copy(self, value: Any) -> object:
+        """An object that unpickles as `value`, with text for the parts that cannot be pickled."""
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if self._depth == DEEPEST or not _must_be_taken_apart(value):
+            return or_text(value)
+        self._copies[id(value)] = object.__repr__(value)  # where it refers to itself
+        self._depth += 1
+        self._copies[id(value)] = self._from_parts(value)
+        self._depth -= 1
+        return self._copies[id(value)]
+
+    def _from_parts(self, value: Any) -> object:
+        if isinstance(value, BaseException):
+            bare = next(filter(survives, self._ways_to_make(value)))
+            return Made(_with_attributes, bare, self._from_parts(vars(value)))
+        if type(value) is dict:
+            return {or_text(key): self.copy(each) for key, each in value.items()}
+        return type(value)(map(self.copy, value))
+
+    def _ways_to_make(self, error: BaseException) -> Iterator[object]:
+        """The best first. A class that cannot be sent gives way to the nearest base that can."""
+        kind = type(error)
+        reducers = kind.__reduce__, kind.__reduce_ex__
+        if not all(_is_built_in(getattr(each, "__objclass__", kind)) for each in reducers):
+            yield error
+        essence: tuple[object, ...] = ()
+        if isinstance(error, BaseExceptionGroup):
+            essence = error.message, self._from_parts(error.exceptions)
+        args = self._from_parts(error.args)
+        for base in kind.__mro__:
+            if issubclass(base, BaseException):
+                slots = self._from_parts(dict(_slots(error, base)))
+                yield Made(_without_init, base, essence, args, slots)
 
 
 def _must_be_taken_apart(value: Any) -> bool:
     if type(value) not in (list, tuple, dict):
-        return False
+        return isinstance(value, BaseException)
     parts = value.values() if type(value) is dict else value
     return any(isinstance(each, BaseException) for each in parts) or not survives(value)
-
-
-def _ways_to_make(error: BaseException, copies: dict[int, object]) -> Iterator[object]:
-    """The best first. A class that cannot be sent gives way to the nearest base that can."""
-    kind = type(error)
-    reducers = kind.__reduce__, kind.__reduce_ex__
-    if not all(_is_built_in(getattr(each, "__objclass__", kind)) for each in reducers):
-        yield error
-    essence: tuple[object, ...] = ()
-    if isinstance(error, BaseExceptionGroup):
-        essence = error.message, [_copy_of(each, copies) for each in error.exceptions]
-    args = tuple(_copy_of(each, copies) for each in error.args)
-    for base in kind.__mro__:
-        if issubclass(base, Exception):
-            slots = {name: _copy_of(each, copies) for name, each in _slots(error, base)}
-            yield Made(_without_init, base, essence, args, slots)
-    yield RuntimeError(f"{kind.__qualname__}, which cannot be pickled")
-
-
-_NOT_CARRIED: Final = {BaseException, BaseExceptionGroup, AttributeError}  # its `obj` may be huge
 
 
 def _slots(error: BaseException, kind: type) -> Iterator[tuple[str, object]]:

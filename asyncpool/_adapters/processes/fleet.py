@@ -6,16 +6,17 @@ from typing import Final
 
 import anyio
 
+from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import Call
-from asyncpool._adapters.processes.cancelling import Alarm
 from asyncpool._adapters.processes.member import Member, Settings, State
 from asyncpool._adapters.processes.placing import Placer
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.log import log
 from asyncpool._base.waiting import Signal
 
-PATIENCE: Final = 1.0  # seconds for which one kind of call is shut out before it gets a spare
-STRAGGLING: Final = 0.25  # seconds for which a burst of async calls waits for all to be ready
+# Seconds for which a kind of call is shut out before it gets a spare, and for which async calls
+# wait for the newcomers of a set that grows.
+PATIENCE: Final = 1.0
 MOST_KILLED_STARTS: Final = 5  # in a row, before the waiting calls fail
 LONGEST_BACKOFF: Final = 30.0
 
@@ -32,8 +33,10 @@ class Fleet:
         self._is_aborted = False
         self._failures = 0  # to start, in a row
         self._start_error: Exception | None = None
-        self._backoff, self._is_backing_off = Alarm(), False
-        self._spare, self._is_spare_due = Alarm(), False
+        self._is_filling = False
+        self._largest = 0  # that it has been
+        self._newcomers: list[Member] = []  # which have made it larger, and are still starting
+        self._backoff, self._spare, self._welcome = Alarm(), Alarm(), Alarm()
 
     def place(self, call: Call) -> None:
         self._placer.place(call)
@@ -48,13 +51,17 @@ class Fleet:
 
     async def fill(self) -> None:
         """Start all the processes, and keep their number up. Raises what stops one starting."""
-        self._keeps_full, self._start_error, self._is_backing_off = True, None, False
+        self._keeps_full, self._is_filling, self._start_error = True, True, None
+        self._backoff.unset()
         self._grow()
-        while len(self._placer.ready) < self._settings.count:
-            if self._start_error is not None:
-                raise self._start_error
-            self.check_open()
-            await self._changed.wait()
+        try:
+            while len(self._placer.ready) < self._settings.count:
+                if self._start_error is not None:
+                    raise self._start_error
+                self.check_open()
+                await self._changed.wait()
+        finally:
+            self._is_filling = False
 
     async def close(self, abort: bool) -> None:
         """An interruption cancels the calls if there are any, and else kills the processes."""
@@ -78,8 +85,8 @@ class Fleet:
         self._is_aborted = True
         self._placer.end_waiting(None)
         for member in self._members:
-            member.stop()
-        self._changed.notify()
+            member.abort()
+        self._served()
 
     def _hurry(self, _: BaseException) -> None:
         if all(member.state is State.STOPPING for member in self._members):
@@ -94,7 +101,7 @@ class Fleet:
         wanted = waiting + sum(len(member.calls) for member in self._members)
         if self.is_closed and not waiting:
             return
-        if self._is_backing_off and not (waiting and self._none_is(State.STARTING, State.READY)):
+        if self._backoff.is_set and not (waiting and self._none_is(State.STARTING, State.READY)):
             return
         for _ in range((count if self._keeps_full else min(count, wanted)) - self._places_taken()):
             self._start_one()
@@ -108,20 +115,33 @@ class Fleet:
         try:
             member = Member(self._settings, self._review, self._placer.serve_soon, self._ended)
         except OSError as error:  # no file descriptors are left
-            self._failed_to_start(error, may_pass=False)
+            self._failed_to_start(error, may_be_chance=False)
         else:
             self._members.append(member)
+            if self._largest < min(len(self._members), self._settings.count):
+                self._largest += 1
+                self._newcomers.append(member)
+                self._await_newcomers()
+
+    def _await_newcomers(self) -> None:
+        self._newcomers = [each for each in self._newcomers if each.state is State.STARTING]
+        self._placer.expects_more = bool(self._newcomers)
+        if not self._newcomers:
+            self._welcome.unset()
+        elif self._placer.ready and not self._welcome.is_set:
+            self._welcome.set(PATIENCE, self._go_on_without_newcomers)
+
+    def _go_on_without_newcomers(self) -> None:
+        self._newcomers.clear()
+        self._review()
 
     def _none_is(self, *states: State) -> bool:
         return not any(member.state in states for member in self._members)
 
     def _review(self) -> None:
-        placer = self._placer
-        before, placer.ready = placer.ready, [m for m in self._members if m.state is State.READY]
-        if len(placer.ready) > len(before) and not self._none_is(State.STARTING):
-            placer.hold(STRAGGLING)
-        else:
-            placer.serve_soon()
+        self._placer.ready = [each for each in self._members if each.state is State.READY]
+        self._await_newcomers()
+        self._placer.serve_soon()
         self._grow()
         self._changed.notify()
 
@@ -133,14 +153,13 @@ class Fleet:
             for member in self._members:
                 member.retire()
             self._changed.notify()
-        is_shut_out = self._placer.waiting > 0 and self._placer.is_one_kind_shut_out()
-        if is_shut_out != self._is_spare_due:
-            self._is_spare_due = is_shut_out
-            self._spare.set(PATIENCE if is_shut_out else None, self._start_spare)
+        if not (self._placer.waiting and self._placer.is_one_kind_shut_out()):
+            self._spare.unset()
+        elif not self._spare.is_set:
+            self._spare.set(PATIENCE, self._start_spare)
 
     def _start_spare(self) -> None:
-        self._is_spare_due = False
-        if self._places_taken() <= self._settings.count and not self._is_backing_off:
+        if self._places_taken() <= self._settings.count and not self._backoff.is_set:
             self._start_one()
         self._served()
 
@@ -153,35 +172,26 @@ class Fleet:
             self._placer.end_waiting(None)
         if member.start_error is not None:
             self._failed_to_start(member.start_error, member.died_by_signal)
-        elif member.calls_taken:
+        else:
             self._failures = 0
-        elif not self.is_closed:  # it may do so each time
-            self._back_off()
         self._review()
 
-    def _failed_to_start(self, error: Exception, may_pass: bool) -> None:
-        is_heard = self._keeps_full and bool(self._changed.waiters) and not self.is_closed
+    def _failed_to_start(self, error: Exception, may_be_chance: bool) -> None:
         self._start_error = error
         self._back_off()
         has_tried = self._none_is(State.STARTING) or self._failures >= self._settings.count
-        is_hopeless = has_tried and (not may_pass or self._failures >= MOST_KILLED_STARTS)
+        is_hopeless = has_tried and (not may_be_chance or self._failures >= MOST_KILLED_STARTS)
         if is_hopeless and self._placer.waiting and not self._placer.ready:
             self._placer.end_waiting(partial(_no_process, error))
             self._served()
-        elif not is_heard and not self._is_aborted:
+        elif not self._is_filling and not self._is_aborted:
             log.error("process failed to start", exc_info=error)
         self._changed.notify()
 
     def _back_off(self) -> None:
         self._failures += 1
-        self._is_backing_off = True
-        self._backoff.set(
-            min(0.05 * 2 ** min(self._failures, 10), LONGEST_BACKOFF), self._try_again
-        )
-
-    def _try_again(self) -> None:
-        self._is_backing_off = False
-        self._grow()
+        if not self._is_aborted:
+            self._backoff.set(min(0.05 * 2 ** min(self._failures, 10), LONGEST_BACKOFF), self._grow)
 
 
 def _no_process(cause: Exception) -> Exception:

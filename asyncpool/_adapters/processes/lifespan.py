@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Context
 
-from asyncpool._adapters.processes.running import run_to_end
+from asyncpool._adapters.processes.execution import run_to_end
 
 
 class Lifespan:

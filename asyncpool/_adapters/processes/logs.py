@@ -4,7 +4,8 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from logging.handlers import QueueHandler
 from types import SimpleNamespace
 from typing import Any, Final, NamedTuple
@@ -14,16 +15,16 @@ from asyncpool._adapters.processes.pickling import dumps, or_text
 _MARK: Final = -1  # a level that nobody else asks about
 
 
-class Settings(NamedTuple):
+class LogSettings(NamedTuple):
     levels: dict[str, int]
     handled: frozenset[str]  # the loggers that have handlers
     disabled_up_to: int
 
 
-_latest = Settings({}, frozenset(), 0)
+_latest = LogSettings({}, frozenset(), 0)
 
 
-def current_settings() -> Settings:
+def current_settings() -> LogSettings:
     """The same object until a level changes. Logging tells of that only by emptying its caches."""
     global _latest
     root: Any = logging.root
@@ -31,7 +32,7 @@ def current_settings() -> Settings:
         root.isEnabledFor(_MARK)
         known = [root, *root.manager.loggerDict.copy().values()]
         loggers = [each for each in known if isinstance(each, logging.Logger)]
-        _latest = Settings(
+        _latest = LogSettings(
             {each.name: each.level for each in loggers if each.level or each is root},
             frozenset(each.name for each in loggers if _has_handlers(each) and each is not root),
             root.manager.disable,
@@ -54,17 +55,26 @@ class Forwarder(QueueHandler):
     def __init__(self, send: Callable[[bytes], object]) -> None:
         queue: Any = SimpleNamespace(put_nowait=send)
         super().__init__(queue)
-        self._settings = Settings({}, frozenset(), 0)
+        self._settings = LogSettings({}, frozenset(), 0)
         self._modules_seen = 0
         logging.root.handlers = [self]
         if hasattr(os, "register_at_fork"):  # a fork must not write to this process's pipe
             os.register_at_fork(after_in_child=lambda: logging.root.removeHandler(self))
 
-    def follow(self, settings: Settings) -> None:
+    def follow(self, settings: LogSettings) -> None:
         for name in {*self._settings.levels, *settings.levels}:
             logging.getLogger(name).setLevel(settings.levels.get(name, logging.NOTSET))
         logging.disable(settings.disabled_up_to)
         self._settings, self._modules_seen = settings, 0
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """The parent has imported the same modules, and so has what they add to the root logger."""
+        before = logging.root.handlers.copy()
+        try:
+            yield
+        finally:
+            logging.root.handlers = before
 
     def replace_imported_handlers(self) -> None:
         if len(sys.modules) != self._modules_seen:

@@ -21,6 +21,9 @@ class ChildsMain(NamedTuple):
     def has(self, qualname: str) -> bool:
         return self.is_deferred or qualname.partition(".")[0] in self.names
 
+    def has_shadowed(self, key: object) -> bool:
+        return self.is_deferred or key in self.shadowed
+
 
 class Deferred(NamedTuple):
     """A `__main__.py`. `multiprocessing` leaves those out, as few have a guard."""

@@ -5,18 +5,22 @@ import enum
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Any
+from time import monotonic
+from typing import Any, Final
 
 from anyio import BrokenWorkerProcess
 
 from asyncpool._adapters.processes import errors, logs, main_module, pickling, serving, wire
+from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import FAILED_HERE, Call
-from asyncpool._adapters.processes.cancelling import Alarm, Cancellations
+from asyncpool._adapters.processes.cancelling import Cancellations
 from asyncpool._adapters.processes.channel import Channel
 from asyncpool._adapters.processes.main_module import ChildsMain
 from asyncpool._base.children import Child, describe
 from asyncpool._base.detached import detach
 from asyncpool._base.log import guarded, log
+
+SETTLING_IN: Final = 1.0  # seconds; to die unused so soon after being ready is to fail to start
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Settings:
     count: int
     lifespan: Callable[[], object] | None
     max_jobs: int | None
+    startup: float | None
     cleanup: float | None
 
 
@@ -52,17 +57,19 @@ class Member:
         self.state = State.STARTING
         self.calls: dict[int, Call] = {}  # one plain call, or any number of async ones
         self.runs_plain = False
-        self.calls_taken = 0
+        self._calls_taken = 0
         self.start_error: Exception | None = None
         self.died_by_signal = False  # and not by ours
         self._settings = settings
         self._on_change = on_change
         self._on_free = on_free
         self._on_end = on_end
-        self._log_settings: logs.Settings | None = None
+        self._log_settings: logs.LogSettings | None = None
         self._was_told_to_stop = False
         self._why_killed: str | None = None
-        self._exit = Alarm()
+        self._ready_at: float | None = None
+        self._is_importing = False
+        self._startup, self._exit = Alarm(), Alarm()
         self._channel = channel = Channel(self._receive)
         self._cancellations = Cancellations(
             self.calls, settings.cleanup, channel.send, self.retire, self.kill
@@ -73,26 +80,29 @@ class Member:
         except BaseException:
             channel.close()
             raise
+        self._startup.set(settings.startup, self._too_slow)
         detach(asyncio.create_task(self._live(), name="asyncpool process", context=Context()))
 
     def run(self, call: Call) -> None:
         try:
-            request = call.request(self._main)
+            request = call.context.run(call.request, self._main)
         except TypeError as error:
             call.end(FAILED_HERE, error.with_traceback(None))
             return
         if logs.current_settings() is not self._log_settings:
             self._send_log_settings()
         self.calls[call.id] = call
+        call.sent_at = self._channel.written
+        call.count_as(is_running=not self._is_importing)
         if call.target.is_async:
-            call.start(self._channel.written, self._cancellations.cancel)
+            call.on_cancel = self._cancellations.cancel
             self._channel.send(request)
         else:
             self.runs_plain = True
-            call.start(self._channel.written, lambda _: self.kill("its call was cancelled"))
+            call.on_cancel = lambda _: self.kill("its call was cancelled")
             self._channel.send_now(request)
-        self.calls_taken += 1
-        if self.calls_taken == self._settings.max_jobs:
+        self._calls_taken += 1
+        if self._calls_taken == self._settings.max_jobs:
             self.retire()
 
     def retire(self) -> None:
@@ -106,12 +116,18 @@ class Member:
         if self.state is State.STOPPING:
             return
         self._was_told_to_stop = True
-        if self.state is State.STARTING or self.runs_plain:
+        if self.runs_plain or not self._is_set_up:
             self.kill("it was told to stop")
         else:
             self._channel.send_now((wire.STOP,))
             self._exit.set(self._settings.cleanup, self._overstayed)
             self._become(State.STOPPING)
+
+    def abort(self) -> None:
+        """Stop, and do not wait for a start."""
+        if self._ready_at is None:
+            self.kill("it was told to stop")
+        self.stop()
 
     def kill(self, why: str) -> None:
         self._why_killed = self._why_killed or why
@@ -123,6 +139,15 @@ class Member:
         self._child.kill()
         self._channel.close()
 
+    @property
+    def _is_set_up(self) -> bool:
+        return self._log_settings is not None
+
+    def _too_slow(self) -> None:
+        self.kill(f"starting or importing took over startup={self._settings.startup:g} s")
+        if self._ready_at is None:
+            self.start_error = BrokenWorkerProcess(f"a process was killed, as {self._why_killed}")
+
     def _become(self, state: State) -> None:
         if state is not self.state:
             self.state = state
@@ -130,31 +155,48 @@ class Member:
 
     def _overstayed(self) -> None:
         fields = {"pid": self._child.pid, "cleanup": self._settings.cleanup}
-        log.error("process did not exit in time, and is killed", **fields)
         self.kill("it did not exit in time")
+        if self._ready_at is not None:
+            log.error("process did not exit in time, and is killed", **fields)
 
     # What it says
 
     def _receive(self, messages: list[wire.Message]) -> None:
         for message in messages:
             kind = message[0]
-            if kind <= wire.CANCELLED:
+            if kind in wire.ENDINGS:
                 self._call_ended(*message)
             elif kind == wire.RECORD:
                 context = self.calls[message[1]].context if message[1] in self.calls else Context()
                 context.run(guarded, "log handler", logs.handle, message[2])
             elif kind == wire.PONG:
                 self._cancellations.answered()
+            elif kind == wire.IMPORTING:
+                self._note_importing(message[1])
             elif kind == wire.LIFESPAN_ENDED:
-                error = errors.unpack(message[1], "lifespan")
-                self.retire()
-                log.error("lifespan failed", pid=self._child.pid, exc_info=error)
+                self._lifespan_ended(errors.unpack(message[1], "lifespan"))
             elif kind == wire.FAILED_TO_START:
                 self._cannot_start(errors.unpack(message[1], "lifespan"))
-            elif self.state is State.STARTING and kind == wire.HELLO:
+            elif kind == wire.HELLO and self.state is State.STARTING:
                 self._set_up(message[1])
-            elif self.state is State.STARTING:
-                self._become(State.READY)
+            elif kind == wire.READY:
+                self._ready_at = monotonic()
+                self._startup.unset()
+                if self.state is State.STARTING:
+                    self._become(State.READY)
+
+    def _note_importing(self, is_importing: bool) -> None:
+        self._is_importing = is_importing
+        self._startup.set(self._settings.startup if is_importing else None, self._too_slow)
+        for call in self.calls.values():
+            call.count_as(is_running=not is_importing)
+
+    def _lifespan_ended(self, error: Exception) -> None:
+        if self._calls_taken or self._was_told_to_stop:
+            self.retire()
+            log.error("lifespan failed", pid=self._child.pid, exc_info=error)
+        else:
+            self._cannot_start(error)
 
     def _set_up(self, main: ChildsMain) -> None:
         self._main, lifespan = main, self._settings.lifespan
@@ -195,6 +237,7 @@ class Member:
         read = await self._channel.drain()
         self._channel.close()
         self._cancellations.close()
+        self._startup.unset()
         self._exit.unset()
         if isinstance(ending, Exception):
             self.start_error, ending = ending, None
@@ -202,14 +245,18 @@ class Member:
         cause = f"was killed, as {self._why_killed}" if self._why_killed else describe(ending)
         if was is State.STARTING and self.start_error is None:
             self.start_error = self._died_starting(cause)
-        unseen = self._end_calls(read, cause)
-        self._on_end(self, unseen)
-        if was is State.READY and was_idle:
+        elif was is State.READY and self._is_new():
+            self.start_error = BrokenWorkerProcess(f"a process {cause} as soon as it was ready")
+        self._on_end(self, self._end_calls(read, cause))
+        if was is State.READY and was_idle and self.start_error is None:
             log.error("idle process died", pid=self._child.pid, cause=cause)
+
+    def _is_new(self) -> bool:
+        return not self._calls_taken and monotonic() < (self._ready_at or 0) + SETTLING_IN
 
     def _died_starting(self, cause: str) -> BrokenWorkerProcess:
         problem = f"a process {cause} before it was ready"
-        if self._log_settings is None and not self.died_by_signal:  # it never said hello
+        if not self._is_set_up and not self.died_by_signal:
             problem += (
                 ". It imports your main module, and stderr shows how that went: "
                 "keep the program's work under if __name__ == '__main__'"

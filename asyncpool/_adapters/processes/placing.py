@@ -23,41 +23,33 @@ class Placer:
     def __init__(self, count: int, on_served: Callable[[], None]) -> None:
         self.ready: list[Member] = []
         self.waiting = 0
+        self.expects_more = False  # processes, so the ready ones must not take all async calls
         self._count = count
         self._on_served = on_served
         self._loop = asyncio.get_running_loop()
         self._plain: Line[Call] = Line()
         self._async: Line[Call] = Line()
-        self._turn: asyncio.Handle | None = None  # nothing is placed before it
-        self._is_holding = False
+        self._is_turn_coming = False  # nothing is placed before it
 
     def place(self, call: Call) -> None:
         if not self.waiting and (member := self._member_for(call.target.is_async)):
             member.run(call)
             return
         self.enqueue(call)
-        if self._turn is None:
+        if not self._is_turn_coming:
             self._serve()
 
     def enqueue(self, call: Call) -> None:
-        call.wait(self._withdraw)
+        call.on_cancel = self._withdraw
+        call.count_as(is_running=False)
         self._line_of(call).join(call, call.job, call.id)
         self.waiting += 1
 
     def serve_soon(self) -> None:
         """Not at once: the pool may be about to start a job that is more urgent than any here."""
-        if self._is_holding and self._turn is not None:
-            self._turn.cancel()
-            self._turn, self._is_holding = None, False
-        if self.waiting and self._turn is None:
+        if self.waiting and not self._is_turn_coming:
+            self._is_turn_coming = True
             self._count_down(STEPS_TO_NEXT_JOB)
-
-    def hold(self, seconds: float) -> None:
-        """Let several async calls wait for the other processes, or the first would get them all."""
-        if len(self._async.waiters) < 2 or any(member.calls for member in self.ready):
-            self.serve_soon()
-        elif self._turn is None:
-            self._turn, self._is_holding = self._loop.call_later(seconds, self._serve), True
 
     def end_waiting(self, error_for: Callable[[], Exception] | None) -> None:
         for call in [*self._plain.waiters, *self._async.waiters]:
@@ -72,12 +64,12 @@ class Placer:
 
     def _count_down(self, steps: int) -> None:
         if steps:
-            self._turn = self._loop.call_soon(self._count_down, steps - 1)
+            self._loop.call_soon(self._count_down, steps - 1)
         else:
             self._serve()
 
     def _serve(self) -> None:
-        self._turn, self._is_holding = None, False
+        self._is_turn_coming = False
         while choices := self._choices():
             (_, _, call), member = min(choices)
             self._leave(call)
@@ -94,7 +86,7 @@ class Placer:
     def _member_for(self, is_async: bool) -> Member | None:
         usable = [member for member in self.ready if not member.runs_plain]
         running_plain = len(self.ready) - len(usable)
-        if is_async:
+        if is_async and not self.expects_more:
             # The least busy ones are left to empty, for the plain calls that wait.
             most = max(1, self._count - running_plain - len(self._plain.waiters))
             if len(usable) > most:

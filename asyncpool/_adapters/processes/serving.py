@@ -17,10 +17,10 @@ from functools import partial
 from typing import Final
 
 from asyncpool._adapters.processes import errors, main_module, pickling, shadowed, wire
+from asyncpool._adapters.processes.execution import CALL_ID, Execution, run_to_end
 from asyncpool._adapters.processes.lifespan import Lifespan
 from asyncpool._adapters.processes.logs import Forwarder
 from asyncpool._adapters.processes.pipe import Pipe
-from asyncpool._adapters.processes.running import CALL_ID, Runner, run_to_end
 from asyncpool._api.runner import new_event_loop
 from asyncpool._base.lifeline import Parent
 
@@ -53,7 +53,7 @@ class _Server:
         self._pipe = pipe
         self._forwarder = forwarder
         self._context = copy_context()
-        self._runner = Runner(loop, pipe, self._context, forwarder.replace_imported_handlers)
+        self._execution = Execution(loop, pipe, self._context, forwarder)
         self._inbox: deque[wire.Message] = deque()
 
     def run(self) -> None:
@@ -67,9 +67,9 @@ class _Server:
             return
         self._pipe.send_now((wire.READY,))
         while (order := self._next_order(is_busy=True))[0] == wire.PLAIN:
-            self._runner.run_plain(*order)
+            self._execution.run_plain(*order)
             del order  # with its arguments
-        run_to_end(self._loop.create_task(self._runner.cancel_all()))
+        run_to_end(self._loop.create_task(self._execution.cancel_all()))
         lifespan.leave()
 
     def _report(self, kind: int, error: BaseException) -> None:
@@ -77,7 +77,8 @@ class _Server:
 
     def _load(self, pickled: bytes) -> object:
         try:
-            lifespan = pickle.loads(pickled)
+            with self._forwarder.importing():
+                lifespan = pickle.loads(pickled)
         except Exception as error:
             raise pickling.cannot("unpickle", "the lifespan", error) from error
         self._forwarder.replace_imported_handlers()
@@ -100,9 +101,9 @@ class _Server:
             while inbox:
                 kind = inbox[0][0]
                 if kind == wire.ASYNC:
-                    self._runner.start(*inbox.popleft())
+                    self._execution.start(*inbox.popleft())
                 elif kind == wire.CANCEL:
-                    self._runner.cancel(inbox.popleft()[1])
+                    self._execution.cancel(inbox.popleft()[1])
                 elif kind == wire.LOGGERS:
                     self._forwarder.follow(inbox.popleft()[1])
                 elif kind == wire.PING:

@@ -24,9 +24,11 @@ CANCELLED: Final = 9  # a call's id and None
 HELLO: Final = 10  # what its main module defines
 READY: Final = 11
 FAILED_TO_START: Final = 12  # the lifespan's error
-LIFESPAN_ENDED: Final = 13  # the same
-RECORD: Final = 14  # the id of the call that made it or None, and a log record
-PONG: Final = 15
+LIFESPAN_ENDED: Final = 13  # the same, once it was entered
+IMPORTING: Final = 14  # whether it now loads a function for the first time
+RECORD: Final = 15  # the id of the call that made it or None, and a log record
+PONG: Final = 16
+ENDINGS: Final = (VALUE, ERROR, CANCELLED)
 
 MOST_IN_A_BATCH: Final = 64  # so that one side works on a batch while the other makes the next
 LARGE: Final = 1 << 20  # bytes

@@ -66,7 +66,7 @@ def in_process(fn: Callable[..., Any], cores: Processes | None = None) -> Callab
             del error  # or its traceback would be a cycle
 
     call.__qualname__ = target.name
-    target.key = shadowed.note(call, target.name)
+    target.keys = shadowed.note(call, target.name)
     return call
 
 

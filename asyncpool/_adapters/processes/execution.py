@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -13,8 +14,9 @@ from typing import Any, Final, TypeVar
 
 from asyncpool._adapters.blocking import without_stop_iteration
 from asyncpool._adapters.processes import errors, pickling
+from asyncpool._adapters.processes.logs import Forwarder
 from asyncpool._adapters.processes.pipe import Pipe
-from asyncpool._adapters.processes.wire import CANCELLED, ERROR, VALUE, Message
+from asyncpool._adapters.processes.wire import CANCELLED, ERROR, IMPORTING, VALUE, Message
 from asyncpool._base.log import EXITS
 
 T = TypeVar("T")
@@ -33,7 +35,7 @@ def run_to_end(awaited: asyncio.Future[T]) -> T:
     return awaited.result()
 
 
-class Runner:
+class Execution:
     """Each call runs in a copy of `context`, which is the lifespan's."""
 
     def __init__(
@@ -41,12 +43,14 @@ class Runner:
         loop: asyncio.AbstractEventLoop,
         pipe: Pipe,
         context: Context,
-        after_imports: Callable[[], None],
+        forwarder: Forwarder,
     ) -> None:
         self._loop = loop
         self._pipe = pipe
         self._context = context
-        self._after_imports = after_imports
+        self._forwarder = forwarder
+        self._pid = os.getpid()
+        self._loaded: set[str] = set()  # the names of functions
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._cancelled: set[int] = set()
         self._collection: asyncio.TimerHandle | None = None
@@ -110,6 +114,18 @@ class Runner:
         return context
 
     def _load(self, name: str, fn: bytes, arguments: bytes) -> Callable[[], Any]:
+        """An import may take longer than a job's timeout, and a kill would only repeat it."""
+        if name in self._loaded:
+            return self._unpickle(name, fn, arguments)
+        self._loaded.add(name)
+        self._pipe.send_now((IMPORTING, True))
+        try:
+            with self._forwarder.importing():
+                return self._unpickle(name, fn, arguments)
+        finally:
+            self._pipe.send_now((IMPORTING, False))
+
+    def _unpickle(self, name: str, fn: bytes, arguments: bytes) -> Callable[[], Any]:
         what = "the function {}"
         try:
             function = pickle.loads(fn)
@@ -117,10 +133,11 @@ class Runner:
             args, kwargs = pickle.loads(arguments)
         except Exception as error:
             raise pickling.cannot("unpickle", what.format(name), error) from error
-        self._after_imports()
+        self._forwarder.replace_imported_handlers()
         return partial(function, *args, **kwargs)
 
     def _value(self, call_id: int, name: str, value: object) -> Message:
+        self._exit_if_forked(0)
         try:
             data = pickling.dumps(value)
         except Exception as error:
@@ -129,7 +146,14 @@ class Runner:
         return VALUE, call_id, data
 
     def _error(self, call_id: int, name: str, error: BaseException) -> Message:
+        code = (error.code or 0) if isinstance(error, SystemExit) else 1
+        self._exit_if_forked(code if isinstance(code, int) else 1)
         return ERROR, call_id, errors.pack(error, name)
+
+    def _exit_if_forked(self, code: int) -> None:
+        """A fork that comes back from the call must not answer for it."""
+        if os.getpid() != self._pid:
+            os._exit(code)
 
     def _note_size(self, data: bytes) -> None:
         if len(data) > HUGE:
