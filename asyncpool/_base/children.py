@@ -62,7 +62,7 @@ class Child:
         try:
             code = self._start_and_reap(target, args)
         except Exception as error:
-            self._report(error)
+            self._report(error.with_traceback(None))  # whose frames hold descriptors open
         else:
             self._report(code)
 

@@ -64,6 +64,9 @@ class RateLimiter:
         self._buckets = tuple(map(TokenBucket, rates))
         self._catch_up_until = -inf
 
+    def fresh(self) -> "RateLimiter":
+        return RateLimiter(tuple(bucket.rate for bucket in self._buckets))
+
     def opens_at(self, cost: float) -> float:
         when = -inf
         for bucket in self._buckets:

@@ -3,12 +3,22 @@
 from asyncio import get_running_loop
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from asyncpool._base.loans import Loans
+from asyncpool._base.rates import RateLimiter
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.phases import SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.scheduler import Scheduler
+
+
+class Gates(NamedTuple):
+    """The rates that a job passed at its start, to pass again when its work really begins."""
+
+    limiters: list[RateLimiter]
+    cost: float
 
 
 class Borrowers:
@@ -17,6 +27,7 @@ class Borrowers:
         self._clock = clock
         self._scheduler = scheduler
         self._loans: dict[JobRecord, Loans] = {}
+        self._gated: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # a handle's attempt
         self._in_line: dict[JobRecord, dict[object, Callable[[], None]]] = {}
 
     def runs_here(self, job: JobRecord) -> bool:
@@ -28,6 +39,18 @@ class Borrowers:
         if job not in self._loans:
             self._loans[job] = Loans(partial(self._set_clock, job))
         return self._loans[job]
+
+    def gates_for(self, job: JobRecord) -> Gates | None:
+        """Only for an attempt's first loan, since a rate counts attempts."""
+        capacity, lane = self._scheduler.capacity, self._scheduler.lanes[job.spec.lane]
+        if not (capacity.restricts or lane.restricts or job.key is not None):
+            return None
+        throttles = capacity, lane, *(() if job.key is None else (lane.keys.named(job.key),))
+        limiters = [limiter for each in throttles if (limiter := each.second_gate()) is not None]
+        if not limiters or self._gated.get(job.handle) == job.attempts:
+            return None
+        self._gated[job.handle] = job.attempts
+        return Gates(limiters, job.spec.cost)
 
     def aging_of(self, job: JobRecord) -> float | None:
         return self._scheduler.lanes[job.spec.lane].aging

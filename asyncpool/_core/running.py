@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from asyncpool._base.carried import HANDED_BACK_IF_CANCELLED, OWN_TIMEOUT
 from asyncpool._base.loans import Loans
+from asyncpool._core.borrowers import Gates as Gates
 from asyncpool._core.cleanup import LAST_CHANCE as LAST_CHANCE
 from asyncpool._core.control import control_of
 from asyncpool._core.job import Job
@@ -63,15 +64,15 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     return True
 
 
-def borrower() -> tuple[Borrower, Loans | None]:
-    """The job that asks for a process, and what stops its timeout clock if it has one."""
+def borrower() -> tuple[Borrower, Loans | None, Gates | None]:
+    """The job that asks for a process, what stops its timeout clock, and its rates."""
     job = CURRENT.get()
     if job is None or not (borrowers := control_of(job).borrowers).runs_here(job):
-        return None, None
+        return None, None, None
     if job.spec.timeout is not None:
-        return job, borrowers.loans_of(job)
+        return job, borrowers.loans_of(job), borrowers.gates_for(job)
     keeper, loans = OWN_TIMEOUT.get()
-    return job, loans if keeper is job.handle else None
+    return job, loans if keeper is job.handle else None, borrowers.gates_for(job)
 
 
 def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:

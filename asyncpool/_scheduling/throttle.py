@@ -11,7 +11,7 @@ from asyncpool._scheduling.deadlines import Alarmed
 class Throttle(Alarmed):
     """The pause and the rates of a pool, a lane or a key."""
 
-    __slots__ = ("restricts", "paused_until", "_firm_until", "_rates")
+    __slots__ = ("restricts", "paused_until", "_firm_until", "_rates", "_second_gate")
 
     def __init__(self, rates: tuple[Rate, ...]) -> None:
         self.alarm = None
@@ -19,6 +19,13 @@ class Throttle(Alarmed):
         self.paused_until = -inf
         self._firm_until = -inf  # the part of the pause that closing does not lift
         self._rates = RateLimiter(rates) if rates else None
+        self._second_gate: RateLimiter | None = None
+
+    def second_gate(self) -> RateLimiter | None:
+        """The same rates, for jobs that have started but whose work begins only after a wait."""
+        if self._second_gate is None and self._rates is not None:
+            self._second_gate = self._rates.fresh()
+        return self._second_gate
 
     def pause(self, until: float, firm: bool) -> None:
         if firm:

@@ -10,6 +10,8 @@ from collections import defaultdict
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial, wraps
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -187,7 +189,7 @@ async def test_what_cannot_be_pickled_fails_its_own_call_by_name(runner):
     async with Processes(1) as cores:
         call = in_process(runner, cores)
         cases = {
-            r"cannot pickle argument 3 of call\w*\(\), a lock": call(max, 1, lock),
+            r"cannot pickle argument 3 of call\w*\(\), of type lock": call(max, 1, lock),
             r"cannot pickle argument 'fn' of": call(fn=lock),
             r"cannot pickle the function": in_process(partial(runner, lock), cores)(),
             r"cannot pickle the result of call": call(threading.Lock),
@@ -295,6 +297,33 @@ async def test_what_an_error_cannot_carry_arrives_as_text_and_a_retry_sees_its_t
             await job
     error = job.exception()
     assert (job.attempts, error.status, "WillNotLoad" in error.response) == (3, 429, True)
+
+
+class HeadersView(dict):
+    def __reduce__(self):
+        raise TypeError("a view cannot be pickled")
+
+
+class Request(NamedTuple):
+    url: str
+    headers: object
+
+
+class HttpError(Exception):
+    def __str__(self):
+        return f"{self.response.status} {self.request.url} {self.request.headers['Accept']}"
+
+
+def raise_http_error():
+    error = HttpError()
+    error.request = Request("u", HeadersView(Accept="*"))
+    error.response = SimpleNamespace(status=429, connection=threading.Lock())
+    raise error
+
+
+async def test_an_error_can_still_be_shown_when_a_part_of_it_cannot_come():
+    with pytest.raises(HttpError, match=r"^429 u \*"):
+        await in_process(raise_http_error)()
 
 
 def raise_local():

@@ -118,6 +118,19 @@ async def exit_in_a_task():
     await asyncio.ensure_future(leave())
 
 
+async def cancel_the_other_tasks():
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+    await asyncio.sleep(0.01)
+    return os.getpid()
+
+
+async def test_a_call_cannot_cancel_what_serves_it(tmp_path):
+    async with Processes(1, lifespan=partial(work.lifespan_async, tmp_path)) as cores:
+        pids = [await in_process(cancel_the_other_tasks, cores)() for _ in range(2)]
+    assert pids == notes(tmp_path, "leave") * 2
+
+
 async def test_an_exit_in_a_call_fails_that_call_alone(tmp_path):
     async with Processes(1) as cores, Pool() as pool:
         with pytest.raises(RuntimeError, match="SystemExit"):

@@ -70,7 +70,7 @@ async def test_trouble_at_its_end_is_logged(tmp_path, lifespan, trouble, event, 
     assert [event in record.getMessage() for record in logged(caplog)] == [True]
 
 
-async def test_cancelling_the_wait_for_its_end_kills_the_process(tmp_path):
+async def test_only_a_second_cancellation_cuts_its_end_short(tmp_path):
     async def block():
         async with Processes(1, lifespan=partial(work.lifespan, tmp_path), cleanup=None):
             pass
@@ -78,6 +78,9 @@ async def test_cancelling_the_wait_for_its_end_kills_the_process(tmp_path):
     release(tmp_path, "leave-hangs")
     task = asyncio.create_task(block())
     pid = await begun(tmp_path, "leave-hanging")
+    task.cancel()
+    await asyncio.sleep(0.1)
+    assert is_alive(pid)
     task.cancel()
     await asyncio.wait([task])
     assert (task.cancelled(), is_alive(pid)) == (True, False)
@@ -183,9 +186,13 @@ async def with_broken_helper():
         yield
 
 
-async def test_a_lifespan_that_fails_as_soon_as_it_is_entered_has_failed_to_start():
-    with pytest.raises(ExceptionGroup):
-        await Processes(3, lifespan=with_broken_helper).__aenter__()
+async def test_a_lifespan_that_fails_as_soon_as_it_is_entered_has_failed_to_start(caplog):
+    try:
+        async with Processes(3, lifespan=with_broken_helper):  # if all were ready for a moment
+            raise (await until(lambda: logged(caplog, "failed to start")))[0].exc_info[1]
+    except* ValueError as group:
+        errors = group.exceptions
+    assert "invalid literal" in str(errors[0])
 
 
 async def test_a_start_that_hangs_has_an_end(tmp_path):
@@ -235,6 +242,7 @@ async def test_what_is_no_lifespan_is_named(lifespan, text):
         (lambda: Processes(0), ValueError, "count must be at least 1"),
         (lambda: Processes(1.5), TypeError, "whole number"),
         (lambda: Processes(max_jobs=0), ValueError, "max_jobs"),
+        (lambda: Processes(lifespan=3), TypeError, "a function, not int"),
         (lambda: Processes(startup=0), ValueError, "startup"),
         (lambda: Processes(cleanup=-1), ValueError, "cleanup"),
         (lambda: Processes(lifespan=work.lifespan(".")), TypeError, r"not load\(\)"),

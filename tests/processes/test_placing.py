@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -12,6 +13,7 @@ from asyncpool import (
     JobTimeout,
     Pool,
     Processes,
+    Rate,
     checkpoint,
     in_process,
     in_thread,
@@ -114,6 +116,52 @@ async def span(_):
     start = time.monotonic()
     await asyncio.sleep(0.002)
     return start, time.monotonic()
+
+
+async def started_async(_):
+    return time.monotonic()
+
+
+def started(_):
+    return time.monotonic()
+
+
+@pytest.mark.parametrize(
+    ("fn", "limit"), [(started, "rate"), (started_async, "rate"), (started_async, "key_rate")]
+)
+async def test_calls_that_waited_together_still_keep_to_their_rate(tmp_path, fn, limit):
+    release(tmp_path, "enter-hangs")
+    cores = Processes(1, lifespan=partial(work.lifespan, tmp_path))
+    async with Pool(**{limit: Rate(20)}) as pool, Pool() as unlimited:
+        jobs = [await pool.submit(in_process(fn, cores), n, key="k") for n in range(12)]
+        await until(lambda: jobs[-1].started_at)
+        free = await unlimited.submit(in_process(fn, cores), None)
+        jobs[5].priority = 1
+        opened = time.monotonic()
+        release(tmp_path, "enter-hanging")
+        await jobs[1]
+        jobs.pop().cancel()
+    starts = [job.result() for job in (jobs[5], *jobs[:5], *jobs[6:])]
+    assert starts == sorted(starts)
+    assert all(start > opened + n * 0.05 - 0.012 for n, start in enumerate(starts))
+    assert free.result() < starts[2]
+
+
+async def test_a_rate_counts_a_job_once_however_many_calls_it_makes():
+    async def fan_out():
+        return await asyncio.gather(*(in_process(work.same, cores)(n) for n in range(9)))
+
+    async with Processes(1) as cores, Pool(rate=Rate(1, per=3600)) as pool:
+        assert await pool.run(fan_out) == list(range(9))
+
+
+async def test_async_calls_avoid_a_process_whose_loop_is_blocked(tmp_path):
+    async with Processes(2) as cores, Pool() as pool:
+        await pool.submit(in_process(work.block_loop, cores), tmp_path, "blocker")
+        blocked = await begun(tmp_path, "blocker")
+        await asyncio.sleep(0.6)
+        assert blocked not in await pool.map(in_process(nap_pid, cores), [0.01] * 4)
+        release(tmp_path, "blocker")
 
 
 async def test_the_timeout_clock_stops_while_a_call_waits(tmp_path):

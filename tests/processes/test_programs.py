@@ -20,6 +20,7 @@ def test_prints_warnings_and_records_each_appear_once(tmp_path):
         logger = logging.getLogger("library")
         logger.addHandler(logging.StreamHandler(sys.stdout))
         logger.propagate = False
+        logger.addFilter(lambda record: setattr(record, "msg", record.msg + "!") or True)
         logging.root.addHandler(logging.StreamHandler(sys.stdout))
         def speak(): logger.warning("library")
     """
@@ -43,7 +44,7 @@ def test_prints_warnings_and_records_each_appear_once(tmp_path):
             asyncio.run(main())
     """
     out, err = output_of(tmp_path, source, "--flag")
-    assert out == "printed ['--flag'] logged\nlibrary\n" + "\0" * 1_000_000
+    assert out == "printed ['--flag'] logged\nlibrary!\n" + "\0" * 1_000_000
     assert (err.count("UserWarning: warned"), err.count("logged")) == (1, 1)
     assert err.endswith("parent: logged\n")
 
@@ -98,30 +99,39 @@ def test_a_slow_import_is_not_the_jobs_time(tmp_path, kind):
 
 
 UNGUARDED = """
-import asyncpool, math
+import asyncpool
 def own(): return 1
-print(asyncpool.run(asyncpool.in_process({})()))
+print(asyncpool.run(asyncpool.in_process(own)()))
 """
 
 
 @pytest.mark.parametrize("arguments", [["main.py"], ["-m", "pkg"]])
 def test_a_missing_guard_is_named(tmp_path, arguments):
-    write(tmp_path, dict.fromkeys(["main.py", "pkg/__main__.py"], UNGUARDED.format("own")))
+    source = UNGUARDED + "if __name__ == '__main__': print('too late')"
+    write(tmp_path, dict.fromkeys(["main.py", "pkg/__main__.py"], source))
     with program(tmp_path, *arguments) as process:
         out, err = process.communicate()
     assert (process.returncode, out) == (1, "")
     assert "work under if __name__ == '__main__'" in err.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("arguments", "fn"), [(["-"], "own"), (["-m", "pkg"], "math.lcm")])
-def test_no_guard_is_needed_where_nothing_is_imported_again(tmp_path, arguments, fn):
-    write(tmp_path, {"pkg/__main__.py": UNGUARDED.format(fn)})
+@pytest.mark.parametrize("arguments", [["-"], ["-m", "pkg"]])
+def test_no_guard_is_needed_where_nothing_is_imported_again(tmp_path, arguments):
+    write(tmp_path, {"pkg/__main__.py": UNGUARDED})
     with program(tmp_path, *arguments, stdin=subprocess.PIPE) as process:
-        assert process.communicate(UNGUARDED.format(fn)) == ("1\n", "")
+        assert process.communicate(UNGUARDED) == ("1\n", "")
 
 
-@pytest.mark.parametrize("has_extra", [True, False])
-def test_what_is_defined_under_the_guard_needs_cloudpickle(tmp_path, has_extra):
+@pytest.mark.parametrize(
+    ("has_extra", "arguments"),
+    [
+        (False, ["pkg/__main__.py"]),
+        (True, ["pkg/__main__.py"]),
+        (True, ["-m", "pkg"]),
+        (True, ["-m", "cProfile", "-o", os.devnull, "pkg/__main__.py"]),
+    ],
+)
+def test_what_is_defined_under_the_guard_needs_cloudpickle(tmp_path, has_extra, arguments):
     source = f"""
         import sys
         if not {has_extra}: sys.modules["cloudpickle"] = None
@@ -142,7 +152,9 @@ def test_what_is_defined_under_the_guard_needs_cloudpickle(tmp_path, has_extra):
             def guarded(): return imported()
             asyncpool.run(main())
     """
-    out, _ = output_of(tmp_path, source)
+    write(tmp_path, {"pkg/__main__.py": source})
+    with program(tmp_path, *arguments) as process:
+        out, _ = process.communicate()
     assert out.split() == ["loaded", *["loaded" if has_extra else "True"] * 2]
 
 
@@ -254,6 +266,7 @@ CELLS = [
     @dataclasses.dataclass
     class Row:
         text: str
+        def label(self): return LABEL, model
     class Refused(Exception):
         def __init__(self, text, code):
             self.code = code
@@ -266,6 +279,8 @@ CELLS = [
         assert await pool.run(in_process(predict, cores), Row("a")) == Row("a loaded old new")
     """,
     """
+    LABEL = "newer"
+    assert Row("").label() == ("newer", None)
     @in_process
     async def predict(): raise Refused("no", 7)
     assert (await asyncio.gather(predict(), return_exceptions=True))[0].code == 7

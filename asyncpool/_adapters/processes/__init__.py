@@ -6,8 +6,10 @@ In the parent, each uses those below it:
     cores       Processes, and the default set of each loop
     fleet       starts, replaces and stops processes
     placing     which waiting call goes to which process
+    spacing     holds waiting calls to their jobs' rates
     member      one process: its state, its calls and its end
     cancelling  cancels that process's async calls
+    pulse       tells whether its loop is blocked
     channel     the socket to it
     call        one call
 

@@ -5,16 +5,23 @@ came this way has put in those globals stands in for the copies.
 """
 
 import io
+import multiprocessing
+import os
 import pickle
-import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from asyncpool._adapters.processes.made import Made
+from asyncpool._adapters.processes.main_module import MAIN_NAMES
 
 _PLAIN: Final = (str, bytes, int, float, tuple, type(None), FunctionType, ModuleType, type)
 
+Token: TypeAlias = tuple[int, int]  # a class's process, and its id there
+
+_classes: WeakValueDictionary[Token, type] = WeakValueDictionary()  # sent or received
+_received: WeakKeyDictionary[type, Token] = WeakKeyDictionary()
 _lifespans_globals: dict[str, Any] = {}
 _as_sent: dict[str, Any] = {}
 
@@ -23,20 +30,47 @@ def dumps(value: object, by_name: Callable[[object], Any], is_lifespan: bool) ->
     """`by_name` gives a reduction, or None to leave an object to cloudpickle."""
     import cloudpickle
 
+    def reduce(obj: Any) -> Any:
+        if reduction := by_name(obj):
+            return reduction
+        if isinstance(obj, FunctionType) and obj.__globals__.get("__name__") in MAIN_NAMES:
+            pickler.globals_ref[id(obj.__globals__)] = copies
+        reduction = usual(obj)
+        if isinstance(obj, type) and reduction is not NotImplemented:
+            classes[os.getpid(), id(obj)] = obj
+        return reduction
+
     file = io.BytesIO()
+    copies: dict[str, Any] = {}
+    classes: dict[Token, type] = {}  # it is complete by the time that it is pickled
     pickler = cloudpickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    usual = pickler.reducer_override
-    pickler.reducer_override = lambda obj: by_name(obj) or usual(obj)
-    copies = pickler.globals_ref.setdefault(id(vars(sys.modules["__main__"])), {})
+    usual, pickler.reducer_override = pickler.reducer_override, reduce
     try:
-        pickler.dump(Made(_arrive, value, copies, is_lifespan))
+        pickler.dump(Made(_arrive, value, copies, classes, is_lifespan))
     finally:
         del pickler.reducer_override  # a cycle, which would hold on to the value
+    _classes.update(classes)
     return file.getvalue()
 
 
-def _arrive(value: object, copies: dict[str, Any], is_lifespan: bool) -> object:
+def original_of(obj: object) -> Any:
+    """A class goes home as a token. By value, its copies of globals would replace the real ones."""
+    if isinstance(obj, type) and _received and obj in _received:
+        return _class_for, (_received[obj],)
+    return None
+
+
+def _class_for(token: Token) -> type:
+    return _classes[token]
+
+
+def _arrive(
+    value: object, copies: dict[str, Any], classes: dict[Token, type], is_lifespan: bool
+) -> object:
     global _lifespans_globals, _as_sent
+    _classes.update(classes)
+    if (parent := multiprocessing.parent_process()) is not None:
+        _received.update({kind: token for token, kind in classes.items() if token[0] == parent.pid})
     if is_lifespan:
         _lifespans_globals, _as_sent = copies, dict(copies)
         return value

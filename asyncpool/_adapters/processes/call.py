@@ -55,6 +55,7 @@ class Call:
         "id",
         "target",
         "job",
+        "gates",
         "context",
         "ended",
         "ending",
@@ -79,7 +80,7 @@ class Call:
         self.on_cancel: Callable[[Call], None] = nobody
         self._arguments = args, kwargs
         self._is_running = False
-        self.job, self._loans = borrower()
+        self.job, self._loans, self.gates = borrower()
         if self._loans is not None:
             self._loans.count(waiting=1, running=0)
 
@@ -138,5 +139,5 @@ class Call:
             try:
                 pickling.dumps(value, main)
             except Exception:
-                return f"argument {which!r} of {self.target.name}(), a {type(value).__qualname__}"
+                return f"argument {which!r} of {self.target.name}(), of type {type(value).__name__}"
         return f"the arguments of {self.target.name}()"

@@ -6,6 +6,7 @@ from typing import Final
 from asyncpool._adapters.processes import wire
 from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import Call
+from asyncpool._adapters.processes.pulse import INTERVAL, Pulse
 from asyncpool._base.log import log
 from asyncpool._core.running import LAST_CHANCE, cleanup_of
 
@@ -21,6 +22,7 @@ class Cancellations:
     def __init__(
         self,
         calls: Sized,
+        pulse: Pulse,
         cleanup: float | None,
         send: Callable[[wire.Message], None],
         retire: Callable[[], None],
@@ -29,8 +31,8 @@ class Cancellations:
         self.alarms: dict[int, Alarm] = {}  # of every call that is cancelled
         self._twice: set[int] = set()
         self._stuck: set[int] = set()
-        self._pulse = Alarm()
-        self._has_answered = True
+        self._watch = Alarm()
+        self._pulse = pulse
         self._calls = calls
         self._cleanup = cleanup
         self._send = send
@@ -54,13 +56,10 @@ class Cancellations:
             self._stuck.discard(call_id)
         self._kill_if_all_are_stuck()
         if not self._stuck:
-            self._pulse.unset()
-
-    def answered(self) -> None:
-        self._has_answered = True
+            self._watch.unset()
 
     def close(self) -> None:
-        for alarm in (*self.alarms.values(), self._pulse):
+        for alarm in (*self.alarms.values(), self._watch):
             alarm.unset()
 
     def _give_up(self, call: Call) -> None:
@@ -68,19 +67,17 @@ class Cancellations:
         if len(self._stuck) == 1:
             log.error("cancelled call will not end; replacing its process", call=call.target.name)
             self._retire()
-            self._has_answered = True
-            self._check_pulse()
+            self._watch.set(self._cleanup, self._kill_if_blocked)
         self._kill_if_all_are_stuck()
 
     def _kill_if_all_are_stuck(self) -> None:
         if self._stuck and len(self._stuck) == len(self._calls):
             self._kill("its calls would not end")
 
-    def _check_pulse(self) -> None:
+    def _kill_if_blocked(self) -> None:
         """The other calls on a loop that is blocked for good would never end."""
-        if self._has_answered:
-            self._has_answered = False
-            self._send((wire.PING,))
-            self._pulse.set(self._cleanup, self._check_pulse)
-        else:
+        assert self._cleanup is not None
+        if self._pulse.is_missing and self._pulse.silent_for() >= self._cleanup:
             self._kill(f"its event loop was blocked for over {self._cleanup:g} s")
+        else:
+            self._watch.set(INTERVAL, self._kill_if_blocked)

@@ -32,9 +32,10 @@ class Processes:
         startup: float | None = 600,
         cleanup: float | None = 10,
     ) -> None:
-        is_called = any(hasattr(type(lifespan), name) for name in ("__enter__", "__aenter__"))
-        if is_called or not (lifespan is None or callable(lifespan)):
+        if isinstance(lifespan, AbstractContextManager | AbstractAsyncContextManager):
             raise TypeError("lifespan must be a function: write lifespan=load, not load()")
+        if lifespan is not None and not callable(lifespan):
+            raise TypeError(f"lifespan must be a function, not {type(lifespan).__name__}")
         self._settings = Settings(
             _usable_cpus() if count is None else checks.count("count", count),
             lifespan,

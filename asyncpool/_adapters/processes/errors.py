@@ -5,7 +5,7 @@ Pickle would call `__init__` with `args`, which most errors with an `__init__` o
 
 import pickle
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import MemberDescriptorType
 from typing import Any, Final, TypeAlias
 
@@ -56,7 +56,7 @@ class _Copier:
         if id(value) in self._copies:
             return self._copies[id(value)]
         if self._depth == DEEPEST or not _must_be_taken_apart(value):
-            return or_text(value)
+            return _whole_or_remnant(value)
         self._copies[id(value)] = object.__repr__(value)  # where it refers to itself
         self._depth += 1
         self._copies[id(value)] = self._from_parts(value)
@@ -69,7 +69,7 @@ class _Copier:
             return Made(_with_attributes, bare, self._from_parts(vars(value)))
         if type(value) is dict:
             return {or_text(key): self.copy(each) for key, each in value.items()}
-        return type(value)(map(self.copy, value))
+        return getattr(value, "_make", type(value))(map(self.copy, value))
 
     def _ways_to_make(self, error: BaseException) -> Iterator[object]:
         """The best first. A class that cannot be sent gives way to the nearest base that can."""
@@ -87,8 +87,24 @@ class _Copier:
                 yield Made(_without_init, base, essence, args, slots)
 
 
+class _Remnant(str):
+    """An object's repr, with those of its attributes that could come. `__str__` may need them."""
+
+
+def _whole_or_remnant(value: Any) -> object:
+    if (text := or_text(value)) is value:
+        return value
+    if isinstance(value, Mapping) and hasattr(value, "copy") and survives(copy := value.copy()):
+        return copy  # of a read-only view, such as a response's headers
+    remnant = _Remnant(text)
+    attributes = getattr(value, "__dict__", {}).items()
+    vars(remnant).update((n, each) for n, each in attributes if n[0] != "_" and survives(each))
+    return remnant
+
+
 def _must_be_taken_apart(value: Any) -> bool:
-    if type(value) not in (list, tuple, dict):
+    is_named_tuple = isinstance(value, tuple) and hasattr(value, "_make")
+    if type(value) not in (list, tuple, dict) and not is_named_tuple:
         return isinstance(value, BaseException)
     parts = value.values() if type(value) is dict else value
     return any(isinstance(each, BaseException) for each in parts) or not survives(value)

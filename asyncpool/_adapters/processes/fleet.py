@@ -64,7 +64,7 @@ class Fleet:
             self._is_filling = False
 
     async def close(self, abort: bool) -> None:
-        """An interruption cancels the calls if there are any, and else kills the processes."""
+        """An interruption aborts it. One after that kills the processes."""
         self.is_closed = True
         if abort:
             self._abort()
@@ -89,7 +89,7 @@ class Fleet:
         self._served()
 
     def _hurry(self, _: BaseException) -> None:
-        if all(member.state is State.STOPPING for member in self._members):
+        if self._is_aborted:
             for member in self._members:
                 member.kill("closing was cancelled")
         self._abort()

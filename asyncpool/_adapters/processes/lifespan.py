@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Context
 
 from asyncpool._adapters.processes.execution import run_to_end
+from asyncpool._base.detached import detach
 
 
 class Lifespan:
@@ -31,6 +32,7 @@ class Lifespan:
     def enter(self, manager: object) -> None:
         if isinstance(manager, AbstractAsyncContextManager):
             self._holder = self._loop.create_task(self._hold(manager), context=self._context)
+            detach(self._holder)
             if (error := run_to_end(self._entered)) is not None:
                 raise error
         elif isinstance(manager, AbstractContextManager):

@@ -18,10 +18,12 @@ _MARK: Final = -1  # a level that nobody else asks about
 class LogSettings(NamedTuple):
     levels: dict[str, int]
     handled: frozenset[str]  # the loggers that have handlers
+    filtered: frozenset[str]
     disabled_up_to: int
 
 
-_latest = LogSettings({}, frozenset(), 0)
+_UNKNOWN: Final = LogSettings({}, frozenset(), frozenset(), 0)
+_latest = _UNKNOWN
 
 
 def current_settings() -> LogSettings:
@@ -35,6 +37,7 @@ def current_settings() -> LogSettings:
         _latest = LogSettings(
             {each.name: each.level for each in loggers if each.level or each is root},
             frozenset(each.name for each in loggers if _has_handlers(each) and each is not root),
+            frozenset(each.name for each in loggers if each.filters),
             root.manager.disable,
         )
     return _latest
@@ -55,7 +58,7 @@ class Forwarder(QueueHandler):
     def __init__(self, send: Callable[[bytes], object]) -> None:
         queue: Any = SimpleNamespace(put_nowait=send)
         super().__init__(queue)
-        self._settings = LogSettings({}, frozenset(), 0)
+        self._settings = _UNKNOWN
         self._modules_seen = 0
         logging.root.handlers = [self]
         if hasattr(os, "register_at_fork"):  # a fork must not write to this process's pipe
@@ -81,6 +84,8 @@ class Forwarder(QueueHandler):
             self._modules_seen = len(sys.modules)
             for logger in map(logging.getLogger, self._settings.handled):
                 logger.handlers, logger.propagate = [], True
+            for logger in map(logging.getLogger, self._settings.filtered):
+                logger.filters = []
 
     def prepare(self, record: logging.LogRecord) -> bytes:
         fields = vars(super().prepare(record))

@@ -16,6 +16,7 @@ from asyncpool._adapters.processes.call import FAILED_HERE, Call
 from asyncpool._adapters.processes.cancelling import Cancellations
 from asyncpool._adapters.processes.channel import Channel
 from asyncpool._adapters.processes.main_module import ChildsMain
+from asyncpool._adapters.processes.pulse import Pulse
 from asyncpool._base.children import Child, describe
 from asyncpool._base.detached import detach
 from asyncpool._base.log import guarded, log
@@ -71,8 +72,9 @@ class Member:
         self._is_importing = False
         self._startup, self._exit = Alarm(), Alarm()
         self._channel = channel = Channel(self._receive)
+        self.pulse = Pulse(channel.send)
         self._cancellations = Cancellations(
-            self.calls, settings.cleanup, channel.send, self.retire, self.kill
+            self.calls, self.pulse, settings.cleanup, channel.send, self.retire, self.kill
         )
         try:
             arguments = channel.theirs, main_module.left_out()
@@ -95,6 +97,8 @@ class Member:
         call.sent_at = self._channel.written
         call.count_as(is_running=not self._is_importing)
         if call.target.is_async:
+            if len(self.calls) == 1:
+                self.pulse.start()
             call.on_cancel = self._cancellations.cancel
             self._channel.send(request)
         else:
@@ -170,7 +174,7 @@ class Member:
                 context = self.calls[message[1]].context if message[1] in self.calls else Context()
                 context.run(guarded, "log handler", logs.handle, message[2])
             elif kind == wire.PONG:
-                self._cancellations.answered()
+                self.pulse.answered()
             elif kind == wire.IMPORTING:
                 self._note_importing(message[1])
             elif kind == wire.LIFESPAN_ENDED:
@@ -222,6 +226,7 @@ class Member:
             self._cancellations.call_ended(call_id)
         if not self.calls:
             self.runs_plain = False
+            self.pulse.stop()
             if self.state is State.RETIRED:
                 self.stop()
             else:
@@ -237,6 +242,7 @@ class Member:
         read = await self._channel.drain()
         self._channel.close()
         self._cancellations.close()
+        self.pulse.stop()
         self._startup.unset()
         self._exit.unset()
         if isinstance(ending, Exception):

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import sys
 from functools import partial
 from importlib.util import find_spec
 from types import FunctionType
@@ -28,7 +27,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, _NAMED):
-            if reduction := _from_main(self.main, obj):
+            if reduction := _known_there(self.main, obj):
                 return reduction
             if "<" in obj.__qualname__ or (self.main and obj.__module__ in MAIN_NAMES):
                 raise _Unimportable(f"another process cannot import {obj.__qualname__}")
@@ -50,9 +49,9 @@ def dumps(value: object, main: ChildsMain | None = None, is_lifespan: bool = Fal
     except (pickle.PicklingError, AttributeError) as error:
         if find_spec("cloudpickle") is None:
             if isinstance(error, _Unimportable):
-                raise _Unimportable(f"{error}: {ADVICE}") from None
+                raise pickle.PicklingError(f"{error}: {ADVICE}") from None
             raise
-    return by_value.dumps(value, partial(_from_main, main), is_lifespan)
+    return by_value.dumps(value, partial(_known_there, main), is_lifespan)
 
 
 def cannot(action: str, what: str, error: BaseException) -> TypeError:
@@ -79,14 +78,16 @@ def or_text(value: object) -> object:
         return object.__repr__(value)
 
 
-def _from_main(main: ChildsMain | None, obj: Any) -> Any:
-    """How the other side finds `obj` in its main module, if it can."""
+def _known_there(main: ChildsMain | None, obj: Any) -> Any:
+    """How the other side finds `obj`, if that is in its main module or came from it."""
+    if main is None and (original := by_value.original_of(obj)):
+        return original
     if not isinstance(obj, _NAMED) or obj.__module__ not in MAIN_NAMES:
         return None
     try:
-        is_named = main_module.look_up(sys.modules[obj.__module__], obj.__qualname__) is obj
+        is_named = main_module.find(obj.__qualname__, obj.__module__) is obj
     except AttributeError:
         return None
-    if is_named and (main is None or main.has(obj.__qualname__)):
+    if is_named and (main is None or obj.__qualname__.partition(".")[0] in main.names):
         return main_module.find, (obj.__qualname__,)
     return None

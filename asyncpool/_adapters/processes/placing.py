@@ -10,6 +10,7 @@ from typing import Final
 
 from asyncpool._adapters.processes.call import FAILED_HERE, Call
 from asyncpool._adapters.processes.member import Member
+from asyncpool._adapters.processes.spacing import Spacing
 from asyncpool._adapters.processes.wire import CANCELLED
 from asyncpool._core.running import Line
 
@@ -29,11 +30,12 @@ class Placer:
         self._loop = asyncio.get_running_loop()
         self._plain: Line[Call] = Line()
         self._async: Line[Call] = Line()
+        self._spacing = Spacing(self._offer_again)
         self._is_turn_coming = False  # nothing is placed before it
 
     def place(self, call: Call) -> None:
         if not self.waiting and (member := self._member_for(call.target.is_async)):
-            member.run(call)
+            self._run(call, member)
             return
         self.enqueue(call)
         if not self._is_turn_coming:
@@ -52,7 +54,7 @@ class Placer:
             self._count_down(STEPS_TO_NEXT_JOB)
 
     def end_waiting(self, error_for: Callable[[], Exception] | None) -> None:
-        for call in [*self._plain.waiters, *self._async.waiters]:
+        for call in [*self._plain.waiters, *self._async.waiters, *self._spacing.held]:
             self._leave(call)
             call.end(*((CANCELLED, None) if error_for is None else (FAILED_HERE, error_for())))
 
@@ -72,9 +74,21 @@ class Placer:
         self._is_turn_coming = False
         while choices := self._choices():
             (_, _, call), member = min(choices)
-            self._leave(call)
-            member.run(call)
+            self._line_of(call).leave(call)
+            if not self._spacing.holds(call):
+                self.waiting -= 1
+                self._run(call, member)
         self._on_served()
+
+    def _run(self, call: Call, member: Member) -> None:
+        if call.gates is not None:
+            self._spacing.charge(call)
+        member.run(call)
+
+    def _offer_again(self, call: Call) -> None:
+        self._line_of(call).join(call, call.job, call.id)
+        if not self._is_turn_coming:
+            self._serve()
 
     def _choices(self) -> list[tuple[tuple[float, int, Call], Member]]:
         return [
@@ -87,6 +101,7 @@ class Placer:
         usable = [member for member in self.ready if not member.runs_plain]
         running_plain = len(self.ready) - len(usable)
         if is_async and not self.expects_more:
+            usable = [member for member in usable if not member.pulse.is_missing] or usable
             # The least busy ones are left to empty, for the plain calls that wait.
             most = max(1, self._count - running_plain - len(self._plain.waiters))
             if len(usable) > most:
@@ -102,7 +117,9 @@ class Placer:
         return self._async if call.target.is_async else self._plain
 
     def _leave(self, call: Call) -> None:
-        self._line_of(call).leave(call)
+        if call not in self._spacing.held:
+            self._line_of(call).leave(call)
+        self._spacing.drop(call)
         self.waiting -= 1
 
     def _withdraw(self, call: Call) -> None:

@@ -22,24 +22,25 @@ from asyncpool._adapters.processes.lifespan import Lifespan
 from asyncpool._adapters.processes.logs import Forwarder
 from asyncpool._adapters.processes.pipe import Pipe
 from asyncpool._api.runner import new_event_loop
+from asyncpool._base.detached import detach
 from asyncpool._base.lifeline import Parent
 
 PAUSE: Final = 0.01  # seconds without a plain call, after which the loop runs again
 
 
-def serve(parent: Parent, end: socket.socket, deferred: main_module.Deferred | None) -> None:
+def serve(parent: Parent, end: socket.socket, left_out: main_module.LeftOut | None) -> None:
     parent.die_with()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     with suppress(Exception):  # there may be no stderr
         faulthandler.enable()
-    if deferred is not None:
-        main_module.defer(deferred)
+    if left_out is not None:
+        main_module.import_again(left_out)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         pipe = Pipe(end, runner.get_loop(), PAUSE)
         forwarder = Forwarder(lambda record: pipe.send_now((wire.RECORD, CALL_ID.get(), record)))
         names = frozenset(vars(sys.modules["__main__"]))
-        main = main_module.ChildsMain(names, shadowed.keys_in_main(), deferred is not None)
+        main = main_module.ChildsMain(names, shadowed.keys_in_main())
         pipe.send_now((wire.HELLO, main))
         _Server(runner.get_loop(), pipe, forwarder).run()
     logging.root.removeHandler(forwarder)
@@ -93,7 +94,9 @@ class _Server:
             del messages
         if self._inbox and self._inbox[0][0] == wire.PLAIN:
             return self._inbox.popleft()
-        return run_to_end(self._loop.create_task(self._serve_on_loop()))
+        serving = self._loop.create_task(self._serve_on_loop())
+        detach(serving)  # from a call that cancels all tasks, or waits for them
+        return run_to_end(serving)
 
     async def _serve_on_loop(self) -> wire.Message:
         inbox = self._inbox

@@ -14,7 +14,7 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from asyncpool._adapters.processes import main_module, pickling
+from asyncpool._adapters.processes import pickling
 from asyncpool._adapters.processes.main_module import MAIN_NAMES, ChildsMain
 
 
@@ -57,7 +57,7 @@ def key_for(fn: object, keys: tuple[Key, ...], main: ChildsMain) -> Key | None:
     """Any other object has state that may have changed since the import."""
     if isinstance(fn, FunctionType) or _is_a_decorator(fn, main):
         for key in keys:
-            if _is_unique(key) and (key.module != "__main__" or main.has_shadowed(key)):
+            if _is_unique(key) and (key.module != "__main__" or key in main.shadowed):
                 return key
     return None
 
@@ -69,10 +69,7 @@ def keys_in_main() -> frozenset[object]:
 
 
 def find(key: Key) -> Any:
-    if key.module == "__main__":
-        main_module.load()
-    else:
-        import_module(key.module)
+    import_module(key.module)
     if not _is_unique(key) or (wrapper := _imports[key.module].wrappers.get(key)) is None:
         raise ImportError(f"importing {key.module} here did not wrap {key.name} with in_process")
     return wrapper.__wrapped__
