@@ -114,7 +114,7 @@ class Fleet:
     def _start_one(self) -> None:
         try:
             member = Member(self._settings, self._review, self._placer.serve_soon, self._ended)
-        except OSError as error:  # no file descriptors are left
+        except Exception as error:  # as when no file descriptors are left
             self._failed_to_start(error, may_be_chance=False)
         else:
             self._members.append(member)
