@@ -6,8 +6,8 @@ The rest is private, in layers that import only those before them:
     _base        errors, settings, checks, frozen records and logging
     _scheduling  which job starts next; no asyncio
     _core        a job's life, from admission to settling
-    _api         Pool, lanes, groups, streams and run
-    _adapters    threads and processes
+    _api         Pool, lanes, groups, streams, the executor and run
+    _adapters    threads, processes and resources
 """
 
 from importlib import import_module
@@ -15,12 +15,16 @@ from typing import TYPE_CHECKING
 
 from asyncpool._adapters.processes.cores import Processes
 from asyncpool._adapters.processes.wrapper import in_process
+from asyncpool._adapters.resources.pool import ResourcePool
 from asyncpool._adapters.threads import in_thread
+from asyncpool._api.batches import batched
 from asyncpool._api.bound import BoundOptions
+from asyncpool._api.executor import PoolExecutor
 from asyncpool._api.group import Group
 from asyncpool._api.lane import PoolLane
 from asyncpool._api.logfields import add_job_fields
 from asyncpool._api.pool import Pool
+from asyncpool._api.report import AttemptReport
 from asyncpool._api.runner import run
 from asyncpool._api.stream import Stream
 from asyncpool._base.errors import (
@@ -33,7 +37,7 @@ from asyncpool._base.errors import (
     PoolError,
     QueueFull,
 )
-from asyncpool._base.hooks import Attempt, AttemptReport, outcome_of
+from asyncpool._base.hooks import Attempt, outcome_of
 from asyncpool._base.options import JobOptions, MapOptions
 from asyncpool._base.settings import Adaptive, Lane, Rate, Retry
 from asyncpool._base.stats import LaneStats, Percentiles, PoolStats
@@ -62,14 +66,17 @@ __all__ = [
     "Pool",
     "PoolClosed",
     "PoolError",
+    "PoolExecutor",
     "PoolLane",
     "PoolStats",
     "Processes",
     "QueueFull",
     "Rate",
+    "ResourcePool",
     "Retry",
     "Stream",
     "add_job_fields",
+    "batched",
     "checkpoint",
     "current_job",
     "in_process",

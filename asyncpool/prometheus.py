@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Final, TypeAlias
 
 from asyncpool._base.extras import needs_extra
-from asyncpool._base.hooks import AttemptReport, ObservablePool
+from asyncpool._base.hooks import AttemptEnd, ObservablePool
 
 with needs_extra("prometheus", "asyncpool.prometheus"):
     from prometheus_client.core import (
@@ -72,7 +72,7 @@ class PoolCollector(Collector):
             raise ValueError(f"two pools are named {pool.name!r}: give each a Pool(name=...)")
         lanes = {lane: (_Durations(), _Durations()) for lane in pool.lanes}
 
-        def observe(report: AttemptReport) -> None:
+        def observe(report: AttemptEnd) -> None:
             wait, run = lanes[report.attempt.lane]
             wait.add(report.attempt.wait)
             run.add(report.duration)

@@ -12,9 +12,9 @@ from tests.helpers import Trace, echo
 @pytest.mark.parametrize(
     ("rate", "costs", "expected"),
     [
-        (Rate(1, per=60), [1] * 3, [0, 60, 120]),
-        (Rate(2, burst=3), [9] * 5, [0, 0, 0, 0.5, 1]),
-        ([Rate(10), Rate(3, per=30, burst=3)], [1] * 5, [0, 0.1, 0.2, 10, 20]),
+        (Rate(1, per=60), [None] * 3, [0, 60, 120]),
+        ([Rate(2, burst=3), Rate(99, burst=99, weighted=True)], [9] * 5, [0, 0, 0, 0.5, 1]),
+        ([Rate(10), Rate(3, per=30, burst=3)], [None] * 5, [0, 0.1, 0.2, 10, 20]),
         (Rate(10, burst=10, weighted=True), [6, 4, 5, 0], [0, 0, 0.5, 0.5]),
         (Rate(10, burst=10, weighted=True), [50, 1, 50], [0, 4.1, 5.1]),
     ],
@@ -24,7 +24,7 @@ async def test_starts_keep_to_the_rate(where, rate, costs, expected):
     trace = Trace()
     async with Pool(**{where: rate}) as pool:
         for cost in costs:
-            await pool.submit(trace, cost=cost, key="k")
+            await pool.submit(trace, key="k", **({} if cost is None else {"cost": cost}))
     assert trace.times == expected
 
 

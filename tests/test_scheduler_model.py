@@ -58,9 +58,10 @@ class BruteForce:
         if rate is None or job.state == "suspended":
             return True
         tokens, last = rate.burst, 0.0
-        for when, scopes, cost in [*self.history, (self.now, (), 0)]:
-            tokens = min(rate.burst, tokens + (when - last) * rate.n / rate.per)
-            tokens, last = tokens - (scope in scopes) * (cost if rate.weighted else 1), when
+        for when, scopes, cost, starts in [*self.history, (self.now, (), 0, 0)]:
+            if when > last:  # until then, a refund may overfill the bucket
+                tokens = min(rate.burst, tokens + (when - last) * rate.n / rate.per)
+            tokens, last = tokens - (scope in scopes) * (cost if rate.weighted else starts), when
         return tokens >= min(rate.burst, job.terms.cost if rate.weighted else 1)
 
     def key_allows(self, job):
@@ -172,6 +173,7 @@ class Duel:
         if not self.is_plain or rng.random() < 0.2:  # otherwise no two jobs would start in a row
             terms.expires, terms.delay = rng.choice([None, None, 4]), rng.choice([0, 0, 0, 1])
             terms.cost, terms.preemptible = rng.choice([1, 2, 8]), rng.random() < 0.4
+            terms.deadline = rng.choice([None, None, 1, 5])
             priority, key = rng.randint(0, 3), rng.choice([None, 1, 2])
         job = Work(len(model.jobs), terms, priority, key, model.now)
         self.work_of[job.entry] = job
@@ -218,6 +220,16 @@ class Duel:
             job.priority = self.rng.randint(0, 3)
             self.real.reprioritise(job.entry, job.priority, self.model.now)
 
+    def correct_cost(self):
+        model = self.model
+        for job in self.some("waiting", "running", "suspended", "done"):
+            cost = self.rng.choice([0, 1, 2, 8])
+            if job.started_at is not None:
+                scopes = None, job.lane, (job.lane, job.key)
+                model.history.append((model.now, scopes, cost - job.terms.cost, 0))
+            self.real.set_cost(job.entry, cost, model.now)
+            job.terms.cost = cost
+
     def park(self):
         for parent, child in zip(self.some("running"), self.some("waiting"), strict=False):
             if not parent.awaits and not child.blocked:
@@ -258,8 +270,15 @@ class Duel:
             expired.add(self.work_of[self.real.ring(*due, model.now)])
         unstarted = (job for job in model.having("waiting") if job.started_at is None)
         expected = {j for j in unstarted if j.ready_at + (j.terms.expires or inf) <= model.now}
+        unfinished = model.having("waiting", "running", "suspended")
+        expected |= {
+            j for j in unfinished if j.submitted_at + (j.terms.deadline or inf) <= model.now
+        }
         assert expired - {None} == expected
         for job in sorted(expected, key=lambda job: job.number):
+            if job.state == "suspended":
+                self.real.resume(job.entry, model.now)
+                job.state = "running"
             self.end(job)
 
     def dispatch(self):
@@ -276,7 +295,7 @@ class Duel:
                 assert model.allows(job, model.rate, None)
                 if job.state == "waiting":
                     scopes = None, job.lane, (job.lane, job.key)
-                    model.history.append((model.now, scopes, job.terms.cost))
+                    model.history.append((model.now, scopes, job.terms.cost, 1))
                 job.state, job.blocked, job.started_at = "running", False, model.now
             self.starts += len(batch)
             self.longest_batch = max(self.longest_batch, len(batch))
@@ -323,7 +342,7 @@ class Duel:
     def step(self):
         actions = [self.submit] * 5 + [self.finish, self.tick] * 3
         actions += [self.cancel, self.retry, self.reprioritise, self.park, self.checkpoint]
-        self.rng.choice([*actions, self.pause, self.resize])()
+        self.rng.choice([*actions, self.pause, self.resize, self.correct_cost])()
         if self.rng.random() < 0.6:
             self.dispatch()
             self.preempt()

@@ -13,7 +13,7 @@ import asyncpool
 from asyncpool import Adaptive, Job, JobTimeout, Lane, Pool, Rate, Retry, current_job
 from tests.helpers import ROOT, boom, echo, forever, nap
 
-WRITABLE = {"name", "priority"}
+WRITABLE = {"name", "priority", "cost"}
 
 
 def documented_job_members():

@@ -1,11 +1,13 @@
 """The API as users write it. Strict mypy reports any `type: ignore` here that is not needed."""
 
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import assert_type
+from typing import Any, assert_type
 
 import asyncpool
-from asyncpool import Job, Lane, Pool, Processes, Rate, Retry, in_process, in_thread
+from asyncpool import Job, Lane, Pool, Processes, Rate, ResourcePool, Retry, in_process, in_thread
 from asyncpool.distributed import App, RemoteJob
 
 app = App("typed")
@@ -13,6 +15,11 @@ app = App("typed")
 
 async def fetch(url: str, *, verify: bool = True) -> bytes:
     return url.encode()
+
+
+@asynccontextmanager
+async def open_session() -> AsyncIterator[int]:
+    yield 1
 
 
 def digest(data: bytes, rounds: int) -> str:
@@ -35,6 +42,17 @@ async def main(urls: AsyncIterator[str]) -> int:
         assert_type(await pool.run(partial(fetch, verify=False), "u"), bytes)
         assert_type(await pool.run(in_thread(digest), b"", 1), str)
         assert_type(await pool.run(in_process(digest), b"", 1), str)
+        assert_type(await pool.first(fetch, urls, stagger=0.1, deadline=5), bytes)
+        assert_type(await anext(asyncpool.batched(urls, 5, timeout=1)), list[str])
+        job.cost = 2
+        assert_type((job.stack(), pool.dump()), tuple[str, str])
+        pool.add_observer(lambda report: assert_type(report.retry_in, float | None))
+        pool.add_observer(lambda report: assert_type(report.job, Job[Any]))
+        async with ResourcePool(open_session, size=2) as sessions, sessions.acquire() as session:
+            assert_type(session, int)
+        with pool.executor() as executor:
+            assert_type(executor.options(key=1).submit(fetch, "u", verify=False), Future[bytes])
+            assert_type(next(executor.map(fetch, ["u"])), bytes)
         async with Processes(2) as cores:
             assert_type(await pool.run(in_process(fetch, cores), "u"), bytes)
         async with pool.map(fetch, ["u"], key=len) as pages:

@@ -2,12 +2,11 @@
 
 import asyncio
 import inspect
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Coroutine
 from functools import partial, wraps
 from math import inf
+from types import FrameType
 from typing import Any, Final, ParamSpec, TypeVar
 
 import anyio
@@ -20,7 +19,7 @@ from asyncpool._adapters.blocking import (
 )
 from asyncpool._base.detached import detach
 from asyncpool._base.names import name_of
-from asyncpool._base.stacks import as_text
+from asyncpool._base.stacks import as_text, frames_of_thread, in_threads
 from asyncpool._base.waiting import Signal
 from asyncpool._core.running import leave_thread_behind
 
@@ -65,6 +64,7 @@ class _ThreadCall:
 
     async def result(self) -> Any:
         self._start()
+        in_threads[task := asyncio.current_task()] = self._frames
         try:
             await self._ended.wait_out(self._needs_no_wait, self._cancel)
         except asyncio.CancelledError:
@@ -72,6 +72,9 @@ class _ThreadCall:
                 raise
             if not outweighs_cancellation(self._outcome.exception(), self._caller):
                 raise
+        finally:
+            in_threads.pop(task, None)
+            del task  # it holds the error whose traceback holds this frame
         try:
             return self._outcome.result()
         finally:
@@ -115,7 +118,8 @@ class _ThreadCall:
             self._outcome.set_exception(error)
         self._ended.notify()
 
+    def _frames(self) -> list[FrameType]:
+        return frames_of_thread(self._ident)
+
     def _stack(self) -> str:
-        innermost = sys._current_frames().get(self._ident)
-        frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-        return as_text(reversed(frames))
+        return as_text(self._frames())

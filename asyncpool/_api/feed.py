@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, TypeAlias
 
-from asyncpool._api.scope import Scope
+from asyncpool._api.scope import Scope, errors_of
 from asyncpool._api.source import Source
 from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.log import log
@@ -83,7 +83,10 @@ class Feed:
         self._fed, self._error = True, error
         self._scope.changed.notify()
 
-    def close(self) -> None:
+    def close(self, is_moot: bool) -> None:
+        """If what is left `is_moot`, its failures are not logged."""
+        if is_moot:
+            errors_of(list(self._out))
         self._out.clear()
         self._vacancies.forget(self._lane, self._on_vacancy)
         error, self._error = self._error, None

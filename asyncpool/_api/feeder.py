@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterator
+from collections.abc import AsyncIterable, Iterator
 from typing import Any
 
 from asyncpool._api.feed import Feed
 from asyncpool._api.scope import Scope
 from asyncpool._api.waits import until_accepted
 from asyncpool._base.errors import JobCancelled
+from asyncpool._base.iterables import close_if_generator
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.stacks import stack_of
 from asyncpool._core import stuck
@@ -57,11 +58,7 @@ class Feeder:
             raise RuntimeError("map's input raised StopAsyncIteration") from error
         finally:
             self._is_reading = False
-            # In this task, as a generator may hold a cancel scope that was entered here.
-            if isinstance(items, AsyncGenerator):
-                await items.aclose()
-            elif isinstance(items, Generator):
-                items.close()
+            await close_if_generator(items)
 
     async def _read(self, items: Any) -> None:
         feed, scope = self._feed, self._scope

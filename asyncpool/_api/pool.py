@@ -11,13 +11,16 @@ from typing import Any, Self, TypedDict, Unpack
 
 import anyio
 
+from asyncpool._api.executor import PoolExecutor
 from asyncpool._api.feed import Feed
+from asyncpool._api.host import Host
 from asyncpool._api.lane import PoolLane
+from asyncpool._api.report import AttemptReport
 from asyncpool._api.scope import Scope
 from asyncpool._api.submitter import Submitter
 from asyncpool._base import checks
 from asyncpool._base.errors import PoolClosed
-from asyncpool._base.hooks import Observer, Wrapper
+from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import (
     Adaptive,
     Lane,
@@ -25,6 +28,7 @@ from asyncpool._base.settings import (
     Rates,
     Retry,
     check_together,
+    ignores_cost,
     rate_list,
     with_defaults,
 )
@@ -38,6 +42,7 @@ from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
 from asyncpool._core.dispatcher import Dispatcher
+from asyncpool._core.dump import Dump
 from asyncpool._core.grace import Grace
 from asyncpool._core.hooks import Hooks
 from asyncpool._core.idle import IdleWorkers
@@ -88,6 +93,7 @@ class Pool(Submitter):
         timeout: float | None = None,
         retry: Retry | None = None,
         expires: float | None = None,
+        deadline: float | None = None,
         rate: Rates = None,
         lanes: Mapping[str, Lane] | None = None,
         grace: float | None = 0,
@@ -107,11 +113,17 @@ class Pool(Submitter):
             if lanes is not None:
                 raise ValueError(f"with lanes, {setting} belongs to each: Lane({setting}=...)")
         defaults = Lane(
-            queue_size=queue_size, overflow=overflow, timeout=timeout, retry=retry, expires=expires
+            queue_size=queue_size,
+            overflow=overflow,
+            timeout=timeout,
+            retry=retry,
+            expires=expires,
+            deadline=deadline,
         )
         lanes = with_defaults({"default": Lane(**settings)} if lanes is None else lanes, defaults)
         check_together(workers, lanes)
         self._name = name
+        self._ignores_cost = ignores_cost(rate, lanes)
         scheduler = Scheduler(workers, lanes, rate_list("rate", rate))
         self._assemble(
             scheduler,
@@ -137,7 +149,7 @@ class Pool(Submitter):
         # How attempts run and end
         unread = Unread(name, clock, scheduler)
         settler = Settler(clock, scheduler, status, meters, watchers, shared, unread, on_done)
-        self._hooks = hooks = Hooks(name, settler)
+        self._hooks = hooks = Hooks(name, settler, AttemptReport)
         cleanup: CleanupClock[JobRecord] = CleanupClock(clock, cleanup_seconds)
         lingering = Lingering(clock, scheduler, status, cleanup)
         attempts = Attempts(clock, scheduler, status, meters, hooks, settler, cleanup, lingering)
@@ -152,6 +164,7 @@ class Pool(Submitter):
         blocked = BlockedSubmitters(clock, scheduler, status, shared, nesting)
         canceller = Canceller(clock, scheduler, status, shared, blocked, attempts, settler, salvage)
         borrowers = Borrowers(clock, scheduler, cleanup_seconds)
+        self._dump = Dump(name, clock, scheduler, attempts, lingering)
         control = JobControl(
             clock,
             scheduler,
@@ -162,6 +175,9 @@ class Pool(Submitter):
             canceller,
             lingering,
             borrowers,
+            attempts.call_graph,
+            self._dump.stack,
+            self._ignores_cost,
         )
         admission = Admission(
             clock, scheduler, status, meters, shared, nesting, blocked, canceller, settler
@@ -183,7 +199,7 @@ class Pool(Submitter):
             Scope, clock, status, grace, cleanup_seconds, admission, control, nesting, watchers
         )
         ways_in = admission, limits, new_scope, partial(Feed, vacancies)
-        specs = {lane.name: LaneSpecs(control, lane) for lane in lanes}
+        specs = {lane.name: LaneSpecs(control, lane, self._ignores_cost) for lane in lanes}
         super().__init__(None, JobMaker(clock, specs, None), *ways_in)
         self._lanes = MappingProxyType(
             {
@@ -273,10 +289,27 @@ class Pool(Submitter):
         return [handle_of(job) for job in jobs if isinstance(job, JobRecord)]
 
     def stats(self) -> PoolStats:
-        """A frozen snapshot. This is the one method that any thread may call."""
+        """A frozen snapshot. Any thread may call this."""
         return self._snapshot()
 
-    def add_observer(self, observer: Observer) -> Callable[[], None]:
+    def dump(self) -> str:
+        """Text for a person: the oldest running jobs with their stacks, and what the rest wait for.
+
+        Any thread may call this, even while the loop is blocked.
+        """
+        return self._dump.text()
+
+    def executor(self) -> PoolExecutor:
+        """A `concurrent.futures.Executor` for async functions, which any thread may use.
+
+        If the pool has no loop yet, this runs one in a thread, and shutting down closes the pool.
+        """
+        if self.closed:
+            raise PoolClosed("this pool is closed: make a new one")
+        submit = partial(self._admission.submit, door=None)
+        return PoolExecutor(Host(self, self._clock, self._maker, submit), {})
+
+    def add_observer(self, observer: Callable[[AttemptReport], object]) -> Callable[[], None]:
         """Call `observer(report)` as each attempt ends. Returns a function that undoes this."""
         checks.plain_function("a hook", observer)
         return self._hooks.add_observer(observer)

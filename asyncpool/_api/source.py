@@ -1,8 +1,9 @@
 """A stream's input, and how to make the job for an item."""
 
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Final
 
+from asyncpool._base.iterables import as_input
 from asyncpool._base.keywords import check_not_declared
 from asyncpool._core.maker import JobMaker
 from asyncpool._core.record import JobRecord
@@ -34,7 +35,7 @@ class Source:
         ]
         self._options: dict[str, Any] = options
         self.lane = maker.make_with(fn, (), options.copy()).spec.lane  # bad options raise here
-        self.items = items if isinstance(items, AsyncIterable) else _iterator_of(items)
+        self.items = as_input(items)
 
     def job_for(self, item: object) -> JobRecord:
         options = self._options
@@ -43,10 +44,3 @@ class Source:
             for name, of_item in self._per_item:
                 options[name] = of_item(item)
         return self._maker.make_with(self._fn, (item,), options)
-
-
-def _iterator_of(items: Any) -> Iterator[Any]:
-    try:
-        return iter(items)  # type: ignore[no-any-return]
-    except TypeError:
-        raise TypeError(f"items must be iterable, not {type(items).__name__}") from None

@@ -12,7 +12,7 @@ from asyncpool._api.waits import leave_block
 
 T = TypeVar("T")
 
-Method: TypeAlias = Literal["map", "as_completed", "for_each"]
+Method: TypeAlias = Literal["map", "as_completed", "for_each", "first"]
 
 
 class Stream(Generic[T]):
@@ -54,7 +54,7 @@ class Stream(Generic[T]):
         try:
             await leave_block(self._scope, self._feeder.is_over, error)
         finally:
-            self._feed.close()
+            self._feed.close(is_moot=self._method == "first" and error is None)
         if error is None and not self._was_read:
             raise RuntimeError(
                 f"{self._method}(...) works only while it is read, and this block read nothing: "

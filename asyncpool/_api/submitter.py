@@ -10,6 +10,7 @@ from asyncpool._api.bound import BoundOptions
 from asyncpool._api.each import FailureBudget, failures_among
 from asyncpool._api.feed import FeedMaker
 from asyncpool._api.feeder import Feeder
+from asyncpool._api.first import Race
 from asyncpool._api.group import Group
 from asyncpool._api.result import result_or_leave
 from asyncpool._api.scope import Scope, ScopeMaker
@@ -124,6 +125,28 @@ class Submitter:
             check_not_declared(fn, 1, ["max_failures"], SPELLINGS)
         jobs = self._stream("for_each", fn, items, options, buffer, progress, ordered=False)
         return await failures_among(jobs, budget)
+
+    async def first(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        /,
+        *,
+        stagger: float | None = None,
+        **options: Unpack[MapOptions],
+    ) -> T:
+        """The first `fn(item)` to succeed, once the rest are cancelled. No loser is logged.
+
+        A further item starts every `stagger` seconds, or as soon as one fails; by default all start
+        at once. If all fail this raises an `ExceptionGroup`. Cancelling it cancels the jobs, after
+        the pool's `grace`.
+        """
+        race = Race(None if stagger is None else checks.not_negative("stagger", stagger))
+        source = Source(self._maker, fn, items, options, [] if stagger is None else ["stagger"])
+        scope = self._new_scope(None)
+        feed = self._new_feed(source, scope, None, False)
+        feeder = Feeder(race.paced(source.items), feed, scope)
+        return await race.winner_of(Stream("first", feeder, feed, scope))
 
     def group(self, *, fail_fast: bool = True, progress: bool = False) -> Group:
         """A block that waits for the jobs submitted through it, and raises an `ExceptionGroup`.

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from difflib import get_close_matches
 from numbers import Real
 from typing import Any, NoReturn
@@ -44,6 +45,13 @@ def allowance(name: str, value: Any) -> Number | None:
     return None if value is None or value == math.inf else not_negative(name, value)
 
 
+def cost(value: Any, would_be_ignored: bool) -> Number:
+    checked = not_negative("cost", value)
+    if would_be_ignored:
+        raise ValueError("no rate of this pool counts cost: write Rate(..., weighted=True)")
+    return checked
+
+
 def count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         number(name, value)
@@ -72,6 +80,13 @@ def hashable(name: str, value: Hashable) -> Hashable:
 def plain_function(name: str, value: Any) -> None:
     if not callable(value) or inspect.iscoroutinefunction(value):
         raise TypeError(f"{name} must be a plain function: it is called, never awaited")
+
+
+def manager_factory(name: str, value: Any) -> None:
+    if isinstance(value, AbstractContextManager | AbstractAsyncContextManager):
+        raise TypeError(f"{name} must be a function: pass load, not load()")
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
 
 
 def error_filter(name: str, on: Any) -> None:

@@ -27,11 +27,11 @@ class JobPreempted(JobCancelled):
 
 
 class JobTimeout(PoolError, TimeoutError):
-    """An attempt ran for longer than its `timeout`."""
+    """An attempt ran for longer than its `timeout`, or a started job met its `deadline`."""
 
 
 class JobExpired(PoolError):
-    """The job did not start within `expires`, and never ran."""
+    """The job did not start within `expires` or `deadline`, and never ran."""
 
 
 class JobDropped(PoolError):

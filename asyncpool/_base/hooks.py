@@ -33,16 +33,16 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
-class AttemptReport:
-    """How an attempt ended."""
+class AttemptEnd:
+    """An `AttemptReport` without its job, which this layer cannot name."""
 
     attempt: Attempt
     duration: float
     error: BaseException | None
     outcome: Outcome
+    retry_in: float | None
 
 
-Observer: TypeAlias = Callable[[AttemptReport], object]
 Wrapper: TypeAlias = Callable[[Attempt], AbstractContextManager[object]]
 
 
@@ -60,7 +60,7 @@ class ObservablePool(Protocol):
 
     def stats(self) -> PoolStats: ...
 
-    def add_observer(self, observer: Observer) -> Callable[[], None]: ...
+    def add_observer(self, observer: Callable[[AttemptEnd], object]) -> Callable[[], None]: ...
 
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]: ...
 

@@ -75,6 +75,11 @@ def _as_text(event: str, fields: dict[str, Any]) -> str:
     return f"{text}\n{fields['stack']}" if "stack" in fields else text
 
 
+def log_retry(error: BaseException, attempt: int, wait: float, **job: object) -> None:
+    text = "".join(traceback.format_exception_only(error)).partition("\n")[0][:500]
+    log.info("job will be retried", **job, attempt=attempt, retry_in=round(wait, 3), error=text)
+
+
 def raise_(error: BaseException) -> None:
     """For `loop.call_soon`, to exit from a place where that tears nothing."""
     raise error

@@ -10,6 +10,7 @@ from asyncpool._base.settings import Retry
 class _CommonOptions(TypedDict, total=False):
     timeout: float | None
     expires: float | None
+    deadline: float | None
     delay: float
     retry: Retry | None
     context: Context | None

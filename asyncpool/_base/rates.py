@@ -19,7 +19,16 @@ class TokenBucket:
     with a gap as long as the worst lateness in it.
     """
 
-    __slots__ = ("rate", "interval", "quota", "full_at", "spent", "worst_lateness")
+    __slots__ = (
+        "rate",
+        "interval",
+        "quota",
+        "full_at",
+        "spent",
+        "worst_lateness",
+        "_credit",
+        "_credit_until",
+    )
 
     def __init__(self, rate: Rate) -> None:
         self.rate = rate
@@ -28,6 +37,8 @@ class TokenBucket:
         self.full_at = -inf
         self.spent = 0.0
         self.worst_lateness = 0.0
+        self._credit = 0.0  # of a refund that found the bucket full, in seconds
+        self._credit_until = -inf
 
     def opens_at(self, cost: float) -> float:
         spare = self.rate.burst - (cost if self.rate.weighted else 1)
@@ -45,7 +56,7 @@ class TokenBucket:
             cost = 1.0
         span = cost * self.interval
         due = max(self.full_at, now - MAX_CATCH_UP if catching_up and span < LONG_ENOUGH else now)
-        self.full_at = due + span
+        self.full_at = due + (self._beyond_credit(span, now) if self._credit else span)
         if now - due > EPSILON:
             self.worst_lateness = max(self.worst_lateness, now - due + CLOCK_TICK)
         self.spent += cost
@@ -53,6 +64,30 @@ class TokenBucket:
             self.spent %= self.quota
             self.full_at += self.worst_lateness
             self.worst_lateness = 0.0
+
+    def correct(self, extra: float, now: float) -> None:
+        """A start cost this much more than it was charged, or less if that is negative.
+
+        What a refund cannot put in the bucket goes to the jobs that start at once. Otherwise a
+        small `burst` would lose most of it.
+        """
+        if not self.rate.weighted:
+            return
+        self.spent = max(0.0, self.spent + extra)
+        if extra > 0:
+            self.full_at = max(self.full_at, now) + self._beyond_credit(extra * self.interval, now)
+            return
+        refund = -extra * self.interval
+        fits = min(refund, max(0.0, self.full_at - now))
+        self.full_at -= fits
+        if now > self._credit_until:
+            self._credit, self._credit_until = 0.0, now + MAX_CATCH_UP
+        self._credit += refund - fits
+
+    def _beyond_credit(self, span: float, now: float) -> float:
+        credit = self._credit if now <= self._credit_until else 0.0
+        self._credit = max(0.0, credit - span)
+        return max(0.0, span - credit)
 
 
 class RateLimiter:
@@ -82,6 +117,10 @@ class RateLimiter:
     def take(self, cost: float, now: float) -> None:
         for bucket in self._buckets:
             bucket.take(cost, now, now <= self._catch_up_until)
+
+    def correct(self, extra: float, now: float) -> None:
+        for bucket in self._buckets:
+            bucket.correct(extra, now)
 
     def note_timer(self, due: float, now: float) -> None:
         """A wait that was to end at `due` ended at `now`. The starts it missed are made up."""

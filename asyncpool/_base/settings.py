@@ -126,6 +126,7 @@ class Lane:
     timeout: float | Unset | None = UNSET
     retry: Retry | Unset | None = UNSET
     expires: float | Unset | None = UNSET
+    deadline: float | Unset | None = UNSET
     aging: float | None = None
     priority_range: tuple[Number, Number] | None = None
     rate: Rates = None
@@ -146,7 +147,7 @@ class Lane:
             for name in names:
                 if getattr(self, name) not in (None, UNSET):
                     _check_field(self, name, check)
-        for name in ("timeout", "expires"):
+        for name in ("timeout", "expires", "deadline"):
             if (value := getattr(self, name)) is not UNSET:
                 checks.time_limit(name, value)
         if self.overflow not in (UNSET, *get_args(Overflow)):
@@ -174,7 +175,7 @@ def check_retry(retry: Retry | None) -> Retry | None:
     return retry
 
 
-INHERITED: Final = ("queue_size", "overflow", "timeout", "retry", "expires")
+INHERITED: Final = ("queue_size", "overflow", "timeout", "retry", "expires", "deadline")
 
 
 def with_defaults(lanes: Mapping[str, Lane], defaults: Lane) -> dict[str, Lane]:
@@ -217,3 +218,10 @@ def check_together(workers: int, lanes: Mapping[str, Lane]) -> None:
                 f"lane {name!r} has a key_queue_size of {lane.key_queue_size} in a queue of "
                 f"{lane.queue_size}: raise queue_size or lower key_queue_size"
             )
+
+
+def ignores_cost(shared: Rates, lanes: Mapping[str, Lane]) -> bool:
+    """Whether a pool has rates, and none is weighted."""
+    given = [shared, *(rates for lane in lanes.values() for rates in (lane.rate, lane.key_rate))]
+    rates = [rate for each in given for rate in rate_list("rate", each)]
+    return bool(rates) and not any(rate.weighted for rate in rates)

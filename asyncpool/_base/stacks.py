@@ -2,8 +2,9 @@
 
 import asyncio
 import gc
+import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, Final
 
@@ -17,6 +18,9 @@ _KINDS: Final = {
 }
 # What stands between an `await` and one of those. Only the collector can see through them.
 _GO_BETWEENS: Final = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
+
+# The tasks that wait for a thread, and how to get that thread's frames.
+in_threads: Final[dict[object, Callable[[], list[FrameType]]]] = {}
 
 
 def await_chain(task: asyncio.Future[Any]) -> Iterator[tuple[object, FrameType]]:
@@ -36,5 +40,22 @@ def as_text(frames: Iterable[FrameType]) -> str:
     return "".join(traceback.StackSummary.extract(iter(lines)).format()).rstrip()
 
 
+def frames_of_thread(ident: int) -> list[FrameType]:
+    return _outermost_first(sys._current_frames().get(ident))
+
+
 def stack_of(task: asyncio.Future[Any]) -> str:
-    return as_text(frame for _, frame in await_chain(task))
+    """Any thread may ask."""
+    frames = [frame for _, frame in await_chain(task)]
+    if getattr(getattr(task, "get_coro", object)(), "cr_running", False) and frames:
+        # It awaits nothing now, so the rest is on the stack of the thread that runs it.
+        for stack in map(_outermost_first, sys._current_frames().values()):
+            if frames[0] in stack:
+                frames = stack[stack.index(frames[0]) :]
+    elif (in_thread := in_threads.get(task)) is not None:
+        frames += in_thread()
+    return as_text(frames)
+
+
+def _outermost_first(innermost: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []

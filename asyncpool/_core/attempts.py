@@ -12,13 +12,15 @@ from typing import Any, Final, cast
 
 from asyncpool._base.log import EXITS, guarded, report_hook_failure
 from asyncpool._base.settings import matches
+from asyncpool._base.timing import EPSILON
+from asyncpool._core.callgraph import CallGraph
 from asyncpool._core.calling import NotAwaitable, call, interruption_of
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.hooks import Hooks
 from asyncpool._core.lingering import Lingering
 from asyncpool._core.meter import Meter
-from asyncpool._core.record import CURRENT, Cancellation, JobRecord
+from asyncpool._core.record import CURRENT, PAST_DEADLINE, Cancellation, JobRecord
 from asyncpool._core.settling import Settler
 from asyncpool._core.status import PoolStatus
 from asyncpool._scheduling.lane import LaneState
@@ -57,6 +59,7 @@ class Attempts:
     ) -> None:
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
+        self.call_graph = CallGraph(self.tasks)
         self._restarted_at: dict[JobRecord, float] = {}  # attempts that are not a job's first
         self._agreed_backoff: dict[JobRecord, float] = {}  # while a retry waits for a thread
         self._now = 0.0  # for the batch that is being started
@@ -113,6 +116,8 @@ class Attempts:
             task.set_exception(_without_our_frames(error))
         self.tasks[job] = task
         task.add_done_callback(when_done, context=self._callback_context)
+        if self.call_graph.waiters:
+            self.call_graph.link(job, task)
 
     def finish(self, job: JobRecord) -> None:
         """Settle or requeue a job whose Task has ended."""
@@ -142,6 +147,10 @@ class Attempts:
                 task.cancel()
         elif self._lingering.stop_holding(job):
             self.finish(job)
+
+    def began(self, job: JobRecord) -> float:
+        """When its latest attempt started."""
+        return self._restarted_at.get(job, job.started_at)
 
     def let_run_on(self, job: JobRecord) -> None:
         """Giving up a preempted job's thread would free no worker, and lose its work."""
@@ -181,7 +190,8 @@ class Attempts:
         elif not self._lingering.hold_for_threads(job):
             error.__cause__ = _cancellation_of(task)
             job.attempts -= 1
-            self._settler.requeue(job, 0, None, self._end(job, error, False))
+            retry_in = 0.0 if self._status.draining else None
+            self._settler.requeue(job, 0, None, self._end(job, error, False, retry_in))
 
     def _retry_or_fail(self, job: JobRecord, error: BaseException, is_own: bool) -> None:
         was_preempted = job.phase == PREEMPTED
@@ -191,14 +201,21 @@ class Attempts:
             return
         if not was_preempted:
             self._learn_from_failure(job, error)
-        now = self._end(job, error, is_own)
+        now = self._end(job, error, is_own, wait)
         if wait is None:
             self._settler.fail(job, FAILED, error, now)
         else:
             self._meters[job.spec.lane].retried += 1
+            self._hooks.note_retry(job, error, wait)
             self._settler.requeue(job, wait, error, now)
 
-    def _end(self, job: JobRecord, error: BaseException | None, is_own: bool) -> float:
+    def _end(
+        self,
+        job: JobRecord,
+        error: BaseException | None,
+        is_own: bool,
+        retry_in: float | None = None,
+    ) -> float:
         """Let go of all that the attempt holds. Returns the time."""
         now, scheduler = self._clock.loop.time(), self._scheduler
         del self.tasks[job]
@@ -207,7 +224,7 @@ class Attempts:
             began = self._restarted_at.pop(job, began)
         self._meters[job.spec.lane].record_run(now - began, now)
         if self._hooks.observed:
-            self._hooks.report(job, now - began, error, is_own)
+            self._hooks.report(job, now - began, error, is_own, retry_in)
         lane = scheduler.lanes[job.spec.lane]
         if lane.adaptive is not None and error is None and job.phase == RUNNING:
             scheduler.adapt(lane, False, began, now)
@@ -226,20 +243,21 @@ class Attempts:
             return None
         if isinstance(error, NotAwaitable):
             return None
-        if job in self._agreed_backoff:
-            return self._agreed_backoff[job]
         try:
-            wait = retry.wait_after(error, job.attempts)
+            wait = self._agreed_backoff.get(job)
+            if wait is None:
+                wait = retry.wait_after(error, job.attempts)
         except BaseException as mistake:
             self._settler.afterwards(partial(report_hook_failure, "retry", mistake))
             return None
-        return None if job.phase == CANCELLING else wait  # the predicate may have cancelled it
+        if wait is None or job.phase == CANCELLING:  # the predicate may have cancelled it
+            return None
+        return wait if self._clock.now() + wait + EPSILON < job.ends_by() else None
 
     def _learn_from_failure(self, job: JobRecord, error: BaseException) -> None:
         lane = self._scheduler.lanes[job.spec.lane]
-        if lane.adaptive is not None:
-            began = self._restarted_at.get(job, job.started_at)
-            self._settler.afterwards(partial(self._cut_if_overloaded, lane, error, began))
+        if lane.adaptive is not None and job.outcome is not PAST_DEADLINE:  # which counts waiting
+            self._settler.afterwards(partial(self._cut_if_overloaded, lane, error, self.began(job)))
 
     def _cut_if_overloaded(self, lane: LaneState, error: BaseException, began: float) -> None:
         if lane.adaptive is not None and guarded(

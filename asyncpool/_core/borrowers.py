@@ -69,5 +69,5 @@ class Borrowers:
 
     def _set_clock(self, job: JobRecord, loans: Loans) -> None:
         self._scheduler.hold_timeout(job, loans, loans.only_waits, self._clock.now())
-        if loans.are_over:
+        if loans.are_over and self._loans.get(job) is loans:
             del self._loans[job]

@@ -15,7 +15,7 @@ from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.hooks import Attempt, Wrapper, with_own_error
 from asyncpool._base.log import guarded
 from asyncpool._base.names import name_of
-from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.record import CURRENT, PAST_DEADLINE, JobRecord
 from asyncpool._scheduling.phases import PREEMPTED, TIMED_OUT
 
 
@@ -60,11 +60,18 @@ async def call_wrapped(
 def interruption_of(job: JobRecord | None) -> Exception:
     """The error that the cancellation of a job's task stands for."""
     if job is not None and job.phase == TIMED_OUT:
+        if job.outcome is PAST_DEADLINE:
+            return missed_deadline(job)
         spec = job.spec
         return JobTimeout(f"job {spec.name!r} ran longer than its timeout of {spec.timeout:g} s")
     if job is not None and job.phase == PREEMPTED:
         return JobPreempted(f"job {job.spec.name!r} gave way")
     return JobCancelled("the attempt was cancelled")
+
+
+def missed_deadline(job: JobRecord) -> JobTimeout:
+    spec = job.spec
+    return JobTimeout(f"job {spec.name!r} did not end within its deadline of {spec.deadline:g} s")
 
 
 def _enter(wrapper: Wrapper, attempt: Attempt) -> AbstractContextManager[object]:

@@ -2,22 +2,25 @@
 
 from asyncpool._base.errors import JobExpired
 from asyncpool._base.log import log
+from asyncpool._base.timing import EPSILON
 from asyncpool._core.attempts import Attempts
+from asyncpool._core.calling import missed_deadline
 from asyncpool._core.clock import Clock
-from asyncpool._core.record import BY_CALLER, Cancellation, JobRecord
+from asyncpool._core.record import BY_CALLER, PAST_DEADLINE, Cancellation, JobRecord
 from asyncpool._core.salvage import DAMAGED, Salvage
 from asyncpool._core.settling import Settler
 from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.status import PoolStatus
 from asyncpool._core.submitters import BlockedSubmitters
+from asyncpool._scheduling.entry import NOT_YET
 from asyncpool._scheduling.phases import (
     CANCELLED,
     CANCELLING,
     EXPIRED,
+    FAILED,
     NEW,
     PREEMPTED,
     READY,
-    RUNNING,
     SUSPENDED,
     TIMED_OUT,
 )
@@ -54,13 +57,23 @@ class Canceller:
         return was_last
 
     def time_is_up(self, job: JobRecord, now: float) -> None:
-        if job.phase >= RUNNING:
-            self._attempts.interrupt(job, TIMED_OUT)
-            return
-        if self._scheduler.is_blocked(job):
-            self._scheduler.admit(job)  # so that its submitter gets the expired job to look at
-        error = JobExpired(f"job {job.spec.name!r} did not start within {job.spec.expires:g} s")
-        self._settler.fail(job, EXPIRED, error, now)
+        """Its timeout, its expiry or its deadline has come."""
+        is_past_deadline = job.ends_by() <= now + EPSILON
+        if job.phase >= SUSPENDED:
+            if job.phase != CANCELLING:
+                if is_past_deadline and job.phase != TIMED_OUT:
+                    job.outcome = PAST_DEADLINE
+                self._attempts.interrupt(job, TIMED_OUT)
+        elif job.started_at != NOT_YET:
+            timeout = missed_deadline(job)
+            timeout.__cause__ = self._settler.last_errors.pop(job, None)
+            self._settler.fail(job, FAILED, timeout, now)
+        else:
+            if self._scheduler.is_blocked(job):
+                self._scheduler.admit(job)  # so that its submitter gets the expired job to look at
+            limit = job.spec.deadline if is_past_deadline else job.spec.expires
+            error = JobExpired(f"job {job.spec.name!r} did not start within {limit:g} s")
+            self._settler.fail(job, EXPIRED, error, now)
 
     def preempt_for_urgent_jobs(self, now: float) -> None:
         for victim in self._scheduler.preemption.victims(now):

@@ -58,6 +58,9 @@ class Clock:
             return self.loop.time()
         return max(time.monotonic() + self._offset, self.latest)
 
+    def bound_loop(self) -> asyncio.AbstractEventLoop | None:
+        return self.loop if self._is_bound() else None
+
     def has_loop(self) -> bool:
         return self.loop is not _NO_LOOP
 

@@ -11,12 +11,13 @@ from asyncpool._base import checks
 from asyncpool._base.waiting import wake
 from asyncpool._core.borrowers import Borrowers
 from asyncpool._core.callbacks import DoneCallbacks
+from asyncpool._core.callgraph import CallGraph
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
 from asyncpool._core.cycles import Waiter
 from asyncpool._core.lingering import Lingering
-from asyncpool._core.nesting import Nesting
+from asyncpool._core.nesting import Nesting, Parking
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.watchers import Watchers
@@ -38,10 +39,16 @@ class JobControl:
         canceller: Canceller,
         lingering: Lingering,
         borrowers: Borrowers,
+        call_graph: CallGraph,
+        stack_of: Callable[[JobRecord], str],
+        ignores_cost: bool,
     ) -> None:
         self.callbacks = DoneCallbacks(clock, watchers, nesting)
         self.lingering = lingering
         self.borrowers = borrowers
+        self.stack_of = stack_of
+        self._call_graph = call_graph
+        self._ignores_cost = ignores_cost
         self._clock = clock
         self._scheduler = scheduler
         self._watchers = watchers
@@ -54,6 +61,17 @@ class JobControl:
         self._clock.bind()
         self._scheduler.reprioritise(job, checks.number("priority", priority), self._clock.now())
         self.borrowers.priority_changed(job)
+
+    def set_cost(self, job: JobRecord, cost: object) -> None:
+        """From any thread, as a blocking job learns its cost in one."""
+        change = partial(self._set_cost, job, checks.cost(cost, self._ignores_cost))
+        if asyncio._get_running_loop() is self._clock.loop or not self._clock.loop.is_running():
+            change()
+        else:
+            self._clock.loop.call_soon_threadsafe(change)
+
+    def _set_cost(self, job: JobRecord, cost: float) -> None:
+        self._scheduler.set_cost(job, cost, self._clock.now_from_any_thread())
 
     def leave(self, job: JobRecord) -> bool:
         self._clock.bind()
@@ -68,9 +86,11 @@ class JobControl:
         watcher = partial(wake, finished)
         self._watchers.add(job, watcher)
         parking = self._nesting.park(job)
+        self._call_graph.add(job, finished)
         try:
             yield from finished
         finally:
+            self._call_graph.discard(job, finished)
             self._watchers.discard(job, watcher)
             if parking is not None:
                 parking.end()
@@ -99,8 +119,10 @@ class JobControl:
             return future
         self._watchers.add(job, lambda _: copy_outcome(future))
         parking = self._nesting.park(job, waiter=Waiter(future))
+        self._call_graph.add(job, future)
 
         def on_future_done(_: object) -> None:
+            self._call_graph.discard(job, future)
             if parking is not None:
                 parking.end()
             if future.cancelled() and job.phase < SUCCEEDED:
@@ -108,6 +130,10 @@ class JobControl:
 
         future.add_done_callback(on_future_done)
         return future
+
+    def park(self, job: JobRecord) -> Parking | None:
+        """For a wait that another job of the pool may have to end."""
+        return self._nesting.park(None, job)
 
     def is_in_task_of(self, job: JobRecord) -> bool:
         return self._nesting.is_in_task_of(job)

@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpool._base.hooks import (
     Attempt,
-    AttemptReport,
-    Observer,
+    AttemptEnd,
     Wrapper,
     outcome_of,
     with_own_error,
 )
-from asyncpool._base.log import guarded
+from asyncpool._base.log import guarded, log_retry
 from asyncpool._core.calling import call_wrapped
 from asyncpool._core.record import JobRecord
 from asyncpool._core.settling import Settler
 
+Observer: TypeAlias = Callable[[Any], object]  # of what `new_report` makes
+
 
 class Hooks:
-    def __init__(self, pool_name: str, settler: Settler) -> None:
+    def __init__(
+        self, pool_name: str, settler: Settler, new_report: Callable[..., AttemptEnd]
+    ) -> None:
+        self._new_report = new_report
         self.in_use = False
         self.observed: dict[JobRecord, Attempt] = {}  # running, and begun under an observer
         self._pool_name = pool_name
@@ -44,15 +48,25 @@ class Hooks:
         return call_wrapped(fn, job.args, attempt, tuple(self._wrappers.values()))
 
     def report(
-        self, job: JobRecord, duration: float, error: BaseException | None, is_own: bool
+        self,
+        job: JobRecord,
+        duration: float,
+        error: BaseException | None,
+        is_own: bool,
+        retry_in: float | None,
     ) -> None:
         """Unless it `is_own`, which the job raised, the error stands for an interruption."""
         if (attempt := self.observed.pop(job, None)) is not None:
             tell = partial(with_own_error, error if is_own else None)
-            report = AttemptReport(attempt, duration, error, tell(partial(outcome_of, error)))
+            outcome = tell(partial(outcome_of, error))
+            report = self._new_report(attempt, duration, error, outcome, retry_in, job.handle)
             for observer in self._observers.values():
                 call = partial(guarded, "observer", observer, report)
                 self._settler.afterwards(partial(tell, call))
+
+    def note_retry(self, job: JobRecord, error: BaseException, wait: float) -> None:
+        fields = {"job": job.spec.name, "pool": self._pool_name, "lane": job.spec.lane_name}
+        self._settler.afterwards(partial(log_retry, error, job.attempts, wait, **fields))
 
     def _add(self, hooks: dict[object, Any], hook: object) -> Callable[[], None]:
         token = object()

@@ -72,6 +72,18 @@ class Job(Generic[T_co]):
         control_of(self._record).reprioritise(self._record, priority)
 
     @property
+    def cost(self) -> float:
+        """What a start counts as under weighted rates. Writable, from any thread.
+
+        Once the job has started, those rates are charged or given back the difference.
+        """
+        return self._record.spec.cost
+
+    @cost.setter
+    def cost(self, cost: float) -> None:
+        control_of(self._record).set_cost(self._record, cost)
+
+    @property
     def state(self) -> JobState:
         """Whether it is queued or running, or how it ended."""
         return _STATE_OF_PHASE[self._record.phase]
@@ -111,6 +123,10 @@ class Job(Generic[T_co]):
     def finished_at(self) -> float | None:
         """When it ended, or None."""
         return self._record.finished_at if self.done() else None
+
+    def stack(self) -> str:
+        """Where it now runs or waits, as text, or "" if it has no attempt. Any thread may ask."""
+        return control_of(self._record).stack_of(self._record)
 
     def done(self) -> bool:
         """Whether it has finished, in any way."""

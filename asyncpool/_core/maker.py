@@ -35,7 +35,7 @@ class SharedSpecs:
         self._latest = JobSpec(owner, lane.index, lane.name)
         self._by_name: dict[str, JobSpec] = {}
         self._is_named = options.get("name") is not None
-        for option in ("timeout", "expires", "retry"):
+        for option in ("timeout", "expires", "deadline", "retry"):
             _set_option(self._latest, option, getattr(lane.settings, option))
         for option, value in options.items():
             _set_option(self._latest, option, value)
@@ -56,14 +56,17 @@ class SharedSpecs:
 class LaneSpecs:
     """A run of jobs with equal options shares one spec, and is checked once."""
 
-    def __init__(self, owner: object, lane: LaneState) -> None:
+    def __init__(self, owner: object, lane: LaneState, ignores_cost: bool) -> None:
         self.lane = lane
+        self._ignores_cost = ignores_cost
         self.default_rank = lane.rank_for(0)
         self.plain = self._latest = SharedSpecs(owner, lane, {})
         self._owner = owner
 
     def with_options(self, options: dict[str, Any]) -> SharedSpecs:
         if options != self._latest.options:
+            if "cost" in options:
+                checks.cost(options["cost"], self._ignores_cost)
             self._latest = SharedSpecs(self._owner, self.lane, options)
         return self._latest
 
@@ -144,6 +147,8 @@ def _set_option(spec: JobSpec, option: str, value: Any) -> None:
         spec.timeout = checks.time_limit(option, value)
     elif option == "expires":
         spec.expires = checks.time_limit(option, value)
+    elif option == "deadline":
+        spec.deadline = checks.time_limit(option, value)
     elif option == "delay":
         spec.delay = checks.not_negative(option, value)
     elif option == "cost":

@@ -23,6 +23,7 @@ class Cancellation:
 
 
 BY_CALLER: Final = Cancellation(None)
+PAST_DEADLINE: Final = object()  # the outcome of a job that is being interrupted for that
 
 
 class JobRecord(Entry):

@@ -1,7 +1,8 @@
 """What code inside a job can ask of its pool. Adapters use nothing else of the core."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -64,17 +65,42 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     return True
 
 
-def borrower() -> tuple[Borrower, Loans | None, Gates | None]:
-    """The job that asks for a process, what stops its timeout clock, and its rates."""
+def borrower() -> Borrower:
+    """The job that asks for a process or a resource."""
     job = CURRENT.get()
-    if job is None or not (borrowers := control_of(job).borrowers).runs_here(job):
-        return None, None, None
+    return job if job is not None and control_of(job).borrowers.runs_here(job) else None
+
+
+def loans_of(job: Borrower) -> Loans | None:
+    """What stops its timeout clock, if it has one. Ask in the job's context."""
+    if job is None:
+        return None
     if job.spec.timeout is not None:
-        return job, borrowers.loans_of(job), borrowers.gates_for(job)
+        return control_of(job).borrowers.loans_of(job)
     keeper, loans = OWN_TIMEOUT.get()
-    return job, loans if keeper is job.handle else None, borrowers.gates_for(job)
+    return loans if keeper is job.handle else None
+
+
+def gates_of(job: Borrower) -> Gates | None:
+    return None if job is None else control_of(job).borrowers.gates_for(job)
+
+
+@contextmanager
+def parked(job: Borrower) -> Iterator[None]:
+    """Around a wait for what another job may hold while it awaits a job that has no worker."""
+    parking = None if job is None else control_of(job).park(job)
+    try:
+        yield
+    finally:
+        if parking is not None:
+            parking.end()
 
 
 def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:
     """The seconds that its pool allows cancelled work."""
     return otherwise if job is None else control_of(job).borrowers.cleanup
+
+
+def leave_job() -> None:
+    """Make this context no part of the job that it was copied from."""
+    CURRENT.set(None)

@@ -63,4 +63,4 @@ class Deadlines(Heap):
         return when, target
 
     def targets(self) -> list[Alarmed]:
-        return [target for targets in self.items() for target in targets]
+        return [target for targets in self.items() for target in targets.copy()]

@@ -25,6 +25,7 @@ class JobSpec:
         "name",
         "timeout",
         "expires",
+        "deadline",
         "delay",
         "cost",
         "preemptible",
@@ -39,6 +40,7 @@ class JobSpec:
         self.name = ""
         self.timeout: float | None = None
         self.expires: float | None = None
+        self.deadline: float | None = None
         self.delay = 0.0
         self.cost = 1.0
         self.preemptible = False
@@ -51,6 +53,7 @@ class JobSpec:
         spec.name = name
         spec.timeout = self.timeout
         spec.expires = self.expires
+        spec.deadline = self.deadline
         spec.delay = self.delay
         spec.cost = self.cost
         spec.preemptible = self.preemptible
@@ -78,8 +81,21 @@ class Entry(Alarmed):
         self.started_at = NOT_YET  # its first attempt
         self.phase: i32 = NEW
 
+    def ends_by(self) -> float:
+        return inf if self.spec.deadline is None else self.submitted_at + self.spec.deadline
+
     def order(self, aging: float | None) -> Number:
         """Lower starts first. Jobs age at one pace, so their order never needs recomputing."""
         if aging is None:
             return self.rank
         return self.rank + (self.submitted_at + self.spec.delay) / aging
+
+
+class Cutoff(Alarmed):
+    """The alarm for a job's `deadline`, which stays set through all its phases."""
+
+    __slots__ = ("entry",)
+
+    def __init__(self, entry: Entry) -> None:
+        self.alarm = None
+        self.entry = entry

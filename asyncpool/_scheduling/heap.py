@@ -44,7 +44,8 @@ class Heap:
         return self.handles[0][2]
 
     def items(self) -> list[Any]:
-        return [handle[2] for handle in self.handles if len(handle) == 3]
+        """Safe from any thread, as each copy is one atomic step."""
+        return [item for handle in self.handles.copy() for item in handle[2:]]
 
     def in_order(self) -> Iterator[Handle]:
         """Walk the handles from the first, at a cost that depends only on how many are taken."""

@@ -130,9 +130,9 @@ class LaneState(Throttle):
         return self.ready.count() + self.keys.surplus
 
     def queued(self) -> list[Entry]:
-        found = [entry for entry in self.ready.fifo if entry.place is IN_FIFO]
+        found = [entry for entry in self.ready.fifo.copy() if entry.place is IN_FIFO]
         found += [e for e in self.ready.heap.items() if e.key is None or e.phase == SUSPENDED]
-        for key in self.keys.known.values():
+        for key in self.keys.known.copy().values():
             found += key.ready.items()
         return found
 

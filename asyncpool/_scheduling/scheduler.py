@@ -7,7 +7,7 @@ from asyncpool._base.nobody import nobody
 from asyncpool._base.settings import Lane, Rate
 from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.deadlines import Alarmed, Deadlines
-from asyncpool._scheduling.entry import NOT_YET, Entry
+from asyncpool._scheduling.entry import NOT_YET, Cutoff, Entry
 from asyncpool._scheduling.keys import Key
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.nesting import NestingRule
@@ -32,6 +32,7 @@ class Scheduler:
         self.on_wake: Callable[[], None] = nobody
         self.on_admit: Callable[[Entry], None] = nobody  # a blocked submission is accepted
         self._timeouts = TimeoutClocks(self.deadlines)
+        self._cutoffs: dict[Entry, Cutoff] = {}
         self._sequence = 0
 
     def wake(self) -> None:
@@ -66,6 +67,9 @@ class Scheduler:
         if entry.key is not None:
             key = lane.keys.named(entry.key)
             key.members += 1
+        if spec.deadline is not None:
+            cutoff = self._cutoffs[entry] = Cutoff(entry)
+            self.deadlines.set(cutoff, entry.ends_by())
         if spec.delay:
             self._delay(entry, entry.submitted_at + spec.delay)
         else:
@@ -90,7 +94,8 @@ class Scheduler:
         self.add(entry, now, blocked=True)
         self.lanes[entry.spec.lane].room.block(entry)
         # Otherwise nothing can happen until some other job ends.
-        if not self.capacity.is_full() or entry.alarm is not None or self.preemption.candidates:
+        has_alarm = entry.alarm is not None or entry.spec.deadline is not None
+        if not self.capacity.is_full() or has_alarm or self.preemption.candidates:
             self.wake()
 
     def note_from_job(self, blocked: Entry) -> None:
@@ -242,6 +247,8 @@ class Scheduler:
             self._stop_waiting(lane, entry, now)
         entry.phase = phase
         self.unfinished -= 1
+        if entry.spec.deadline is not None:
+            self.deadlines.unset(self._cutoffs.pop(entry))
         if lane.ready_at:
             lane.ready_at.pop(entry, None)
         if entry.key is not None:
@@ -267,6 +274,20 @@ class Scheduler:
             self.preemption.add(lane, entry)
         self.wake()
 
+    def set_cost(self, entry: Entry, cost: float, now: float) -> None:
+        """The rates that its latest attempt passed are charged, or given back, the difference."""
+        lane, extra = self.lanes[entry.spec.lane], cost - entry.spec.cost
+        entry.spec = entry.spec.named(entry.spec.name)
+        entry.spec.cost = cost
+        throttles: list[Throttle] = [self.capacity, lane]
+        if entry.key is not None:
+            throttles.append(lane.keys.named(entry.key))
+        for throttle in throttles:
+            if entry.started_at != NOT_YET:
+                throttle.correct(extra, now)
+            self._review(throttle, now)
+        self.wake()
+
     def spare(self, entry: Entry) -> None:
         """Exempt this attempt from preemption."""
         if entry.spec.preemptible and SUSPENDED <= entry.phase <= RUNNING:
@@ -283,13 +304,15 @@ class Scheduler:
             if target.phase != DELAYED:
                 return target
             self._make_ready(self.lanes[target.spec.lane], target, due, now)
+        elif isinstance(target, Cutoff):
+            return target.entry
         elif isinstance(target, Throttle):
             target.ring(due, now)
             self._review(target, now)
         return None
 
     def waiting(self) -> list[Entry]:
-        """Every unfinished job that is not running, blocked ones too."""
+        """Every unfinished job that is not running, blocked ones too. Any thread may ask."""
         found = [e for e in self.deadlines.targets() if isinstance(e, Entry) and e.phase == DELAYED]
         for lane in self.lanes:
             found += lane.queued()

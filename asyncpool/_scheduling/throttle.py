@@ -59,6 +59,11 @@ class Throttle(Alarmed):
         if self._rates is not None:
             self._rates.take(cost, now)
 
+    def correct(self, extra: float, now: float) -> None:
+        for rates in self._rates, self._second_gate:
+            if rates is not None:
+                rates.correct(extra, now)
+
     def ring(self, due: float, now: float) -> None:
         """Note that the alarm set for `due` went off at `now`."""
         if self._rates is None:

@@ -23,7 +23,7 @@ from asyncpool.distributed.task import Task
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 _LOCAL_ONLY: Final = (
-    *("expires", "aging", "priority_range", "target"),
+    *("expires", "deadline", "aging", "priority_range", "target"),
     *("key_limit", "key_rate", "key_queue_size"),
 )
 
@@ -51,7 +51,12 @@ class App:
     ) -> None:
         self.name = _check_name("the app's name", name)
         defaults = Lane(
-            queue_size=queue_size, overflow=overflow, timeout=timeout, retry=retry, expires=None
+            queue_size=queue_size,
+            overflow=overflow,
+            timeout=timeout,
+            retry=retry,
+            expires=None,
+            deadline=None,
         )
         self.lanes = with_defaults({"default": Lane()} if lanes is None else lanes, defaults)
         for lane_name, lane in self.lanes.items():

@@ -11,7 +11,7 @@ import msgspec
 from asyncpool import JobTimeout, Retry, current_job
 from asyncpool._base.carried import EARLIER_ATTEMPTS, HANDED_BACK_IF_CANCELLED, OWN_TIMEOUT
 from asyncpool._base.loans import Loans
-from asyncpool._base.log import guarded, log
+from asyncpool._base.log import guarded, log, log_retry
 from asyncpool.distributed import wire
 from asyncpool.distributed.app import App
 from asyncpool.distributed.errors import BrokerError
@@ -120,6 +120,7 @@ class Delivery:
         if wait is None:
             return await self._fail(self.error)
         await claim.retry(wire.Progress(1, attempts, progress.strikes), wait)
+        log_retry(self.error, attempts, wait, job=job.task, id=claim.id, lane=claim.lane)
 
     def _begin(self, name: str) -> None:
         self.ran = True

@@ -14,7 +14,7 @@ from asyncpool._adapters.processes.wire import ASYNC, CANCELLED, ERROR, PLAIN, V
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.nobody import nobody
 from asyncpool._base.waiting import Signal
-from asyncpool._core.running import borrower
+from asyncpool._core.running import borrower, gates_of, loans_of
 
 FAILED_HERE: Final = -1  # an ending that no child sends, with an exception
 
@@ -80,7 +80,8 @@ class Call:
         self.on_cancel: Callable[[Call], None] = nobody
         self._arguments = args, kwargs
         self._is_running = False
-        self.job, self._loans, self.gates = borrower()
+        self.job = job = borrower()
+        self._loans, self.gates = loans_of(job), gates_of(job)
         if self._loans is not None:
             self._loans.count(waiting=1, running=0)
 

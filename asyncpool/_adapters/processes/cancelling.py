@@ -4,9 +4,9 @@ from collections.abc import Callable, Sized
 from typing import Final
 
 from asyncpool._adapters.processes import wire
-from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import Call
 from asyncpool._adapters.processes.pulse import INTERVAL, Pulse
+from asyncpool._base.alarm import Alarm
 from asyncpool._base.log import log
 from asyncpool._core.running import LAST_CHANCE, cleanup_of
 

@@ -32,10 +32,8 @@ class Processes:
         startup: float | None = 600,
         cleanup: float | None = 10,
     ) -> None:
-        if isinstance(lifespan, AbstractContextManager | AbstractAsyncContextManager):
-            raise TypeError("lifespan must be a function: write lifespan=load, not load()")
-        if lifespan is not None and not callable(lifespan):
-            raise TypeError(f"lifespan must be a function, not {type(lifespan).__name__}")
+        if lifespan is not None:
+            checks.manager_factory("lifespan", lifespan)
         self._settings = Settings(
             _usable_cpus() if count is None else checks.count("count", count),
             lifespan,

@@ -6,10 +6,10 @@ from typing import Final
 
 import anyio
 
-from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import Call
 from asyncpool._adapters.processes.member import Member, Settings, State
 from asyncpool._adapters.processes.placing import Placer
+from asyncpool._base.alarm import Alarm
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.log import log
 from asyncpool._base.waiting import Signal

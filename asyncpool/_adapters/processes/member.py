@@ -11,12 +11,12 @@ from typing import Any, Final
 from anyio import BrokenWorkerProcess
 
 from asyncpool._adapters.processes import errors, logs, main_module, pickling, serving, wire
-from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import FAILED_HERE, Call
 from asyncpool._adapters.processes.cancelling import Cancellations
 from asyncpool._adapters.processes.channel import Channel
 from asyncpool._adapters.processes.main_module import ChildsMain
 from asyncpool._adapters.processes.pulse import Pulse
+from asyncpool._base.alarm import Alarm
 from asyncpool._base.children import Child, describe
 from asyncpool._base.detached import detach
 from asyncpool._base.log import guarded, log

@@ -5,7 +5,7 @@ from time import monotonic
 from typing import Final
 
 from asyncpool._adapters.processes import wire
-from asyncpool._adapters.processes.alarm import Alarm
+from asyncpool._base.alarm import Alarm
 
 INTERVAL: Final = 0.2  # seconds
 

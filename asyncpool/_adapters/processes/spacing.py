@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from asyncpool._adapters.processes.alarm import Alarm
 from asyncpool._adapters.processes.call import Call
+from asyncpool._base.alarm import Alarm
 from asyncpool._base.rates import RateLimiter
 from asyncpool._core.running import Line
 

@@ -1,0 +1,91 @@
+"""`batched`: lists of items, by number or by time."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+import anyio
+
+from asyncpool._base import checks
+from asyncpool._base.errors import JobCancelled, PoolClosed
+from asyncpool._base.iterables import Input, as_input, each_of
+from asyncpool._base.log import log
+from asyncpool._base.waiting import Signal
+
+T = TypeVar("T")
+
+
+def batched(
+    items: Iterable[T] | AsyncIterable[T], size: int, /, *, timeout: float | None = None
+) -> AsyncGenerator[list[T], None]:
+    """Lists of `size` items, or of those that came within `timeout` seconds of the first.
+
+    None is empty. If the input raises, the items before that come first. Closing this, or
+    cancelling a read, drops the unfinished list, and closes the input if that is a generator.
+    """
+    limits = checks.count("size", size), checks.time_limit("timeout", timeout)
+    return _Batcher(as_input(items), *limits).batches()
+
+
+class _Batcher:
+    """One task reads the input, since cancelling a read at the timeout would end a generator."""
+
+    def __init__(self, items: Input, size: int, timeout: float | None) -> None:
+        self._items = items
+        self._size = size
+        self._timeout = timeout
+        self._batch: list[Any] = []
+        self._due: float | None = None  # when the batch has waited long enough
+        self._changed = Signal()
+        self._is_wanted = asyncio.Event()  # so that it reads nothing ahead for a slow consumer
+
+    async def batches(self) -> AsyncGenerator[list[Any], None]:
+        reader = asyncio.create_task(self._read(), name="asyncpool batched")
+        reader.add_done_callback(lambda _: self._changed.notify())
+        has_told = False
+        try:
+            while not reader.done() or self._batch:
+                await self._fill(reader)
+                if self._batch:
+                    yield self._take()
+            has_told = True
+            reader.result()
+        finally:
+            if not has_told:
+                await self._stop(reader)
+
+    async def _fill(self, reader: asyncio.Task[None]) -> None:
+        self._is_wanted.set()
+        with suppress(TimeoutError):
+            while len(self._batch) < self._size and not reader.done():
+                async with asyncio.timeout_at(self._due):
+                    await self._changed.wait()
+        self._is_wanted.clear()
+
+    def _take(self) -> list[Any]:
+        batch, self._batch, self._due = self._batch, [], None
+        return batch
+
+    async def _read(self) -> None:
+        async with aclosing(each_of(self._items)) as each:
+            async for item in each:
+                self._batch.append(item)
+                del item
+                if len(self._batch) == 1 and self._timeout is not None:
+                    self._due = asyncio.get_running_loop().time() + self._timeout
+                    self._changed.notify()
+                if len(self._batch) == self._size:
+                    self._is_wanted.clear()
+                    self._changed.notify()
+                while not self._is_wanted.is_set() or len(self._batch) >= self._size:
+                    self._is_wanted.clear()
+                    await self._is_wanted.wait()
+
+    async def _stop(self, reader: asyncio.Task[None]) -> None:
+        reader.cancel()
+        with anyio.CancelScope(shield=True):
+            await self._changed.wait_out(reader.done, lambda _: reader.cancel())
+        error = None if reader.cancelled() else reader.exception()
+        if error is not None and not isinstance(error, PoolClosed | JobCancelled):
+            log.error("batched's input failed and nobody read it", exc_info=error)

@@ -1,0 +1,234 @@
+"""The loop behind an executor: the pool's own, or one in a thread."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from types import TracebackType
+from typing import Any, Final, Protocol, cast
+from weakref import WeakSet
+
+from asyncpool._api.future import JobFuture, refuse_to_block
+from asyncpool._api.runner import new_event_loop
+from asyncpool._base.errors import PoolClosed
+from asyncpool._core.admission import Submitted, WhenFull
+from asyncpool._core.clock import Clock
+from asyncpool._core.control import control_of
+from asyncpool._core.failure import Reader
+from asyncpool._core.job import Job, record_of
+from asyncpool._core.maker import JobMaker
+from asyncpool._core.record import CURRENT, JobRecord
+
+LOOK_EVERY: Final = 0.5  # seconds; a loop that closes tells no thread that waits for it
+
+_binding: Final = threading.Lock()
+_with_threads: Final[WeakSet["Host"]] = WeakSet()
+
+
+class HostedPool(Protocol):
+    @property
+    def workers(self) -> int: ...
+
+    async def __aenter__(self) -> object: ...
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None: ...
+
+
+class Host:
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(
+        self,
+        pool: HostedPool,
+        clock: Clock,
+        maker: JobMaker,
+        accept: Callable[[JobRecord, WhenFull], Submitted],
+    ) -> None:
+        self.pool = pool
+        self.maker = maker
+        self._accept = accept
+        self._is_shut_down = False
+        self._unfinished: set[JobFuture[Any]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._reader = Reader()
+        self._reader.is_reading = False
+        self._thread: threading.Thread | None = None
+        with _binding:
+            if (loop := clock.bound_loop()) is not None:
+                self.loop = loop
+            else:
+                self._start_thread()
+
+    def submit(self, make: Callable[[], JobRecord], when_full: WhenFull = "obey") -> JobFuture[Any]:
+        """Wait until the job is accepted. The pool's loop cannot, so there it may be refused."""
+        if self._is_shut_down:
+            raise RuntimeError("this executor is shut down, and takes no more jobs")
+        if asyncio._get_running_loop() is self.loop:
+            job = self._accept(make(), "nowait")
+            assert isinstance(job, Job)
+            return self._future_for(job)
+        if not self.loop.is_running():
+            raise RuntimeError("the pool's event loop is not running, so nothing would start")
+        accepted: Future[JobFuture[Any]] = Future()
+        self.loop.call_soon_threadsafe(self._begin, make, when_full, accepted)
+        try:
+            self._wait_for([accepted])
+        except BaseException:
+            if not accepted.cancel() and accepted.exception() is None:
+                accepted.result().cancel()
+            raise
+        return accepted.result()
+
+    def shut_down(self, waits: bool, cancels_waiting: bool) -> None:
+        if waits and (self._unfinished or self._thread):
+            refuse_to_block(self.loop, "shutdown(wait=True)")
+        self._is_shut_down = True
+        if cancels_waiting:
+            for future in self._unfinished.copy():
+                if future.job.started_at is None:
+                    future.cancel()
+        if self._thread is not None:
+            self._reader.is_reading = True  # futures are read after the block, and so the close
+            self._call_soon(self._over.set)
+        if waits:
+            try:
+                self._wait_for_the_end()
+            except BaseException:
+                self.interrupt()
+                raise
+
+    def interrupt(self) -> None:
+        """For Ctrl-C: leave the pool's block as that would, or else cancel only our own jobs."""
+        self._is_shut_down = True
+        if self._thread is not None:
+            self._call_soon(self._main.cancel)
+        else:
+            for future in self._unfinished.copy():
+                future.cancel()
+        if asyncio._get_running_loop() is not self.loop:
+            self._wait_for_the_end()
+
+    def _wait_for_the_end(self) -> None:
+        if self._thread is not None:
+            self._has_ended.wait()  # an interrupted `join` would pass for the thread's end
+            self._thread.join()
+        while self._unfinished:
+            self._wait_for(list(self._unfinished.copy()))
+
+    def _wait_for(self, futures: list[Future[Any]]) -> None:
+        while wait(futures, LOOK_EVERY).not_done:
+            if self.loop.is_closed():
+                raise PoolClosed("the pool's event loop has closed")
+
+    def _call_soon(self, call: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(call, context=Context())
+
+    # On the loop
+
+    def _begin(
+        self, make: Callable[[], JobRecord], when_full: WhenFull, accepted: Future[JobFuture[Any]]
+    ) -> None:
+        task = self.loop.create_task(self._submit(make, when_full, accepted))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(partial(_refuse_if_unanswered, accepted))
+        accepted.add_done_callback(partial(self._if_cancelled, task.cancel))
+
+    async def _submit(
+        self, make: Callable[[], JobRecord], when_full: WhenFull, accepted: Future[JobFuture[Any]]
+    ) -> None:
+        try:
+            submitted = self._accept(make(), when_full)
+            job = submitted if isinstance(submitted, Job) else await submitted
+        except Exception as error:
+            if accepted.set_running_or_notify_cancel():
+                accepted.set_exception(error)
+            return
+        future = self._future_for(job)
+        if accepted.set_running_or_notify_cancel():
+            accepted.set_result(future)
+        else:
+            future.cancel()
+        if CURRENT.get() is not None:
+            # A job's thread will wait for it, which the pool must know.
+            await asyncio.wait([cast("asyncio.Future[Any]", job)])
+
+    def _future_for(self, job: Job[Any]) -> JobFuture[Any]:
+        future = JobFuture(self.loop, job, self._reader)
+        self._unfinished.add(future)
+        control_of(record_of(job)).hold(record_of(job))
+        job.add_done_callback(partial(self._resolve, future))
+        future.add_done_callback(self._leave_if_cancelled)
+        return future
+
+    def _leave_if_cancelled(self, future: Any) -> None:
+        self._if_cancelled(partial(self._leave, future), future)
+
+    def _if_cancelled(self, call: Callable[[], object], future: Future[Any]) -> None:
+        if future.cancelled():
+            self._call_soon(call)
+
+    def _leave(self, future: JobFuture[Any]) -> None:
+        record = record_of(future.job)
+        if not control_of(record).release(record):  # others share it through `unique`
+            self._resolve(future)
+
+    def _resolve(self, future: JobFuture[Any], *_: object) -> None:
+        self._unfinished.discard(future)
+        future.resolve()
+
+    # A loop of its own
+
+    def _start_thread(self) -> None:
+        is_bound: Future[None] = Future()
+        self._has_ended = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run_loop, args=[is_bound], name="asyncpool executor", daemon=True
+        )
+        self._thread.start()
+        is_bound.result()
+        _with_threads.add(self)
+
+    def _run_loop(self, is_bound: Future[None]) -> None:
+        try:
+            with asyncio.Runner(loop_factory=new_event_loop) as runner:
+                runner.run(self._keep_pool_open(is_bound))
+        except BaseException as error:
+            if not is_bound.done():
+                is_bound.set_exception(error)
+            elif not isinstance(error, asyncio.CancelledError):
+                raise
+        finally:
+            self._has_ended.set()
+
+    async def _keep_pool_open(self, is_bound: Future[None]) -> None:
+        main = asyncio.current_task()
+        assert main is not None
+        self.loop, self._main, self._over = asyncio.get_running_loop(), main, asyncio.Event()
+        async with self.pool:
+            is_bound.set_result(None)
+            await self._over.wait()
+
+
+def _refuse_if_unanswered(accepted: Future[Any], _: object) -> None:
+    if not accepted.done() and accepted.set_running_or_notify_cancel():
+        accepted.set_exception(PoolClosed("the pool's event loop is ending"))
+
+
+def _finish_at_exit() -> None:
+    for host in list(_with_threads):
+        host.shut_down(waits=True, cancels_waiting=False)
+
+
+# As the standard executors do. In `atexit`, jobs could no longer start threads.
+with suppress(RuntimeError):  # the interpreter is exiting already
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]  # noqa: SLF001
