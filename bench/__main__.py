@@ -6,11 +6,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import chart, defaults, distributed, durable, memory, peers, processes, scheduling, short
+from bench import (
+    batches,
+    chart,
+    defaults,
+    distributed,
+    durable,
+    memory,
+    peers,
+    processes,
+    scheduling,
+    short,
+)
 from bench.harness import ROOT
 from tests.rig.released import released_code
 
-COMPARE_BUILDS = ("short", "peers", "memory", "defaults", "scheduling", "processes")
+COMPARE_BUILDS = ("short", "peers", "memory", "defaults", "scheduling", "batches", "processes")
 PARTS = (*COMPARE_BUILDS, "distributed", "durable")
 
 
@@ -45,6 +56,8 @@ def main():
             defaults.report(options.scale, builds)
         if "scheduling" in options.only:
             scheduling.report(options.scale, with_released)
+        if "batches" in options.only:
+            batches.report(options.scale, builds)
         if "processes" in options.only:
             processes.report(options.scale, builds)
         if "distributed" in options.only:

@@ -1,21 +1,28 @@
 """Send each line of a JSON Lines file to an API that limits requests and tokens per minute.
 
-Each result is written with its input, and failures go to a second file. Ctrl-C lets the running
-calls finish, and writes the accepted calls that never started to the failures.
+Results are added to one file, and this run's failures go to another. Ctrl-C lets the running calls
+finish. Run it again, and it sends only the lines that have no result.
 """
 
 import argparse
-import asyncio
 import json
-import time
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import httpx
-from loopback import Handler, serve
+from fakes import model_api
 
 import asyncpool
-from asyncpool import Job, Pool, Rate, Retry
+from asyncpool import Job, Pool, Rate, Retry, current_job
+
+MAX_TOKENS = 400
+
+Line = tuple[int, str]  # its number and its text
+
+
+def estimate(line: Line) -> float:
+    return len(line[1]) / 4 + MAX_TOKENS
 
 
 def worth_retrying(error: BaseException) -> bool:
@@ -25,75 +32,57 @@ def worth_retrying(error: BaseException) -> bool:
 
 
 async def send_all(
-    lines: Iterable[str], url: str, rpm: int, tpm: int, write: Callable[..., None]
-) -> None:
-    def record(job: Job[object]) -> None:
-        number, call = job.args
-        if (error := job.exception()) is None:
-            write(line=number, input=call, result=job.result())
-        else:
-            write(line=number, input=call, error=f"{type(error).__name__}: {error}")
-
-    async def send(number: int, call: object) -> object:
-        response = await client.post(url, json=call)
+    lines: Iterable[Line], url: str, rpm: int, tpm: int, record: Callable[[Job], None]
+) -> list[Job]:
+    async def send(line: Line) -> str:
+        response = await client.post(url, json={"max_tokens": MAX_TOKENS} | json.loads(line[1]))
         if response.status_code == 429:
             pool.pause(float(response.headers["Retry-After"]))
-        return response.raise_for_status().json()
+        answer = response.raise_for_status().json()
+        current_job().cost = answer["tokens"]  # the rest of the estimate goes back to the rate
+        return answer["text"]
 
     pool = Pool(
         workers=20,
-        queue_size=20,
         rate=[Rate(rpm, per=60), Rate(tpm, per=60, burst=tpm / 60, weighted=True)],
         timeout=30,
         retry=Retry(attempts=5, on=worth_retrying),
-        grace=30,  # for running calls, when Ctrl-C leaves the block
-        on_done=record,
+        deadline=300,  # for each prompt, over its waits and retries
+        grace=30,  # for running calls, when the batch is interrupted
+        on_done=record,  # which sees those too
     )
     async with httpx.AsyncClient(trust_env=False) as client, pool:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            try:
-                call = json.loads(line)
-                await pool.submit(send, number, call, cost=call["max_tokens"])
-            except (ValueError, TypeError, KeyError) as error:
-                problem = f"expected a JSON object with a number in max_tokens: {error}"
-                write(line=number, input=line.rstrip("\n"), error=problem)
+        return await pool.for_each(send, lines, cost=estimate, max_failures=0.05, buffer=40)
 
 
-def limited_api(rpm: int, tpm: int) -> Handler:
-    """Enforces the limits a second at a time, as real services do."""
-    second, requests, tokens = 0, 0, 0
-
-    async def handle(_: str, body: bytes) -> tuple[int, dict[str, str], str]:
-        nonlocal second, requests, tokens
-        call, now = json.loads(body), time.monotonic()
-        if "prompt" not in call:
-            return 400, {}, "no prompt"
-        if int(now) != second:
-            second, requests, tokens = int(now), 0, 0
-        if requests >= rpm / 60 or tokens >= tpm / 60:
-            return 429, {"Retry-After": f"{second + 1 - now:.3f}"}, ""
-        requests, tokens = requests + 1, tokens + call["max_tokens"]
-        await asyncio.sleep(0.3)
-        return 200, {}, json.dumps({"text": str(call["prompt"]).upper()})
-
-    return handle
+def answered(results: Path) -> set[Line]:
+    if not results.is_file():
+        return set()
+    with results.open("rb+") as file:
+        rows = [row for row in file if row.endswith(b"\n")]
+        file.truncate(sum(map(len, rows)))  # a full disk may have left half a row
+    return {(row["line"], row["input"]) for row in map(json.loads, rows)}
 
 
 async def main(calls: Path, results: Path, failures: Path, rpm: int, tpm: int) -> None:
-    with (
-        calls.open(encoding="utf-8-sig") as lines,
-        results.open("x", buffering=1) as good,
-        failures.open("x", buffering=1) as bad,
-    ):
+    def record(job: Job) -> None:
+        ((number, text),), error = job.args, job.exception()
+        outcome = {"result": job.result()} if error is None else {"error": repr(error)}
+        try:
+            if not job.cancelled():
+                with (results if error is None else failures).open("a") as file:
+                    print(json.dumps({"line": number, "input": text, **outcome}), file=file)
+        except OSError as trouble:
+            sys.exit(f"stopped, as an outcome cannot be saved: {trouble}")
 
-        def write(**row: object) -> None:
-            print(json.dumps(row), file=bad if "error" in row else good)
-
-        async with serve(limited_api(rpm, tpm)) as url:
-            await send_all(lines, url, rpm, tpm, write)
-    print(f"wrote {results} and {failures}")
+    done = answered(results)
+    failures.write_text("")
+    with calls.open(encoding="utf-8-sig") as file:
+        lines = enumerate(map(str.strip, file), 1)
+        async with model_api(rpm, tpm) as url:
+            to_do = (line for line in lines if line[1] and line not in done)
+            failed = await send_all(to_do, url, rpm, tpm, record)
+    print(f"the results are in {results}, and {len(failed)} failures in {failures}")
 
 
 if __name__ == "__main__":
@@ -108,8 +97,10 @@ if __name__ == "__main__":
     try:
         asyncpool.run(main(**vars(parser.parse_args())))
     except KeyboardInterrupt:
-        raise SystemExit("stopped: lines that are in neither file were not sent") from None
-    except OSError as error:  # FileExistsError too: paid-for results are never overwritten
-        raise SystemExit(str(error)) from None
+        sys.exit("stopped: run it again to go on")
+    except ExceptionGroup as group:
+        sys.exit(f"stopped: {group.message}")
     except UnicodeDecodeError as error:
-        raise SystemExit(f"save the calls as UTF-8: {error}") from None
+        sys.exit(f"save the calls as UTF-8: {error}")
+    except OSError as error:
+        sys.exit(str(error))

@@ -1,13 +1,10 @@
 """A recursive crawl that is polite to each of several hosts. Ctrl-C stops it cleanly."""
 
 import argparse
-import asyncio
 import re
-from collections import Counter
-from contextlib import AsyncExitStack
 
 import httpx
-from loopback import serve
+from fakes import linked_site
 
 import asyncpool
 from asyncpool import JobTimeout, Pool, Rate, Retry
@@ -47,21 +44,8 @@ async def crawl(start: str) -> None:
 
 
 async def main(hosts: int, pages: int) -> None:
-    """Serve a site of linked pages, a few of which misbehave at first, and crawl it."""
-    urls, visits = [], Counter[int]()
-
-    async def page(path: str, _: bytes) -> tuple[int, dict[str, str], str]:
-        number = int(path.strip("/"))
-        visits[number] += 1
-        if visits[number] == 1 and number % 10 == 3:
-            return 429, {"Retry-After": "0.2"}, ""
-        await asyncio.sleep(60 if visits[number] == 1 and number % 50 == 7 else 0.01)
-        links = (n for n in (0, 2 * number + 1, 2 * number + 2) if n < pages)
-        return 200, {}, "".join(f'<a href="{urls[n % hosts]}/{n}">{n}</a>' for n in links)
-
-    async with AsyncExitStack() as stack:
-        urls += [await stack.enter_async_context(serve(page)) for _ in range(hosts)]
-        await crawl(f"{urls[0]}/0")
+    async with linked_site(hosts, pages) as start:
+        await crawl(start)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
-"""Use a pool from synchronous code and from other threads, through anyio's blocking portal."""
+"""Run async functions from synchronous code, and from any thread, through an executor."""
 
 import asyncio
+import itertools
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-
-from anyio.from_thread import start_blocking_portal
 
 from asyncpool import Pool
 
@@ -15,14 +13,14 @@ async def square(number: int) -> int:
 
 
 def main() -> None:
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(Pool(4)) as pool:
-        print(portal.call(partial(pool.run, square, 3, priority=10)))  # blocks for the result
+    with Pool(workers=4, timeout=5).executor() as executor:  # the loop runs in a thread
+        print(executor.options(priority=10).submit(square, 3).result())
 
-        future = portal.start_task_soon(pool.run, square, 4)  # a concurrent.futures.Future
-        print(future.result())
+        with ThreadPoolExecutor(1) as thread:
+            print(thread.submit(lambda: executor.submit(square, 4).result()).result())
 
-        with ThreadPoolExecutor(8) as threads:  # any thread may use the portal
-            print(list(threads.map(partial(portal.call, pool.run, square), range(5))))
+        endless = executor.map(square, itertools.count())  # it reads only a little ahead
+        print(list(itertools.islice(endless, 5)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Download, parse on every core, write. Each stage reads the last, so memory stays constant.
+"""Download, parse on every core, write to SQLite. Each stage reads the last, in constant memory.
 
 The parser takes longer to load than a page may take to parse. Each process loads it once.
 """
@@ -7,16 +7,18 @@ import argparse
 import logging
 import os
 import re
+import sqlite3
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
+from functools import partial
 
 import httpx
-from loopback import serve
+from fakes import long_pages
 
 import asyncpool
-from asyncpool import Pool, Processes, in_process, in_thread
+from asyncpool import Pool, Processes, ResourcePool, batched, in_process, in_thread
 
 
 class Parser:
@@ -40,40 +42,54 @@ def load_parser():
     yield
 
 
-def parse(html: str) -> str:
-    word, count = parser.commonest_word(html)
-    return f"{word},{count}\n"
+def parse(html: str) -> tuple[str, int]:
+    return parser.commonest_word(html)
 
 
-async def page(path: str, _: bytes) -> tuple[int, dict[str, str], str]:
-    return 200, {}, f"<p>the quick fox saw the {path}</p>" * 5_000
+@asynccontextmanager
+async def connect(path: str):
+    with closing(sqlite3.connect(path, check_same_thread=False)) as database:
+        database.execute("CREATE TABLE IF NOT EXISTS words (word TEXT, count INTEGER)")
+        yield database
 
 
-async def main(pages: int, processes: int | None, output) -> None:
+@in_thread
+def insert(database: sqlite3.Connection, rows: list[tuple[str, int]]) -> None:
+    with database:  # one transaction
+        database.executemany("INSERT INTO words VALUES (?, ?)", rows)
+
+
+async def main(pages: int, processes: int | None, path: str) -> None:
     async def download(url: str) -> str:
         return (await client.get(url)).raise_for_status().text
 
+    async def save(rows: list[tuple[str, int]]) -> None:
+        async with databases.acquire() as database:
+            await insert(database, rows)
+        print(f"saved {len(rows)} rows")
+
     async with (
-        serve(page) as site,
+        long_pages() as site,
         httpx.AsyncClient(trust_env=False) as client,
         Processes(processes, lifespan=load_parser) as cores,
+        ResourcePool(partial(connect, path), size=1) as databases,  # SQLite has one writer
         Pool(workers=8, timeout=30) as network,
         Pool(workers=2 * cores.count, timeout=1.5) as parsing,  # so that the next page is ready
-        Pool(workers=1) as disk,
+        Pool(workers=2) as disk,
         network.map(download, (f"{site}/{n}" for n in range(pages)), progress=True) as documents,
         parsing.map(in_process(parse, cores), documents, progress=True) as rows,
     ):
-        await disk.for_each(in_thread(output.write), rows, progress=True)
+        await disk.for_each(save, batched(rows, 500, timeout=30))
 
 
 if __name__ == "__main__":  # each process imports this file, and must not run this part
     command = argparse.ArgumentParser(description=__doc__)
-    command.add_argument("--pages", type=int, default=500)
+    command.add_argument("--pages", type=int, default=1_200)
     command.add_argument("--processes", type=int, help="one for each CPU, by default")
+    command.add_argument("--database", help="a temporary one, by default")
     options = command.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pipeline").setLevel(logging.INFO)
-    with tempfile.TemporaryFile("w+") as file:
-        asyncpool.run(main(options.pages, options.processes, file))
-        file.seek(0)
-        print(f"wrote {sum(1 for _ in file)} rows")
+    with tempfile.TemporaryDirectory() as folder:
+        path = options.database or os.path.join(folder, "words.db")
+        asyncpool.run(main(options.pages, options.processes, path))

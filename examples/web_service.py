@@ -1,4 +1,4 @@
-"""Background work in FastAPI: lanes, 503 when full, /metrics, and a drain on SIGTERM.
+"""Background work in FastAPI: lanes, 503 when full, /metrics, /debug, and a drain on SIGTERM.
 
 curl -X POST 'localhost:8000/reports/sales?tier=premium'
 """
@@ -10,7 +10,8 @@ from contextlib import asynccontextmanager
 from typing import Literal
 
 import uvicorn
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 
 from asyncpool import Lane, Pool, QueueFull
@@ -23,10 +24,10 @@ LANES = {
 
 
 @asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Pool]]:
-    async with Pool(workers=10, lanes=LANES, timeout=10, name="reports") as pool:
+async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, object]]:
+    async with Pool(workers=10, lanes=LANES, overflow="reject", timeout=10, name="reports") as pool:
         REGISTRY.register(collector := PoolCollector(pool))
-        yield {"pool": pool}
+        yield {"pool": pool, "executor": pool.executor()}
         # On SIGTERM, uvicorn stops taking requests and then gets here.
         await pool.close(grace=25)
         REGISTRY.unregister(collector)
@@ -40,17 +41,33 @@ async def build_report(name: str) -> None:
     print(f"built {name!r}", flush=True)
 
 
+Tier = Literal["premium", "free"]
+
+
+@app.exception_handler(QueueFull)
+async def too_busy(*_: object) -> Response:
+    return PlainTextResponse("too busy", 503, headers={"Retry-After": "1"})
+
+
 @app.post("/reports/{name}", status_code=202)
-async def order_report(request: Request, name: str, tier: Literal["premium", "free"] = "free"):
-    try:
-        request.state.pool.submit_nowait(build_report, name, lane=tier)
-    except QueueFull:
-        raise HTTPException(503, "too busy", headers={"Retry-After": "1"}) from None
+async def order_report(request: Request, name: str, tier: Tier = "free"):
+    request.state.pool.submit_nowait(build_report, name, lane=tier)
     return {"accepted": name}
 
 
+@app.post("/exports/{name}", status_code=202)
+def order_export(request: Request, name: str, tier: Tier = "free"):  # a def runs in a thread
+    request.state.executor.options(lane=tier).submit(build_report, name)
+    return {"accepted": name}
+
+
+@app.get("/debug", response_class=PlainTextResponse)
+def debug(request: Request) -> str:  # it shows source code: keep it from the public
+    return request.state.pool.dump()
+
+
 @app.get("/metrics")
-def metrics() -> Response:  # a plain def, so FastAPI runs it in a thread
+def metrics() -> Response:
     return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -4,10 +4,12 @@ import asyncio
 import json
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import accumulate
 
 import httpx
 import pytest
@@ -76,31 +78,60 @@ def test_tiers():
     assert strict > max(aging, lanes)
 
 
+def charged(output):
+    return re.findall(r"charged for '(.*)'", output)
+
+
 def test_api_batch_writes_every_line_to_one_file(tmp_path):
-    calls = [{"prompt": f"café {n}", "max_tokens": 400} for n in range(12)]
-    bad = ["not json", '{"prompt": "x"}', '{"max_tokens": 1}', '{"max_tokens": "9"}', "[]"]
-    lines = [*(json.dumps(call, ensure_ascii=False) for call in calls), "", *bad]
+    prompts = [f"café {n}" for n in range(12)]
+    bad = ["not json", '{"text": "x"}', "[]"]
+    lines = [*(json.dumps({"prompt": each}, ensure_ascii=False) for each in prompts), "", *bad]
     (tmp_path / "calls").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
     example("api_batch.py", "calls", cwd=tmp_path)
     results = sorted(rows(tmp_path / "results.jsonl"), key=lambda row: row["line"])
-    assert [(r["input"], r["result"]["text"]) for r in results] == [
-        (c, c["prompt"].upper()) for c in calls
-    ]
-    assert sorted(row["line"] for row in rows(tmp_path / "failures.jsonl")) == [14, 15, 16, 17, 18]
-    assert "exists" in python(ROOT / "examples" / "api_batch.py", cwd=tmp_path).stderr
+    assert [row["result"] for row in results] == [each.upper() for each in prompts]
+    assert sorted(row["line"] for row in rows(tmp_path / "failures.jsonl")) == [14, 15, 16]
 
 
-def test_api_batch_lets_running_calls_finish_on_ctrl_c(tmp_path):
+def test_api_batch_resumes_after_ctrl_c_and_pays_for_no_prompt_twice(tmp_path):
     results = tmp_path / "results.jsonl"
     with running("api_batch.py", "--rpm=600", cwd=tmp_path) as batch:
         while not (results.exists() and results.read_text()):
             time.sleep(0.01)
         batch.send_signal(signal.SIGINT)
-        assert batch.stderr.read().startswith("stopped")
-    done, cancelled = rows(results), rows(tmp_path / "failures.jsonl")
-    assert len(done) > 1
-    assert all("JobCancelled" in row["error"] for row in cancelled)
-    assert sorted(row["line"] for row in done + cancelled) == [*range(1, len(done + cancelled) + 1)]
+        first, complaint = batch.communicate()
+    assert "stopped: run it again" in complaint
+    assert 1 < len(rows(results)) == len(charged(first)) < 40
+    with results.open("a") as file:
+        file.write('{"line": ')
+    second = example("api_batch.py", "--rpm=6000", "--tpm=1000000", cwd=tmp_path).stdout
+    prompts = [row["prompt"] for row in rows(ROOT / "examples" / "calls.jsonl")]
+    assert sorted(charged(first + second)) == sorted(prompts)
+    assert len(rows(results)) == len(prompts)
+
+
+@pytest.mark.parametrize(
+    ("call", "options", "complaint"),
+    [
+        ({"prompt": "x"}, ["--results=/dev/full"], "cannot be saved"),
+        ({"text": "x"}, [], "more than max_failures"),
+    ],
+)
+def test_api_batch_stops_spending_when_it_goes_wrong(tmp_path, call, options, complaint):
+    (tmp_path / "calls").write_text(f"{json.dumps(call)}\n" * 2_000)
+    limits = "--rpm=60000", "--tpm=100000000"
+    result = python(ROOT / "examples" / "api_batch.py", "calls", *limits, *options, cwd=tmp_path)
+    assert (result.returncode, complaint in result.stderr) == (1, True)
+    assert len(charged(result.stdout)) + len(rows(tmp_path / "failures.jsonl")) < 200
+
+
+def test_scraper():
+    result = example("scraper.py", "--pages=60")
+    lines = result.stdout.splitlines()
+    assert {f"price of /{n}" for n in range(60)} == set(lines) - {"logged in", "logged out"}
+    assert lines.count("logged in") == lines.count("logged out") >= 6
+    open_now = accumulate((line == "logged in") - (line == "logged out") for line in lines)
+    assert (max(open_now), result.stderr) == (4, "")
 
 
 @pytest.mark.one_real_loop
@@ -112,7 +143,9 @@ async def test_web_service_finishes_every_accepted_job_on_sigterm():
             base_url=f"http://127.0.0.1:{port}", trust_env=False
         ) as client:
             free = await asyncio.gather(*(client.post(f"/reports/f{n}") for n in range(120)))
-            premium = [await client.post(f"/reports/p{n}?tier=premium") for n in range(10)]
+            kinds = enumerate(["reports", "exports"] * 5)
+            premium = [await client.post(f"/{kind}/p{n}?tier=premium") for n, kind in kinds]
+            dump = (await client.get("/debug")).text
             metrics = (await client.get("/metrics")).text
         server.terminate()
         built = re.findall(r"built '(.*)'", server.stdout.read())
@@ -120,13 +153,17 @@ async def test_web_service_finishes_every_accepted_job_on_sigterm():
     assert {response.status_code for response in premium} == {202}
     assert sorted(built) == sorted(r.json()["accepted"] for r in free + premium if r.is_success)
     assert 'asyncpool_jobs_submitted_total{lane="premium",pool="reports"} 10.0' in metrics
+    assert "Job 'build_report'" in dump and "await asyncio.sleep(0.5)" in dump
 
 
-def test_pipeline():
-    result = example("pipeline.py", "--pages=20", "--processes=2")
-    assert result.stdout == "wrote 20 rows\n"
-    assert result.stderr.count("20 done, 0 failed") == 3
+def test_pipeline(tmp_path):
+    database = tmp_path / "words.db"
+    result = example("pipeline.py", "--pages=520", "--processes=2", "--database", database)
+    assert result.stdout == "saved 500 rows\nsaved 20 rows\n"
+    assert result.stderr.count("520 done, 0 failed") == 2
     assert result.stderr.count("has loaded the parser") == 2
+    with closing(sqlite3.connect(database)) as saved:
+        assert saved.execute("SELECT * FROM words").fetchall() == [("quick", 2_000)] * 520
 
 
 def test_from_sync():

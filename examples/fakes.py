@@ -1,0 +1,84 @@
+"""The services that the examples talk to, each on a loopback port."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from loopback import serve
+
+
+def model_api(rpm: int, tpm: int):
+    """Enforces its limits a second at a time, and prints each prompt that it charges for."""
+    second, requests, tokens = 0, 0, 0
+
+    async def handle(_: str, body: bytes):
+        nonlocal second, requests, tokens
+        call, now = json.loads(body), time.monotonic()
+        if not isinstance(call.get("prompt"), str):
+            return 400, {}, "no prompt"
+        if int(now) != second:
+            second, requests, tokens = int(now), 0, 0
+        if requests >= rpm / 60 or tokens >= tpm / 60:
+            return 429, {"Retry-After": f"{second + 1 - now:.3f}"}, ""
+        used = len(call["prompt"]) // 4 + call["max_tokens"] // 4
+        requests, tokens = requests + 1, tokens + used
+        print(f"charged for {call['prompt']!a}", flush=True)
+        await asyncio.sleep(0.3)
+        return 200, {}, json.dumps({"text": call["prompt"].upper(), "tokens": used})
+
+    return serve(handle)
+
+
+def long_pages():
+    async def page(path: str, _: bytes):
+        return 200, {}, f"<p>the quick fox saw the {path}</p>" * 2_000
+
+    return serve(page)
+
+
+@asynccontextmanager
+async def linked_site(hosts: int, pages: int) -> AsyncIterator[str]:
+    """Gives its first page's URL. A few of the pages misbehave at first."""
+    urls, visits = [], Counter[int]()
+
+    async def page(path: str, _: bytes):
+        number = int(path.strip("/"))
+        visits[number] += 1
+        if visits[number] == 1 and number % 10 == 3:
+            return 429, {"Retry-After": "0.2"}, ""
+        await asyncio.sleep(60 if visits[number] == 1 and number % 50 == 7 else 0.01)
+        links = (n for n in (0, 2 * number + 1, 2 * number + 2) if n < pages)
+        return 200, {}, "".join(f'<a href="{urls[n % hosts]}/{n}">{n}</a>' for n in links)
+
+    async with AsyncExitStack() as stack:
+        urls += [await stack.enter_async_context(serve(page)) for _ in range(hosts)]
+        yield f"{urls[0]}/0"
+
+
+@asynccontextmanager
+async def mirrors() -> AsyncIterator[list[str]]:
+    """A shop that is down, one that hangs, and one whose sessions expire after ten pages."""
+    uses: list[int] = []
+
+    async def down(*_):
+        return 503, {}, ""
+
+    async def hanging(*_):
+        await asyncio.Event().wait()
+
+    async def shop(path: str, _: bytes):
+        page, _, session = path.partition("?session=")
+        if page == "/login":
+            await asyncio.sleep(0.3)
+            uses.append(0)
+            return 200, {}, str(len(uses) - 1)
+        if not session:
+            return 200, {}, "welcome"
+        uses[int(session)] += 1
+        return (401, {}, "expired") if uses[int(session)] > 10 else (200, {}, f"price of {page}")
+
+    async with serve(down) as first, serve(hanging) as second, serve(shop) as third:
+        yield [first, second, third]
