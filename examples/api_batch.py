@@ -35,7 +35,7 @@ async def send_all(
     lines: Iterable[Line], url: str, rpm: int, tpm: int, record: Callable[[Job], None]
 ) -> list[Job]:
     async def send(line: Line) -> str:
-        response = await client.post(url, json={"max_tokens": MAX_TOKENS} | json.loads(line[1]))
+        response = await client.post(url, json=json.loads(line[1]) | {"max_tokens": MAX_TOKENS})
         if response.status_code == 429:
             pool.pause(float(response.headers["Retry-After"]))
         answer = response.raise_for_status().json()
@@ -52,7 +52,8 @@ async def send_all(
         on_done=record,  # which sees those too
     )
     async with httpx.AsyncClient(trust_env=False) as client, pool:
-        return await pool.for_each(send, lines, cost=estimate, max_failures=0.05, buffer=40)
+        ahead = max(1, min(40, rpm, tpm // MAX_TOKENS))  # a minute's worth, well within a deadline
+        return await pool.for_each(send, lines, cost=estimate, max_failures=0.05, buffer=ahead)
 
 
 def answered(results: Path) -> set[Line]:
@@ -76,8 +77,8 @@ async def main(calls: Path, results: Path, failures: Path, rpm: int, tpm: int) -
             sys.exit(f"stopped, as an outcome cannot be saved: {trouble}")
 
     done = answered(results)
-    failures.write_text("")
     with calls.open(encoding="utf-8-sig") as file:
+        failures.write_text("")
         lines = enumerate(map(str.strip, file), 1)
         async with model_api(rpm, tpm) as url:
             to_do = (line for line in lines if line[1] and line not in done)

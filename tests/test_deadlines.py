@@ -132,6 +132,32 @@ async def test_a_cost_can_be_set_before_the_start_and_after_the_end():
     assert trace.started == {"a": 0, "b": 4}
 
 
+async def test_late_refunds_do_not_flood_the_rate():
+    trace = Trace()
+    async with Pool(rate=Rate(10, per=10, weighted=True)) as pool:
+        old = [await pool.submit(echo, cost=4) for _ in range(9)]
+        await asyncio.sleep(40)
+        for _ in range(3):
+            await pool.submit(trace, cost=2)
+        for job in old:
+            job.cost = 1
+    assert trace.times == [40, 42, 44]
+
+
+async def test_a_newcomer_does_not_join_a_job_that_is_past_its_deadline():
+    async def slow_to_end():
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(2)
+
+    async with Pool() as pool:
+        old = await pool.submit(slow_to_end, unique="u", deadline=1)
+        await asyncio.sleep(2)
+        assert await pool.run(echo, "new", unique="u") == "new"
+    assert type(old.exception()) is JobTimeout
+
+
 @pytest.mark.parametrize("burst", [1, 2_000])
 async def test_corrected_estimates_use_the_quota_and_keep_to_it(burst):
     async def call(real):
@@ -154,7 +180,8 @@ async def test_corrected_estimates_use_the_quota_and_keep_to_it(burst):
 async def test_a_thread_can_correct_its_jobs_cost():
     def correct():
         assert threading.current_thread() is not threading.main_thread()
-        current_job().cost = 0
+        for _ in range(4):
+            current_job().cost -= 0.25
 
     async with Pool(rate=Rate(1, per=3600, weighted=True)) as pool:
         await pool.run(in_thread(correct))

@@ -142,6 +142,8 @@ def test_misuse_is_named():
             executor.submit(len, "plain").result()
         with pytest.raises(TypeError, match="not iterable"):
             executor.map(echo, 1)
+        with pytest.raises(TypeError, match="same for every item"):
+            executor.options(key=len).map(echo, "a")
 
 
 @pytest.mark.real_time
@@ -172,6 +174,36 @@ async def test_a_thread_job_can_wait_for_its_own_pool():
     async with Pool(1) as pool:
         executor = pool.executor()
         assert await pool.run(in_thread(lambda: executor.submit(echo, 1).result())) == 1
+        assert await pool.run(lambda: asyncio.wrap_future(executor.submit(echo, 2))) == 2
+
+
+@pytest.mark.real_time
+async def test_a_wait_for_room_ends_with_maps_timeout_or_a_shutdown():
+    async with Pool(1, 1) as pool:
+        executor, jobs = pool.executor(), [await pool.submit(forever) for _ in range(2)]
+        with pytest.raises(TimeoutError):
+            await asyncio.to_thread(executor.map, echo, [1], timeout=0.05)
+        await asyncio.sleep(0.01)
+        blocked = asyncio.ensure_future(asyncio.to_thread(executor.submit, echo))
+        while not pool.stats().blocked:
+            await asyncio.sleep(0.001)
+        await asyncio.to_thread(executor.shutdown, cancel_futures=True)
+        with pytest.raises(PoolClosed, match="shut down"):
+            await blocked
+        for job in jobs:
+            job.cancel()
+    assert pool.stats().submitted == 2
+
+
+def test_a_forked_process_does_not_wait_for_its_parents_executor():
+    source = """
+        import asyncpool, multiprocessing, warnings
+        warnings.simplefilter("ignore")
+        with asyncpool.Pool().executor():
+            (child := multiprocessing.get_context("fork").Process(target=int)).start()
+            child.join()
+    """
+    assert script(source).returncode == 0
 
 
 def test_a_loop_that_does_not_run_is_named():

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+from contextlib import suppress
 
 import pytest
 
@@ -139,6 +140,19 @@ async def test_an_item_that_comes_while_the_consumer_is_busy_is_kept():
         await asyncio.sleep(5)
     assert [number for batch in seen for number in batch] == [0, 1, 2, 3, 4]
     assert seen[0] == [0]
+
+
+async def test_closing_ends_an_input_that_swallows_its_cancellation():
+    async def stubborn():
+        while True:
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(5)
+            yield
+
+    batches = batched(stubborn(), 3, timeout=1)
+    assert await anext(batches) == [None]
+    await batches.aclose()
+    assert_no_tasks()
 
 
 async def test_the_items_before_an_error_come_first():

@@ -1,11 +1,12 @@
 import asyncio
+import gc
 import random
 from contextlib import asynccontextmanager, nullcontext
 
 import anyio
 import pytest
 
-from asyncpool import JobTimeout, Pool, PoolClosed, ResourcePool, Retry, current_job
+from asyncpool import JobTimeout, Pool, PoolClosed, ResourcePool, Retry, checkpoint, current_job
 from tests.helpers import assert_at_rest, assert_no_tasks, deaf, future, logged, nap, now, quiet
 
 
@@ -142,15 +143,65 @@ async def test_waiters_go_by_priority_and_their_clocks_stop():
     assert pool.stats().succeeded == 6
 
 
-async def test_jobs_that_each_hold_one_and_want_another_still_time_out():
-    async def greedy():
-        async with resources.acquire():
+@pytest.mark.parametrize("kinds", [1, 2])
+async def test_a_ring_of_waits_raises_in_the_newest(kinds):
+    async def both(held, wanted):
+        async with held.acquire():
             await asyncio.sleep(1)
-            await use(resources)
+            return await use(wanted)
 
-    async with ResourcePool(Browsers(), size=2) as resources, Pool(timeout=5) as pool:
-        outcomes = await asyncio.gather(pool.run(greedy), pool.run(greedy), return_exceptions=True)
-    assert JobTimeout in map(type, outcomes)
+    async with ResourcePool(Browsers(), 3 - kinds) as one, ResourcePool(Browsers(), 1) as two:
+        other = two if kinds == 2 else one
+        outcomes = await asyncio.gather(both(one, other), both(other, one), return_exceptions=True)
+    assert sorted(type(each).__name__ for each in outcomes) == ["RuntimeError", "int"]
+
+
+async def test_a_hung_loan_keeps_its_jobs_clock_running():
+    async with ResourcePool(Browsers(), size=1) as resources, Pool(timeout=5) as pool:
+        with pytest.raises(JobTimeout):
+            await pool.run(lambda: asyncio.gather(use(resources, 99), use(resources, 99)))
+    assert now() == pytest.approx(5)
+
+
+async def test_a_holder_that_gave_way_goes_on_when_the_urgent_job_needs_its_resource():
+    async def holder():
+        async with resources.acquire():
+            for _ in range(5):
+                await asyncio.sleep(1)
+                await checkpoint()
+
+    async with ResourcePool(Browsers(), size=1) as resources, Pool(1) as pool:
+        await pool.submit(holder)
+        await asyncio.sleep(0.5)
+        assert await pool.run(use, resources, priority=1) == 0
+    assert_at_rest(pool)
+
+
+async def test_an_opening_that_hangs_does_not_hold_up_later_borrowers():
+    browsers = Browsers(opening=500)
+    async with ResourcePool(browsers, size=2) as resources:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(use(resources), 1)
+        browsers.opening = 0
+        assert await use(resources) == 1
+    assert (now(), browsers.alive) == (pytest.approx(2), 0)
+
+
+@pytest.mark.parametrize("trouble", ["in use", "opening", "deadline"])
+async def test_an_unread_failure_is_logged_when_its_handle_is_dropped(trouble, caplog):
+    async def job():
+        current_job().stack()
+        await use(resources, 0, KeyError())
+
+    browsers = Browsers(2, broken={0} if trouble == "opening" else ())
+    gc.disable()
+    try:
+        async with ResourcePool(browsers, size=1, max_idle=99) as resources, Pool() as pool:
+            await pool.submit(job, timeout=9, deadline=1 if trouble == "deadline" else None)
+            await asyncio.sleep(3)
+            assert len(logged(caplog, "nobody read it")) == 1
+    finally:
+        gc.enable()
 
 
 async def test_a_holder_can_await_a_child_while_waiters_fill_the_workers():
@@ -259,7 +310,7 @@ async def test_misuse_is_named():
         with pytest.raises(TypeError, match="returned coroutine, not an async context manager"):
             await use(resources)
     async with ResourcePool(nullcontext, 1) as resources, resources.acquire():
-        with pytest.raises(RuntimeError, match="holds every resource"):
+        with pytest.raises(RuntimeError, match="could never end"):
             await use(resources)
         with pytest.raises(RuntimeError, match="entered already"):
             await resources.__aenter__()

@@ -227,7 +227,7 @@ class Duel:
             if job.started_at is not None:
                 scopes = None, job.lane, (job.lane, job.key)
                 model.history.append((model.now, scopes, cost - job.terms.cost, 0))
-            self.real.set_cost(job.entry, cost, model.now)
+            self.real.set_cost(job.entry, cost, 0, model.now)
             job.terms.cost = cost
 
     def park(self):

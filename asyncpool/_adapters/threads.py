@@ -119,7 +119,12 @@ class _ThreadCall:
         self._ended.notify()
 
     def _frames(self) -> list[FrameType]:
-        return frames_of_thread(self._ident)
+        """From the user's function on."""
+        frames = frames_of_thread(self._ident)
+        ours = [
+            n for n, frame in enumerate(frames) if frame.f_code is without_stop_iteration.__code__
+        ]
+        return frames[ours[0] + 1 :] if ours else []
 
     def _stack(self) -> str:
         return as_text(self._frames())

@@ -21,8 +21,8 @@ def batched(
 ) -> AsyncGenerator[list[T], None]:
     """Lists of `size` items, or of those that came within `timeout` seconds of the first.
 
-    None is empty. If the input raises, the items before that come first. Closing this, or
-    cancelling a read, drops the unfinished list, and closes the input if that is a generator.
+    None is empty. If the input raises, the items before that come first. Once it has been read,
+    closing it or cancelling a read drops the unfinished list, and closes a generator input.
     """
     limits = checks.count("size", size), checks.time_limit("timeout", timeout)
     return _Batcher(as_input(items), *limits).batches()
@@ -37,6 +37,7 @@ class _Batcher:
         self._timeout = timeout
         self._batch: list[Any] = []
         self._due: float | None = None  # when the batch has waited long enough
+        self._is_stopped = False
         self._changed = Signal()
         self._is_wanted = asyncio.Event()  # so that it reads nothing ahead for a slow consumer
 
@@ -70,6 +71,8 @@ class _Batcher:
     async def _read(self) -> None:
         async with aclosing(each_of(self._items)) as each:
             async for item in each:
+                if self._is_stopped:
+                    break  # the input swallowed our cancellation
                 self._batch.append(item)
                 del item
                 if len(self._batch) == 1 and self._timeout is not None:
@@ -83,6 +86,7 @@ class _Batcher:
                     await self._is_wanted.wait()
 
     async def _stop(self, reader: asyncio.Task[None]) -> None:
+        self._is_stopped = True
         reader.cancel()
         with anyio.CancelScope(shield=True):
             await self._changed.wait_out(reader.done, lambda _: reader.cancel())

@@ -48,7 +48,7 @@ class PoolExecutor(Executor):
     ) -> Future[T]:
         """Queue `fn(*args, **kwargs)`, waiting for room. If interrupted, it leaves no job."""
         checks.job_function(fn)
-        return self._submit(partial(fn, **kwargs) if kwargs else fn, "obey", args)
+        return self._submit(partial(fn, **kwargs) if kwargs else fn, "obey", args, None)
 
     def map(  # type: ignore[override]
         self,
@@ -63,30 +63,39 @@ class PoolExecutor(Executor):
         `timeout` is for all the results, from this call on. `chunksize` has no effect.
         """
         checks.job_function(fn)
+        if callable(self._options.get("key")):
+            raise TypeError("an executor's key is the same for every item: use submit for each")
         ahead = 2 * self._host.pool.workers if buffersize is None else buffersize
-        submissions = map(partial(self._submit, fn, "wait"), zip(*iterables, strict=False))
-        return _Results(
-            submissions, checks.count("buffersize", ahead), checks.allowance("timeout", timeout)
-        )
+        limits = checks.count("buffersize", ahead), checks.allowance("timeout", timeout)
+        return _Results(partial(self._submit, fn, "wait"), zip(*iterables, strict=False), *limits)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse more jobs and finish the rest. Interrupting the wait cancels them."""
         self._host.shut_down(wait, cancel_futures)
 
     def _submit(
-        self, fn: Callable[..., object], when_full: WhenFull, args: tuple[Any, ...]
+        self,
+        fn: Callable[..., object],
+        when_full: WhenFull,
+        args: tuple[Any, ...],
+        timeout: float | None,
     ) -> Future[Any]:
         make = partial(self._host.maker.make_with, fn, args, self._options.copy())
-        return self._host.submit(make, when_full)
+        return self._host.submit(make, when_full, timeout)
 
 
 class _Results(Iterator[Any]):
     """An error cancels the jobs that are outstanding, and so does dropping this once it is read."""
 
     def __init__(
-        self, submissions: Iterator[Future[Any]], ahead: int, timeout: float | None
+        self,
+        submit: Callable[[tuple[Any, ...], float | None], Future[Any]],
+        items: Iterator[tuple[Any, ...]],
+        ahead: int,
+        timeout: float | None,
     ) -> None:
-        self._submissions: Iterator[Future[Any]] | None = submissions
+        self._submit = submit
+        self._items: Iterator[tuple[Any, ...]] | None = items
         self._ahead = ahead
         self._ends_at = None if timeout is None else time.monotonic() + timeout
         self._futures: deque[Future[Any]] = deque()
@@ -99,7 +108,7 @@ class _Results(Iterator[Any]):
     def __del__(self) -> None:
         if self._was_read:
             self.close()
-        elif self._submissions is not None or (self._input_error and self._futures):
+        elif self._items is not None or (self._input_error and self._futures):
             text = "executor.map(...) is lazy and was never read, so only its first items ran"
             warnings.warn(text, RuntimeWarning, stacklevel=2, source=self)
 
@@ -110,24 +119,26 @@ class _Results(Iterator[Any]):
             if not self._futures:
                 error, self._input_error = self._input_error, None
                 raise error or StopIteration
-            left = None if self._ends_at is None else max(0, self._ends_at - time.monotonic())
-            self._futures[0].exception(left)
+            self._futures[0].exception(self._time_left())
             return self._futures.popleft().result()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self._submissions = self._input_error = None
+        self._items = self._input_error = None
         while self._futures:
             self._futures.pop().cancel()
 
+    def _time_left(self) -> float | None:
+        return None if self._ends_at is None else max(0, self._ends_at - time.monotonic())
+
     def _top_up(self) -> None:
         """An error of the input waits its turn, behind the results of the items before it."""
-        while self._submissions is not None and len(self._futures) < self._ahead:
+        while self._items is not None and len(self._futures) < self._ahead:
             try:
-                self._futures.append(next(self._submissions))
+                self._futures.append(self._submit(next(self._items), self._time_left()))
             except StopIteration:
-                self._submissions = None
+                self._items = None
             except Exception as error:
-                self._submissions, self._input_error = None, error
+                self._items, self._input_error = None, error

@@ -3,7 +3,7 @@
 import asyncio
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from asyncpool._base.errors import JobCancelled
 from asyncpool._core.failure import Reader
@@ -44,7 +44,7 @@ class JobFuture(Future[T]):
         super().exception(timeout)
         return self.job.exception()  # which counts as reading it
 
-    def resolve(self, *_: Any) -> None:
+    def resolve(self) -> None:
         """On the loop, once the job has ended or this caller has left it."""
         if self._is_resolved:
             return

@@ -1,14 +1,17 @@
 """The loop behind an executor: the pool's own, or one in a thread."""
 
 import asyncio
+import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from math import inf
 from types import TracebackType
-from typing import Any, Final, Protocol, cast
+from typing import Any, Final, Protocol
 from weakref import WeakSet
 
 from asyncpool._api.future import JobFuture, refuse_to_block
@@ -20,11 +23,11 @@ from asyncpool._core.control import control_of
 from asyncpool._core.failure import Reader
 from asyncpool._core.job import Job, record_of
 from asyncpool._core.maker import JobMaker
-from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.record import JobRecord
 
 LOOK_EVERY: Final = 0.5  # seconds; a loop that closes tells no thread that waits for it
 
-_binding: Final = threading.Lock()
+_binding = threading.Lock()
 _with_threads: Final[WeakSet["Host"]] = WeakSet()
 
 
@@ -57,7 +60,8 @@ class Host:
         self._accept = accept
         self._is_shut_down = False
         self._unfinished: set[JobFuture[Any]] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._submitting: set[Future[JobFuture[Any]]] = set()
+        self._waiting_for_room: set[asyncio.Task[None]] = set()
         self._reader = Reader()
         self._reader.is_reading = False
         self._thread: threading.Thread | None = None
@@ -67,36 +71,39 @@ class Host:
             else:
                 self._start_thread()
 
-    def submit(self, make: Callable[[], JobRecord], when_full: WhenFull = "obey") -> JobFuture[Any]:
+    def submit(
+        self, make: Callable[[], JobRecord], when_full: WhenFull, timeout: float | None
+    ) -> JobFuture[Any]:
         """Wait until the job is accepted. The pool's loop cannot, so there it may be refused."""
-        if self._is_shut_down:
-            raise RuntimeError("this executor is shut down, and takes no more jobs")
-        if asyncio._get_running_loop() is self.loop:
-            job = self._accept(make(), "nowait")
-            assert isinstance(job, Job)
-            return self._future_for(job)
-        if not self.loop.is_running():
-            raise RuntimeError("the pool's event loop is not running, so nothing would start")
         accepted: Future[JobFuture[Any]] = Future()
-        self.loop.call_soon_threadsafe(self._begin, make, when_full, accepted)
+        self._submitting.add(accepted)  # first, so that a shutdown either sees it or refuses it
         try:
-            self._wait_for([accepted])
+            if self._is_shut_down:
+                raise RuntimeError("this executor is shut down, and takes no more jobs")
+            if asyncio._get_running_loop() is self.loop:
+                job = self._accept(make(), "nowait")
+                assert isinstance(job, Job)
+                return self._future_for(job)
+            if not self.loop.is_running():
+                raise RuntimeError("the pool's event loop is not running, so nothing would start")
+            self.loop.call_soon_threadsafe(self._begin, make, when_full, accepted)
+            self._wait_for([accepted], timeout)
         except BaseException:
             if not accepted.cancel() and accepted.exception() is None:
                 accepted.result().cancel()
             raise
+        finally:
+            self._submitting.discard(accepted)
         return accepted.result()
 
     def shut_down(self, waits: bool, cancels_waiting: bool) -> None:
-        if waits and (self._unfinished or self._thread):
+        if waits and (self._unfinished or self._submitting or self._thread):
             refuse_to_block(self.loop, "shutdown(wait=True)")
         self._is_shut_down = True
         if cancels_waiting:
-            for future in self._unfinished.copy():
-                if future.job.started_at is None:
-                    future.cancel()
+            self._call_and_wait(self._cancel_waiting)
         if self._thread is not None:
-            self._reader.is_reading = True  # futures are read after the block, and so the close
+            self._reader.is_reading = True  # or closing would log what is read after the block
             self._call_soon(self._over.set)
         if waits:
             try:
@@ -111,6 +118,7 @@ class Host:
         if self._thread is not None:
             self._call_soon(self._main.cancel)
         else:
+            self._call_soon(self._cancel_waiting)
             for future in self._unfinished.copy():
                 future.cancel()
         if asyncio._get_running_loop() is not self.loop:
@@ -120,13 +128,25 @@ class Host:
         if self._thread is not None:
             self._has_ended.wait()  # an interrupted `join` would pass for the thread's end
             self._thread.join()
-        while self._unfinished:
-            self._wait_for(list(self._unfinished.copy()))
+        while self._submitting or self._unfinished:
+            time.sleep(0.001)  # a submission leaves its set in its own thread
+            self._wait_for(list(self._unfinished.copy()), None)
 
-    def _wait_for(self, futures: list[Future[Any]]) -> None:
-        while wait(futures, LOOK_EVERY).not_done:
+    def _wait_for(self, futures: list[Future[Any]], timeout: float | None) -> None:
+        ends = inf if timeout is None else time.monotonic() + timeout
+        while wait(futures, min(LOOK_EVERY, max(0, ends - time.monotonic()))).not_done:
             if self.loop.is_closed():
                 raise PoolClosed("the pool's event loop has closed")
+            if time.monotonic() >= ends:
+                raise TimeoutError("the time ran out while a job waited for room")
+
+    def _call_and_wait(self, call: Callable[[], object]) -> None:
+        if asyncio._get_running_loop() is self.loop:
+            call()
+        elif self.loop.is_running():
+            called: Future[object] = Future()
+            self._call_soon(lambda: called.set_result(call()))
+            self._wait_for([called], None)
 
     def _call_soon(self, call: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -134,12 +154,19 @@ class Host:
 
     # On the loop
 
+    def _cancel_waiting(self) -> None:
+        for task in self._waiting_for_room:
+            task.cancel()
+        for future in self._unfinished.copy():
+            if future.job.started_at is None:
+                future.cancel()
+
     def _begin(
         self, make: Callable[[], JobRecord], when_full: WhenFull, accepted: Future[JobFuture[Any]]
     ) -> None:
         task = self.loop.create_task(self._submit(make, when_full, accepted))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._waiting_for_room.add(task)
+        task.add_done_callback(self._waiting_for_room.discard)
         task.add_done_callback(partial(_refuse_if_unanswered, accepted))
         accepted.add_done_callback(partial(self._if_cancelled, task.cancel))
 
@@ -158,14 +185,12 @@ class Host:
             accepted.set_result(future)
         else:
             future.cancel()
-        if CURRENT.get() is not None:
-            # A job's thread will wait for it, which the pool must know.
-            await asyncio.wait([cast("asyncio.Future[Any]", job)])
 
     def _future_for(self, job: Job[Any]) -> JobFuture[Any]:
-        future = JobFuture(self.loop, job, self._reader)
+        future, record = JobFuture(self.loop, job, self._reader), record_of(job)
         self._unfinished.add(future)
-        control_of(record_of(job)).hold(record_of(job))
+        control_of(record).hold(record)
+        control_of(record).park_on(record)
         job.add_done_callback(partial(self._resolve, future))
         future.add_done_callback(self._leave_if_cancelled)
         return future
@@ -183,8 +208,8 @@ class Host:
             self._resolve(future)
 
     def _resolve(self, future: JobFuture[Any], *_: object) -> None:
-        self._unfinished.discard(future)
         future.resolve()
+        self._unfinished.discard(future)
 
     # A loop of its own
 
@@ -221,13 +246,24 @@ class Host:
 
 def _refuse_if_unanswered(accepted: Future[Any], _: object) -> None:
     if not accepted.done() and accepted.set_running_or_notify_cancel():
-        accepted.set_exception(PoolClosed("the pool's event loop is ending"))
+        accepted.set_exception(
+            PoolClosed("the executor shut down, or its loop ended, during this call")
+        )
 
 
 def _finish_at_exit() -> None:
     for host in list(_with_threads):
         host.shut_down(waits=True, cancels_waiting=False)
 
+
+def _forget_in_fork() -> None:
+    global _binding
+    _binding = threading.Lock()
+    _with_threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_fork)
 
 # As the standard executors do. In `atexit`, jobs could no longer start threads.
 with suppress(RuntimeError):  # the interpreter is exiting already

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import Context
 
 
 class Alarm:
@@ -15,7 +16,9 @@ class Alarm:
         """With None for seconds it never rings."""
         self.unset()
         if seconds is not None:
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._ring, ring, args)
+            # Not in the caller's context, which would keep its job alive.
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(seconds, self._ring, ring, args, context=Context())
 
     def unset(self) -> None:
         if self._timer is not None:

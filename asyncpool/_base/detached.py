@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+from contextvars import Context
 from typing import Any
 
 from asyncpool._base.log import log
@@ -12,7 +13,7 @@ _tasks: set[asyncio.Future[Any]] = set()
 def detach(task: asyncio.Future[Any]) -> None:
     """Keep it alive but out of `all_tasks`, for which `asyncio.run` would wait at its end."""
     _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
+    task.add_done_callback(_tasks.discard, context=Context())  # the caller's would keep its job
     asyncio._unregister_task(task)  # type: ignore[arg-type]
 
 

@@ -65,13 +65,14 @@ class TokenBucket:
             self.full_at += self.worst_lateness
             self.worst_lateness = 0.0
 
-    def correct(self, extra: float, now: float) -> None:
+    def correct(self, extra: float, age: float, now: float) -> None:
         """A start cost this much more than it was charged, or less if that is negative.
 
         What a refund cannot put in the bucket goes to the jobs that start at once. Otherwise a
-        small `burst` would lose most of it.
+        small `burst` would lose most of it. That is only for an attempt whose `age`, from its end,
+        is next to nothing. One from an earlier period gets no refund, which would overfill this.
         """
-        if not self.rate.weighted:
+        if not self.rate.weighted or (extra < 0 and age > self.rate.per):
             return
         self.spent = max(0.0, self.spent + extra)
         if extra > 0:
@@ -82,7 +83,8 @@ class TokenBucket:
         self.full_at -= fits
         if now > self._credit_until:
             self._credit, self._credit_until = 0.0, now + MAX_CATCH_UP
-        self._credit += refund - fits
+        if age <= MAX_CATCH_UP:
+            self._credit += refund - fits
 
     def _beyond_credit(self, span: float, now: float) -> float:
         credit = self._credit if now <= self._credit_until else 0.0
@@ -118,9 +120,9 @@ class RateLimiter:
         for bucket in self._buckets:
             bucket.take(cost, now, now <= self._catch_up_until)
 
-    def correct(self, extra: float, now: float) -> None:
+    def correct(self, extra: float, age: float, now: float) -> None:
         for bucket in self._buckets:
-            bucket.correct(extra, now)
+            bucket.correct(extra, age, now)
 
     def note_timer(self, due: float, now: float) -> None:
         """A wait that was to end at `due` ended at `now`. The starts it missed are made up."""

@@ -5,6 +5,8 @@ import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, dropwhile
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, Final
 
@@ -17,7 +19,12 @@ _KINDS: Final = {
     AsyncGeneratorType: ("ag_frame", "ag_await"),
 }
 # What stands between an `await` and one of those. Only the collector can see through them.
-_GO_BETWEENS: Final = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
+_GO_BETWEENS: Final = (
+    "async_generator_asend",
+    "async_generator_athrow",
+    "coroutine_wrapper",
+    "anext_awaitable",
+)
 
 # The tasks that wait for a thread, and how to get that thread's frames.
 in_threads: Final[dict[object, Callable[[], list[FrameType]]]] = {}
@@ -31,8 +38,9 @@ def await_chain(task: asyncio.Future[Any]) -> Iterator[tuple[object, FrameType]]
         if frame is None:
             return
         yield link, frame
-        is_hidden = type(awaited).__name__ in _GO_BETWEENS
-        link = gc.get_referents(awaited)[0] if is_hidden else awaited
+        link = awaited
+        while type(link).__name__ in _GO_BETWEENS:
+            link = gc.get_referents(link)[0]
 
 
 def as_text(frames: Iterable[FrameType]) -> str:
@@ -47,14 +55,19 @@ def frames_of_thread(ident: int) -> list[FrameType]:
 def stack_of(task: asyncio.Future[Any]) -> str:
     """Any thread may ask."""
     frames = [frame for _, frame in await_chain(task)]
-    if getattr(getattr(task, "get_coro", object)(), "cr_running", False) and frames:
-        # It awaits nothing now, so the rest is on the stack of the thread that runs it.
-        for stack in map(_outermost_first, sys._current_frames().values()):
-            if frames[0] in stack:
-                frames = stack[stack.index(frames[0]) :]
-    elif (in_thread := in_threads.get(task)) is not None:
-        frames += in_thread()
-    return as_text(frames)
+    try:
+        if frames and getattr(task.get_coro(), "cr_running", False):  # type: ignore[attr-defined]
+            # It awaits nothing now, so the rest is on the stack of the thread that runs it.
+            frames[1:] = chain.from_iterable(map(partial(_below, frames[0]), sys._current_frames()))
+        elif (in_thread := in_threads.get(task)) is not None:
+            frames += in_thread()
+        return as_text(frames)
+    finally:
+        frames.clear()  # this frame may be among them
+
+
+def _below(outer: FrameType, thread: int) -> list[FrameType]:
+    return list(dropwhile(lambda frame: frame is not outer, frames_of_thread(thread)))[1:]
 
 
 def _outermost_first(innermost: FrameType | None) -> list[FrameType]:

@@ -255,8 +255,9 @@ class Attempts:
         return wait if self._clock.now() + wait + EPSILON < job.ends_by() else None
 
     def _learn_from_failure(self, job: JobRecord, error: BaseException) -> None:
+        """A missed deadline is no sign of overload: the job may have spent it in the queue."""
         lane = self._scheduler.lanes[job.spec.lane]
-        if lane.adaptive is not None and job.outcome is not PAST_DEADLINE:  # which counts waiting
+        if lane.adaptive is not None and job.outcome is not PAST_DEADLINE:
             self._settler.afterwards(partial(self._cut_if_overloaded, lane, error, self.began(job)))
 
     def _cut_if_overloaded(self, lane: LaneState, error: BaseException, began: float) -> None:

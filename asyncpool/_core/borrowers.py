@@ -10,7 +10,7 @@ from asyncpool._base.loans import Loans
 from asyncpool._base.rates import RateLimiter
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
-from asyncpool._scheduling.phases import SUCCEEDED, SUSPENDED
+from asyncpool._scheduling.phases import RUNNING, SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.scheduler import Scheduler
 
 
@@ -42,15 +42,19 @@ class Borrowers:
 
     def gates_for(self, job: JobRecord) -> Gates | None:
         """Only for an attempt's first loan, since a rate counts attempts."""
-        capacity, lane = self._scheduler.capacity, self._scheduler.lanes[job.spec.lane]
-        if not (capacity.restricts or lane.restricts or job.key is not None):
-            return None
-        throttles = capacity, lane, *(() if job.key is None else (lane.keys.named(job.key),))
-        limiters = [limiter for each in throttles if (limiter := each.second_gate()) is not None]
+        limiters = self._second_gates(job)
         if not limiters or self._gated.get(job.handle) == job.attempts:
             return None
         self._gated[job.handle] = job.attempts
         return Gates(limiters, job.spec.cost)
+
+    def cost_changed(self, job: JobRecord, extra: float, now: float) -> None:
+        if RUNNING <= job.phase < SUCCEEDED and self._gated.get(job.handle) == job.attempts:
+            for limiter in self._second_gates(job):
+                limiter.correct(extra, 0, now)
+
+    def count_holding(self, job: JobRecord, change: int) -> None:
+        self._scheduler.count_holding(job, change)
 
     def aging_of(self, job: JobRecord) -> float | None:
         return self._scheduler.lanes[job.spec.lane].aging
@@ -66,6 +70,13 @@ class Borrowers:
     def priority_changed(self, job: JobRecord) -> None:
         for rerank in list(self._in_line.get(job, {}).values()):
             rerank()
+
+    def _second_gates(self, job: JobRecord) -> list[RateLimiter]:
+        capacity, lane = self._scheduler.capacity, self._scheduler.lanes[job.spec.lane]
+        if not (capacity.restricts or lane.restricts or job.key is not None):
+            return []
+        throttles = capacity, lane, *(() if job.key is None else (lane.keys.named(job.key),))
+        return [limiter for each in throttles if (limiter := each.second_gate()) is not None]
 
     def _set_clock(self, job: JobRecord, loans: Loans) -> None:
         self._scheduler.hold_timeout(job, loans, loans.only_waits, self._clock.now())

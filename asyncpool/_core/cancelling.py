@@ -63,6 +63,8 @@ class Canceller:
             if job.phase != CANCELLING:
                 if is_past_deadline and job.phase != TIMED_OUT:
                     job.outcome = PAST_DEADLINE
+                if is_past_deadline and job.spec.unique is not None:
+                    self._shared.close_to_newcomers(job)
                 self._attempts.interrupt(job, TIMED_OUT)
         elif job.started_at != NOT_YET:
             timeout = missed_deadline(job)

@@ -21,7 +21,7 @@ from asyncpool._core.nesting import Nesting, Parking
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.watchers import Watchers
-from asyncpool._scheduling.phases import SUCCEEDED
+from asyncpool._scheduling.phases import SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.scheduler import Scheduler
 
 
@@ -49,6 +49,7 @@ class JobControl:
         self.stack_of = stack_of
         self._call_graph = call_graph
         self._ignores_cost = ignores_cost
+        self._costs_on_the_way: dict[JobRecord, float] = {}  # from a thread to the loop
         self._clock = clock
         self._scheduler = scheduler
         self._watchers = watchers
@@ -62,16 +63,25 @@ class JobControl:
         self._scheduler.reprioritise(job, checks.number("priority", priority), self._clock.now())
         self.borrowers.priority_changed(job)
 
+    def cost_of(self, job: JobRecord) -> float:
+        return self._costs_on_the_way.get(job, job.spec.cost)
+
     def set_cost(self, job: JobRecord, cost: object) -> None:
         """From any thread, as a blocking job learns its cost in one."""
-        change = partial(self._set_cost, job, checks.cost(cost, self._ignores_cost))
+        self._costs_on_the_way[job] = checked = checks.cost(cost, self._ignores_cost)
         if asyncio._get_running_loop() is self._clock.loop or not self._clock.loop.is_running():
-            change()
+            self._charge(job, checked)
         else:
-            self._clock.loop.call_soon_threadsafe(change)
+            self._clock.loop.call_soon_threadsafe(self._charge, job, checked)
 
-    def _set_cost(self, job: JobRecord, cost: float) -> None:
-        self._scheduler.set_cost(job, cost, self._clock.now_from_any_thread())
+    def _charge(self, job: JobRecord, cost: float) -> None:
+        now = self._clock.now_from_any_thread()
+        is_under_way = SUSPENDED <= job.phase < SUCCEEDED
+        ended = job.finished_at if job.phase >= SUCCEEDED else job.started_at  # at the earliest
+        self.borrowers.cost_changed(job, cost - job.spec.cost, now)
+        self._scheduler.set_cost(job, cost, 0 if is_under_way else now - ended, now)
+        if self._costs_on_the_way.get(job) == cost:
+            del self._costs_on_the_way[job]
 
     def leave(self, job: JobRecord) -> bool:
         self._clock.bind()
@@ -130,6 +140,11 @@ class JobControl:
 
         future.add_done_callback(on_future_done)
         return future
+
+    def park_on(self, job: JobRecord) -> None:
+        """Until it ends, for a caller whose wait the pool cannot see."""
+        if job.phase < SUCCEEDED:
+            self._nesting.park(job, waiter=Waiter(self._clock.loop.create_future()))
 
     def park(self, job: JobRecord) -> Parking | None:
         """For a wait that another job of the pool may have to end."""

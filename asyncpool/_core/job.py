@@ -77,7 +77,7 @@ class Job(Generic[T_co]):
 
         Once the job has started, those rates are charged or given back the difference.
         """
-        return self._record.spec.cost
+        return control_of(self._record).cost_of(self._record)
 
     @cost.setter
     def cost(self, cost: float) -> None:

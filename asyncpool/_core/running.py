@@ -77,12 +77,17 @@ def loans_of(job: Borrower) -> Loans | None:
         return None
     if job.spec.timeout is not None:
         return control_of(job).borrowers.loans_of(job)
-    keeper, loans = OWN_TIMEOUT.get()
-    return loans if keeper is job.handle else None
+    handle, loans = OWN_TIMEOUT.get()
+    return loans if handle is job.handle else None
 
 
 def gates_of(job: Borrower) -> Gates | None:
     return None if job is None else control_of(job).borrowers.gates_for(job)
+
+
+def count_holding(job: Borrower, change: int) -> None:
+    if job is not None:
+        control_of(job).borrowers.count_holding(job, change)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ MAX_SHARING: Final = 256  # finding a dict's first item costs a step for each on
 
 
 class Alarmed:
-    """Something that can have a deadline: a job or a throttle. `Deadlines` owns `alarm`."""
+    """What can be in the heap: a job, its `Cutoff` or a throttle. `Deadlines` owns `alarm`."""
 
     __slots__ = ("alarm",)
 

@@ -18,6 +18,7 @@ class NestingRule:
         self.in_use = False  # until a job waits on its pool, or uses a pass
         self.waits: dict[Entry, int] = {}  # how many waits on its pool each job is in
         self.lingering: set[Entry] = set()  # finished, but their threads hold workers and may wait
+        self._holders: dict[Entry, int] = {}  # of resources, which parked jobs may wait for
         self._passes: dict[Entry, int] = {}  # submissions of this attempt that passed a full queue
         self._capacity = capacity
         self._lanes = capacity.lanes
@@ -42,6 +43,9 @@ class NestingRule:
         elif change > 0:
             self._waits_begun = lane.promoted[awaited] = self._waits_begun + 1
             lane.reorder(awaited, now)
+
+    def count_holding(self, entry: Entry, change: int) -> None:
+        _count(self._holders, entry, change)
 
     def set_parked(self, entry: Entry, parked: bool, now: float) -> None:
         if parked == (entry in self._parked):
@@ -101,7 +105,7 @@ class NestingRule:
         return None
 
     def job_to_resume(self, suspended: Iterable[Entry], now: float) -> Entry | None:
-        """A job at a checkpoint whose key others wait for, and that no worker will come to."""
+        """A job at a checkpoint whose key or resource others need, and that will get no worker."""
         if self._capacity.is_paused(now):
             return None
         lanes = self._capacity.lanes
@@ -109,7 +113,7 @@ class NestingRule:
         for entry in suspended if stuck else ():
             if entry.phase == SUSPENDED and entry.spec.lane in stuck:
                 key = self._lanes[entry.spec.lane].keys.known.get(entry.key)
-                if key is not None and key.ready.live:
+                if entry in self._holders or (key is not None and key.ready.live):
                     return entry
         return None
 

@@ -274,8 +274,8 @@ class Scheduler:
             self.preemption.add(lane, entry)
         self.wake()
 
-    def set_cost(self, entry: Entry, cost: float, now: float) -> None:
-        """The rates that its latest attempt passed are charged, or given back, the difference."""
+    def set_cost(self, entry: Entry, cost: float, age: float, now: float) -> None:
+        """Correct the rates that its latest attempt passed, which ended `age` seconds ago."""
         lane, extra = self.lanes[entry.spec.lane], cost - entry.spec.cost
         entry.spec = entry.spec.named(entry.spec.name)
         entry.spec.cost = cost
@@ -284,7 +284,7 @@ class Scheduler:
             throttles.append(lane.keys.named(entry.key))
         for throttle in throttles:
             if entry.started_at != NOT_YET:
-                throttle.correct(extra, now)
+                throttle.correct(extra, age, now)
             self._review(throttle, now)
         self.wake()
 
@@ -298,8 +298,12 @@ class Scheduler:
         self.nesting.count_wait(parent, awaited, change, now)
         self.wake()
 
+    def count_holding(self, entry: Entry, change: int) -> None:
+        """A job has taken (+1) or returned (-1) a resource."""
+        self.nesting.count_holding(entry, change)
+
     def ring(self, due: float, target: Alarmed, now: float) -> Entry | None:
-        """Act on a deadline. Returns the job, if it has now expired or timed out."""
+        """Act on an alarm. Returns the job, if its expiry, timeout or own deadline has come."""
         if isinstance(target, Entry):
             if target.phase != DELAYED:
                 return target

@@ -59,10 +59,9 @@ class Throttle(Alarmed):
         if self._rates is not None:
             self._rates.take(cost, now)
 
-    def correct(self, extra: float, now: float) -> None:
-        for rates in self._rates, self._second_gate:
-            if rates is not None:
-                rates.correct(extra, now)
+    def correct(self, extra: float, age: float, now: float) -> None:
+        if self._rates is not None:
+            self._rates.correct(extra, age, now)
 
     def ring(self, due: float, now: float) -> None:
         """Note that the alarm set for `due` went off at `now`."""

@@ -1,6 +1,7 @@
 """What crosses the pipe: functions, arguments, results, errors and log records."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -324,6 +325,18 @@ def raise_http_error():
 async def test_an_error_can_still_be_shown_when_a_part_of_it_cannot_come():
     with pytest.raises(HttpError, match=r"^429 u \*"):
         await in_process(raise_http_error)()
+
+
+async def test_an_unread_error_is_logged_when_its_handle_is_dropped(caplog):
+    gc.disable()
+    try:
+        async with Pool(timeout=60) as pool:
+            await pool.submit(in_process(int), "x")
+            await pool.join()
+            await asyncio.sleep(0.01)
+            assert "nobody read it" in caplog.text
+    finally:
+        gc.enable()
 
 
 def raise_local():

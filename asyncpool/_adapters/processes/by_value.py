@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 from collections.abc import Callable
+from itertools import count
 from types import FunctionType, ModuleType
 from typing import Any, Final, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -16,11 +17,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from asyncpool._adapters.processes.made import Made
 from asyncpool._adapters.processes.main_module import MAIN_NAMES
 
-_PLAIN: Final = (str, bytes, int, float, tuple, type(None), FunctionType, ModuleType, type)
+_numbers: Final = count()
 
-Token: TypeAlias = tuple[int, int]  # a class's process, and its id there
+Token: TypeAlias = tuple[int, int]  # a class's process, and its number there
 
 _classes: WeakValueDictionary[Token, type] = WeakValueDictionary()  # sent or received
+_sent: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 _received: WeakKeyDictionary[type, Token] = WeakKeyDictionary()
 _lifespans_globals: dict[str, Any] = {}
 _as_sent: dict[str, Any] = {}
@@ -37,7 +39,7 @@ def dumps(value: object, by_name: Callable[[object], Any], is_lifespan: bool) ->
             pickler.globals_ref[id(obj.__globals__)] = copies
         reduction = usual(obj)
         if isinstance(obj, type) and reduction is not NotImplemented:
-            classes[os.getpid(), id(obj)] = obj
+            classes[os.getpid(), _sent.setdefault(obj, next(_numbers))] = obj
         return reduction
 
     file = io.BytesIO()
@@ -76,6 +78,12 @@ def _arrive(
         return value
     for name, held in _lifespans_globals.items():
         # A constant or a function that it only read may have changed in the parent since.
-        if held is not _as_sent.get(name) or not isinstance(held, _PLAIN):
+        if held is not _as_sent.get(name) or _may_hold_state(held):
             copies[name] = held
     return value
+
+
+def _may_hold_state(value: object) -> bool:
+    """What is immutable hashes by its value."""
+    is_code = isinstance(value, FunctionType | ModuleType | type | None)
+    return not is_code and type(value).__hash__ in (None, object.__hash__)

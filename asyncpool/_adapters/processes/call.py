@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from itertools import count
 from types import FunctionType
 from typing import Any, Final
@@ -18,6 +18,7 @@ from asyncpool._core.running import borrower, gates_of, loans_of
 
 FAILED_HERE: Final = -1  # an ending that no child sends, with an exception
 
+_NO_CONTEXT: Final = Context()
 _ids: Final = count()
 
 
@@ -113,6 +114,11 @@ class Call:
         self.ending = kind, carried
         if self._loans is not None:
             self._loans.count(*((0, -1) if self._is_running else (-1, 0)))
+        self.job, self._loans, self.context = (
+            None,
+            None,
+            _NO_CONTEXT,
+        )  # an error's traceback has this
         self.ended.notify()
 
     def has_ended(self) -> bool:

@@ -32,7 +32,8 @@ def left_out() -> LeftOut | None:
         return None
     if spec.loader is None:  # a script, under cProfile
         return LeftOut(spec.name, spec.origin)
-    has_guard = "__main__" in spec.loader.get_code(spec.name).co_consts
+    code = spec.loader.get_code(spec.name) if hasattr(spec.loader, "get_code") else None
+    has_guard = code is not None and "__main__" in code.co_consts
     return LeftOut(spec.name, os.path.dirname(spec.origin)) if has_guard else None
 
 

@@ -9,7 +9,7 @@ from asyncpool._base.alarm import Alarm
 from asyncpool._base.rates import RateLimiter
 from asyncpool._core.running import Line
 
-EARLY: Final = 0.01  # seconds by which a call may be, so that late timers cost no starts
+EARLY: Final = 0.01  # seconds that a call may be ahead of its turn, so that late timers cost none
 
 
 class Spacing:

@@ -66,6 +66,8 @@ class Keeper:
         settings = self._settings
         try:
             async with asyncio.timeout(settings.startup) as limit, self._manager() as self.value:
+                if limit.expired():
+                    raise TimeoutError  # it swallowed the cancellation
                 limit.reschedule(None)
                 self.has_opened = True
                 try:

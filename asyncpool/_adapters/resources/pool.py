@@ -16,7 +16,7 @@ from asyncpool._base.loans import Loans
 from asyncpool._base.log import guarded
 from asyncpool._base.names import name_of
 from asyncpool._base.settings import ErrorFilter, matches
-from asyncpool._core.running import Borrower, borrower, loans_of
+from asyncpool._core.running import Borrower, borrower, count_holding, loans_of
 
 T = TypeVar("T")
 
@@ -87,8 +87,10 @@ class ResourcePool(Generic[T]):
             keeper = await stock.lend(job)
         except BaseException:
             loans.count(waiting=-1, running=0)
+            del job, loans  # the error's traceback holds this frame, and the job holds the error
             raise
         loans.count(waiting=-1, running=1)
+        count_holding(job, 1)
         is_spoilt = True
         try:
             yield keeper.value
@@ -98,6 +100,7 @@ class ResourcePool(Generic[T]):
             is_spoilt = isinstance(error, TimeoutError) or verdict is not False
             raise
         finally:
+            count_holding(job, -1)
             loans.count(waiting=0, running=-1)
             stock.take_back(keeper, is_spoilt)
 
@@ -111,7 +114,7 @@ class ResourcePool(Generic[T]):
         return self._stock
 
     def _loans_of(self, job: Borrower) -> Loans:
-        """A job's clock runs while it holds one of these, or two such jobs could wait for ever."""
+        """A job's clock runs while it holds one of these, or a hung loan could keep it stopped."""
         if job not in self._loans:
             self._loans[job] = Loans(partial(self._loans_changed, job, []))
         return self._loans[job]
