@@ -56,7 +56,10 @@ def random_pool(rng, **settings):
         for name in "abc"[: rng.randint(1, 3)]
     }
     workers = sum(lane.reserved for lane in lanes.values()) + rng.randint(1, 3)
-    return Pool(workers, lanes=lanes, rate=maybe(Rate(4)), grace=maybe(2) or 0, **settings), lanes
+    rate = maybe(Rate(4))
+    if rate or any(lane.rate or lane.key_rate for lane in lanes.values()):  # so that costs count
+        rate = [*filter(None, [rate]), Rate(50, burst=20, weighted=True)]
+    return Pool(workers, lanes=lanes, rate=rate, grace=maybe(2) or 0, **settings), lanes
 
 
 class Chaos:
@@ -81,6 +84,7 @@ class Chaos:
             "key": rng.randint(1, 2),
             "timeout": rng.choice([1, 20]),
             "expires": 6,
+            "deadline": rng.choice([2, 9]),
             "delay": 1,
             "cost": 4,
             "retry": Retry(2, backoff=rng.choice([0, 1]), jitter=False),
@@ -151,6 +155,7 @@ class Chaos:
                 rng.choice(jobs).cancel()
             elif event == 2 and jobs:
                 rng.choice(jobs).priority = rng.randint(0, 5)
+                rng.choice(jobs).cost = rng.randint(0, 5)
             elif event == 3:
                 rng.choice([pool, *pool.lanes.values()]).pause(2, key=rng.choice([None, 1]))
         if rng.random() < 0.5:
