@@ -1,5 +1,6 @@
 """Describes a pool to a person. It only reads, so any thread may call it."""
 
+from asyncio import current_task
 from collections import Counter
 from heapq import nsmallest
 from textwrap import indent
@@ -35,6 +36,8 @@ class Dump:
 
     def stack(self, job: JobRecord) -> str:
         task = self._attempts.tasks.get(job)
+        if task is None and job in self._attempts.tasks:  # an eager task takes its first step
+            task = current_task(self._clock.loop)
         if task is not None and not task.done():
             return stack_of(task)
         return "\n".join(thread.stack() for thread in self._lingering.threads.get(job, [])[:1])
