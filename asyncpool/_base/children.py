@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Final
@@ -70,8 +71,11 @@ class Child:
         """Its descriptors close on return. `close()` would break others who list the children."""
         arguments = self._lifeline.for_child(), *work
         process = multiprocessing.get_context("spawn").Process(target=_main, args=arguments)
-        with _starting, _fit_to_start():
-            process.start()
+        try:
+            with _starting, _fit_to_start():
+                process.start()
+        except BrokenPipeError as error:  # it died before it had read its orders
+            return _reap_unstarted(error)
         assert process.pid is not None
         self.pid = process.pid
         self._lifeline.child_has_started(self.pid)
@@ -100,6 +104,15 @@ def describe(code: int | None) -> str:
         return f"exited with code {code}"
     name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
     return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
+
+
+def _reap_unstarted(error: BrokenPipeError) -> int | None:
+    """`multiprocessing` leaves it a zombie, and only the traceback still has its handle."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "_launch":
+            code: int | None = frame.f_locals["self"].wait()
+            return code
+    raise error
 
 
 def _kill_group(pid: int) -> None:

@@ -180,6 +180,22 @@ def test_it_works_on_any_loop_and_in_any_process_and_the_program_exits(tmp_path)
     assert not any(map(is_alive, out.split()))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14, 4), reason="multiprocessing would block for ever")
+def test_a_process_that_dies_before_it_reads_its_orders_is_reaped(tmp_path):
+    source = """
+        import asyncpool, multiprocessing.resource_tracker, psutil, shutil, sys
+        async def main():
+            try: await asyncpool.Processes(1).__aenter__()
+            except Exception as error: print(type(error).__name__, *str(error).split()[2:5])
+        multiprocessing.resource_tracker.ensure_running()
+        multiprocessing.set_executable(shutil.which("false"))
+        sys.argv.append("more than a pipe holds" * 100_000)
+        asyncpool.run(main())
+        print(len(psutil.Process().children()))
+    """
+    assert output_of(tmp_path, source)[0] == "BrokenWorkerProcess exited with code\n1\n"
+
+
 SERVICE = """
     import asyncio, asyncpool, functools, os, sys, time
     from tests.processes import work
