@@ -81,8 +81,7 @@ class _Batcher:
                 if len(self._batch) == self._size:
                     self._is_wanted.clear()
                     self._changed.notify()
-                while not self._is_wanted.is_set() or len(self._batch) >= self._size:
-                    self._is_wanted.clear()
+                while not self._is_wanted.is_set():
                     await self._is_wanted.wait()
 
     async def _stop(self, reader: asyncio.Task[None]) -> None:
