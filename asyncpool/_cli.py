@@ -12,9 +12,9 @@ from asyncpool import PoolError
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    options.url = options.url or os.environ.get("NATS_URL")
+    options.url = options.url or os.environ.get("ASYNCPOOL_URL") or os.environ.get("NATS_URL")
     if not options.url:
-        parser.error("no server: pass --url nats://HOST:4222, or set NATS_URL")
+        parser.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")
     try:
         from asyncpool.distributed import commands
     except ModuleNotFoundError as error:
@@ -30,13 +30,13 @@ def main() -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="asyncpool", description="Durable lanes on NATS.")
+    parser = argparse.ArgumentParser(prog="asyncpool", description="Run and inspect durable jobs.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
         sub.add_argument("app", help="the App, as module:name")
-        sub.add_argument("--url", help="NATS servers, comma-separated (default: $NATS_URL)")
+        sub.add_argument("--url", help="the store (default: $ASYNCPOOL_URL, then $NATS_URL)")
         return sub
 
     add = command("worker", "run jobs until SIGTERM or Ctrl-C").add_argument
@@ -51,17 +51,17 @@ def _parser() -> argparse.ArgumentParser:
         help="seconds to finish jobs on a stop (30)",
     )
 
-    add = command("status", "show each lane's backlog, jobs in flight and failures").add_argument
+    add = command("status", "count each lane's jobs").add_argument
     add("--watch", action="store_true", help="repeat every second")
     add("--json", action="store_true", help="one JSON object a line")
 
     add = (
-        command("failed", "list failed jobs, or act on one")
+        command("failed", "list failed jobs, or act on some")
         .add_mutually_exclusive_group()
         .add_argument
     )
-    add("--retry", metavar="ID", help="run this job again")
-    add("--discard", metavar="ID", help="take this job off the list")
+    add("--retry", metavar="ID", nargs="+", action="extend", help="run these jobs again")
+    add("--discard", metavar="ID", nargs="+", action="extend", help="take these jobs off the list")
     return parser
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
-from asyncpool._base.carried import HANDED_BACK_IF_CANCELLED, OWN_TIMEOUT
 from asyncpool._base.loans import Loans
+from asyncpool._base.stragglers import STRAGGLERS
 from asyncpool._core.borrowers import Gates as Gates
 from asyncpool._core.cleanup import LAST_CHANCE as LAST_CHANCE
 from asyncpool._core.control import control_of
@@ -59,8 +59,8 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     job = CURRENT.get()
     if job is None or not RUNNING < job.phase < SUCCEEDED:
         return False
-    if HANDED_BACK_IF_CANCELLED.get() is job.handle:
-        return False
+    if (stragglers := STRAGGLERS.get()) is not None:
+        stragglers.append(outcome)
     control_of(job).lingering.add(job, Straggler(outcome, is_the_whole_job(fn), stack))
     return True
 
@@ -73,12 +73,9 @@ def borrower() -> Borrower:
 
 def loans_of(job: Borrower) -> Loans | None:
     """What stops its timeout clock, if it has one. Ask in the job's context."""
-    if job is None:
+    if job is None or job.spec.timeout is None:
         return None
-    if job.spec.timeout is not None:
-        return control_of(job).borrowers.loans_of(job)
-    handle, loans = OWN_TIMEOUT.get()
-    return loans if handle is job.handle else None
+    return control_of(job).borrowers.loans_of(job)
 
 
 def gates_of(job: Borrower) -> Gates | None:

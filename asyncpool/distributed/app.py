@@ -3,36 +3,50 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from datetime import timedelta, tzinfo
 from functools import partial
-from typing import Any, Final, TypeVar, overload
+from typing import Any, Final, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
 from asyncpool import Lane, Retry
 from asyncpool._base import checks
 from asyncpool._base.names import name_of
-from asyncpool._base.settings import UNSET, Overflow, Unset, check_retry, with_defaults
+from asyncpool._base.settings import UNSET, Overflow, check_retry, with_defaults
 from asyncpool.distributed import wire
-from asyncpool.distributed.cluster import Cluster, refuse_options
-from asyncpool.distributed.embedded import Embedded
-from asyncpool.distributed.jetstream import NatsStore
+from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.hosting import hosted
+from asyncpool.distributed.options import refuse_unknown
+from asyncpool.distributed.running import CURRENT_JOB, RunningJob
+from asyncpool.distributed.schedules import schedule_for
 from asyncpool.distributed.task import Task
+from asyncpool.distributed.urls import MEMORY, open_store, scheme_of
+from asyncpool.distributed.worker import LEASE, Worker
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
-_LOCAL_ONLY: Final = (
-    *("expires", "deadline", "aging", "priority_range", "target"),
-    *("key_limit", "key_rate", "key_queue_size"),
-)
+_LOCAL_ONLY: Final = ("aging", "target", "key_queue_size")
+
+
+class TaskOptions(TypedDict, total=False):
+    lane: str | None
+    timeout: float | None
+    retry: Retry | None
+    name: str | None
+    aliases: Iterable[str]
+    cron: str | None
+    timezone: str | tzinfo | None
+    every: float | timedelta | None
 
 
 class App:
-    """`lifespan(cluster)` is entered around each worker process, and around embedded mode.
+    """An application's tasks and lanes. Its `name` keeps its jobs apart from other apps'.
 
-    `nats_options` go to `nats.connect`, for the `asyncpool` command too. Among them, `domain`
-    names a JetStream domain.
+    `lifespan(cluster)` is entered around each worker. A job that no worker understands fails after
+    `unknown_after` seconds. `nats_options` go to `nats.connect`, for the `asyncpool` command too.
+    Among them, `domain` names a JetStream domain.
     """
 
     def __init__(
@@ -45,6 +59,7 @@ class App:
         timeout: float | None = None,
         retry: Retry | None = None,
         result_ttl: float = 86_400,
+        unknown_after: float = 3600,
         replicas: int = 1,
         lifespan: Callable[[Cluster], AbstractAsyncContextManager[object]] = nullcontext,
         nats_options: Mapping[str, Any] | None = None,
@@ -69,83 +84,91 @@ class App:
         if checks.positive("result_ttl", result_ttl) < 1:
             raise ValueError(f"result_ttl must be at least 1 second, not {result_ttl}")
         self.result_ttl = result_ttl
+        self.unknown_after = checks.not_negative("unknown_after", unknown_after)
         self.replicas = checks.count("replicas", replicas)
         self.lifespan = lifespan
         self.nats_options = dict(nats_options or {})
-        self.tasks: dict[str, Task] = {}
+        self.tasks: dict[str, Task] = {}  # by name, and by alias
         self._by_function: dict[object, Task] = {}
 
     @overload
     def task(self, fn: F, /) -> F: ...
 
     @overload
-    def task(
-        self,
-        /,
-        *,
-        lane: str | None = None,
-        timeout: float | Unset | None = UNSET,
-        retry: Retry | Unset | None = UNSET,
-        name: str | None = None,
-    ) -> Callable[[F], F]: ...
+    def task(self, /, **options: Unpack[TaskOptions]) -> Callable[[F], F]: ...
 
-    def task(
-        self,
-        fn: Any = None,
-        /,
-        *,
-        lane: str | None = None,
-        timeout: float | Unset | None = UNSET,
-        retry: Retry | Unset | None = UNSET,
-        name: str | None = None,
-        **refused: Any,
-    ) -> Any:
-        """Register an async function, under `name` or its own. It stays an ordinary function."""
-        refuse_options(refused, ("lane", "timeout", "retry", "name"))
-        if lane is not None:
+    def task(self, fn: Any = None, /, **options: Any) -> Any:
+        """Register an async function, under `name` or its own. It stays an ordinary function.
+
+        `aliases` are its earlier names. With `cron` or `every`, workers submit it at each tick.
+        """
+        for option in options:
+            refuse_unknown(option, TaskOptions.__annotations__)
+        lane, timeout = options.get("lane"), options.get("timeout", UNSET)
+        schedule = schedule_for(*map(options.get, ("cron", "timezone", "every")))
+        if lane is not None or schedule is not None:
             self.lane_named(lane)
         if timeout is not UNSET:
             timeout = checks.time_limit("timeout", timeout)
-        if retry is not UNSET:
+        if (retry := options.get("retry", UNSET)) is not UNSET:
             check_retry(retry)
+        if isinstance(aliases := options.get("aliases", ()), str):
+            raise TypeError(f"aliases is a list of names: write aliases=[{aliases!r}]")
 
         def register(fn: Any) -> Any:
             if not inspect.iscoroutinefunction(fn):
                 raise TypeError("a task is an async def: wrap a plain one in asyncpool.in_thread")
-            task = Task(
-                checks.instance("name", name or fn.__name__, str, "a str"), fn, lane, timeout, retry
-            )
-            if task.name in self.tasks:
-                raise ValueError(f"two tasks are named {task.name!r}: give one a name=")
-            self.tasks[task.name] = self._by_function[fn] = task
+            names = [options.get("name") or fn.__name__, *aliases]
+            for name in names:
+                if checks.instance("a task's name", name, str, "a str") in self.tasks:
+                    raise ValueError(f"two tasks are named {name!r}: give one a name=")
+            self._by_function[fn] = task = Task(names[0], fn, lane, timeout, retry, schedule)
+            self.tasks |= dict.fromkeys(names, task)
             return fn
 
         return register if fn is None else register(fn)
 
+    def current_job(self) -> RunningJob | None:
+        """The job that this code runs in, or None if the task was called as a plain function."""
+        return CURRENT_JOB.get()
+
     @asynccontextmanager
     async def connect(
-        self, url: str | None = None, *, workers: int | None = None, **nats_options: Any
+        self, url: str = MEMORY, *, workers: int | None = None, **nats_options: Any
     ) -> AsyncIterator[Cluster]:
-        """Connect to NATS or, with no `url`, run the jobs here on `workers` workers (100)."""
+        """Connect to a store. With `workers`, also run that many jobs at once in this process.
+
+        With no `url` nothing is durable, `workers` is 100, and leaving the block waits for every
+        job. Otherwise running jobs get 30 seconds to finish. An exception hands them back at once.
+        """
+        scheme = scheme_of(url)
+        if scheme != "nats" and nats_options:
+            checks.unknown_option(min(nats_options), ["workers"], "only NATS takes options here")
+        if workers is None:
+            workers = 100 if scheme == "memory" else 0
         self.check_tasks()
-        if url is None:
-            embedded = Embedded(self, 100 if workers is None else workers)
-            cluster = Cluster(self, embedded)
-            async with self.lifespan(cluster), embedded.pool:
+        worker = Worker(self, workers) if checks.count("workers", workers, least=0) else None
+        async with open_store(self, url, self.nats_options | nats_options, LEASE) as store:
+            await store.prepare()
+            cluster = Cluster(self, store)
+            if worker is None:
                 yield cluster
-        else:
-            async with NatsStore.connect(self, url, self.nats_options | nats_options) as store:
-                await store.layout.ensure()
-                yield Cluster(self, store)
+                return
+            async with self.lifespan(cluster):
+                async with hosted(worker, store, cluster, is_volatile=scheme == "memory"):
+                    yield cluster
 
     def check_tasks(self) -> None:
+        """Raise now what would otherwise fail a job after it has run, or at its tick."""
         for task in self.tasks.values():
-            _ = task.codecs
+            _ = task.parameters.result
+            if task.schedule is not None:
+                task.parameters.encode((), {})
 
     def task_for(self, fn: Callable[..., object]) -> Task:
         checks.job_function(fn)
         if isinstance(fn, partial):
-            raise TypeError("a partial cannot be sent: pass the task and its arguments by position")
+            raise TypeError("a partial cannot be sent: pass the task and its arguments")
         if (task := self._by_function.get(fn)) is None:
             raise ValueError(
                 f"{name_of(fn)} is no task of {self.name!r}: decorate it with @app.task"

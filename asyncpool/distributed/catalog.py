@@ -1,4 +1,4 @@
-"""What a client needs of an `App`. The app makes the clients, so they cannot import it."""
+"""What clients and workers need of an `App`. The app makes them, so they cannot import it."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -11,8 +11,8 @@ from asyncpool.distributed.task import Task
 class Catalog(Protocol):
     name: str
     lanes: dict[str, Lane]
-    tasks: dict[str, Task]
-    result_ttl: float
+    tasks: dict[str, Task]  # by name, and by alias
+    unknown_after: float
 
     def task_for(self, fn: Callable[..., object]) -> Task: ...
 

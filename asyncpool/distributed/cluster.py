@@ -1,78 +1,41 @@
-"""What `app.connect()` gives: the ways to submit a job and to get its result."""
+"""What `app.connect()` gives: the ways to submit a job, and to find one."""
 
 from __future__ import annotations
 
-import time
-import uuid
-from collections.abc import Awaitable, Callable, Generator, Iterable
-from typing import Any, Generic, TypedDict, TypeVar, TypeVarTuple, Unpack
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Final, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
-import msgspec
-
-from asyncpool import JobOptions, Retry
-from asyncpool._base import checks
-from asyncpool._base.settings import check_retry
-from asyncpool.distributed import wire
+from asyncpool._base.keywords import check_not_declared
 from asyncpool.distributed.catalog import Catalog
+from asyncpool.distributed.job import Client, RemoteJob, check_id
+from asyncpool.distributed.options import RemoteOptions, check_options, make_job
+from asyncpool.distributed.place import Place, while_waiting
 from asyncpool.distributed.store import Store
-from asyncpool.distributed.task import decode_result
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Args = TypeVarTuple("Args")
 
-
-class RemoteOptions(TypedDict, total=False):
-    lane: str | None
-    timeout: float | None
-    retry: Retry | None
-    delay: float
-
-
-class RemoteJob(Generic[T]):
-    """Await it for the result. Cancelling that wait leaves the job alone."""
-
-    def __init__(self, app: Catalog, store: Store, job_id: str, known_to_exist: bool) -> None:
-        self.id = job_id
-        self._app = app
-        self._store = store
-        self._known_to_exist = known_to_exist
-
-    def __repr__(self) -> str:
-        return f"<RemoteJob {self.id}>"
-
-    def __await__(self) -> Generator[Any, None, T]:
-        data = yield from self._store.result(self.id, self._known_to_exist).__await__()
-        return decode_result(data, self._app.tasks)  # type: ignore[no-any-return]
+SPELLINGS: Final = (
+    "write options({0}=...).submit({1}, ...) for the job, "
+    "or options().submit({1}, ..., {0}=...) for the task"
+)
 
 
 class Cluster:
+    """One connection to an app's jobs. It belongs to the event loop that made it."""
+
     def __init__(self, app: Catalog, store: Store) -> None:
-        self._app = app
-        self._store = store
+        self._client = Client(app, store, asyncio.get_running_loop())
 
     async def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
     ) -> RemoteJob[T]:
         """Return once the job is stored. If this is cancelled, the job may still run."""
-        task = self._app.task_for(fn)
-        refuse_options(options, RemoteOptions.__annotations__)
-        lane = self._app.lane_named(options.get("lane") or task.lane)
-        message = wire.Message(1, task.name, task.encode_args(args))
-        if "timeout" in options:
-            message.timeout = checks.time_limit("timeout", options["timeout"])
-        if "retry" in options:
-            message.retry = _as_data(check_retry(options["retry"]) or Retry(attempts=1))
-        if delay := checks.not_negative("delay", options.get("delay", 0)):
-            message.not_before = time.time() + delay
-        data = msgspec.json.encode(message)
-        if len(data) > self._store.size_limit:
-            raise ValueError(
-                f"the arguments of {task.name!r} take {len(data):,} bytes and the limit is "
-                f"{self._store.size_limit:,}: store the data elsewhere and pass a reference"
-            )
-        job_id = uuid.uuid4().hex
-        await self._store.submit(lane, job_id, data, delayed=delay > 0)
-        return RemoteJob(self._app, self._store, job_id, known_to_exist=True)
+        bound = BoundCluster(self._client, options)
+        check_not_declared(fn, len(args), options, SPELLINGS)
+        return await bound.submit(fn, *args)
 
     async def run(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
@@ -80,31 +43,38 @@ class Cluster:
         """Submit a job and return its result. Cancelling this leaves the job alone."""
         return await (await self.submit(fn, *args, **options))
 
+    def options(self, **options: Unpack[RemoteOptions]) -> BoundCluster:
+        """`submit` and `run` with these options. Their keywords go to the task."""
+        return BoundCluster(self._client, options)
+
     def job(self, job_id: str) -> RemoteJob[Any]:
         """The handle of a job that any process submitted."""
-        return RemoteJob(self._app, self._store, check_id(job_id), known_to_exist=False)
+        return RemoteJob(self._client, check_id(job_id))
 
 
-def check_id(job_id: str) -> str:
-    if not wire.JOB_ID.fullmatch(checks.instance("a job's id", job_id, str, "a str")):
-        raise ValueError(f"a job's id is the 32 hex digits of job.id, not {job_id!r}")
-    return job_id
+class BoundCluster:
+    """Submits with these options, and passes every keyword to the task. It can be reused."""
 
+    def __init__(self, client: Client, options: Mapping[str, Any]) -> None:
+        self._client = client
+        self._options = check_options(client.app, client.store, options)
 
-def refuse_options(given: Iterable[str], known: Iterable[str]) -> None:
-    for name in given:
-        if name in known:
-            continue
-        if name == "priority":
-            raise TypeError("priority cannot hold across machines: use a lane for each class")
-        if name in JobOptions.__annotations__:
-            raise TypeError(f"{name} cannot be used here: the options are {', '.join(known)}")
-        checks.unknown_option(name, known, "pass a task's arguments by position")
+    async def submit(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> RemoteJob[T]:
+        """Return once the job is stored. If this is cancelled, the job may still run."""
+        app, store, _ = client = self._client
+        client.check_loop()
+        job = await make_job(app, store, app.task_for(fn), args, kwargs, self._options)
+        lane, place = app.lanes[job.lane], Place.of_caller()
+        if place is not None and job.needs_room and lane.overflow == "wait":
+            job.needs_room = not place.may_pass(job.lane, lane.queue_size)
+        async with while_waiting(None):
+            await store.submit(job)
+        if job.name is not None:  # it may be an earlier job, with other limits
+            return RemoteJob(client, self._options["id"])
+        return RemoteJob(client, job.handle, job.gives_up_at)
 
-
-def _as_data(retry: Retry) -> wire.Backoff:
-    if retry.on is not Exception or callable(retry.backoff):
-        raise TypeError(
-            "a retry with on= or a backoff function cannot be sent: set it in @app.task"
-        )
-    return wire.Backoff(retry.attempts, retry.backoff, retry.max_backoff, bool(retry.jitter))
+    async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Submit a job and return its result. Cancelling this leaves the job alone."""
+        return await (await self.submit(fn, *args, **kwargs))

@@ -7,18 +7,25 @@ import logging
 import os
 import sys
 from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
+from math import inf
 
 import asyncpool
 from asyncpool import PoolError
 from asyncpool._base.lifeline import Parent
 from asyncpool._base.terminal import printable
 from asyncpool.distributed.app import App
-from asyncpool.distributed.cluster import check_id
-from asyncpool.distributed.jetstream import NatsStore
+from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.job import check_id
+from asyncpool.distributed.store import Store
 from asyncpool.distributed.supervisor import StopRequests, Supervisor
-from asyncpool.distributed.worker import Worker, local_pool
+from asyncpool.distributed.urls import open_store, scheme_of
+from asyncpool.distributed.wire import handle_of
+from asyncpool.distributed.worker import Worker
 
 
 class UsageError(PoolError):
@@ -61,62 +68,102 @@ def _load(target: str) -> App:
     return app
 
 
+@asynccontextmanager
+async def _connected(app: App, url: str, lease: float = inf) -> AsyncIterator[Store]:
+    async with AsyncExitStack() as stack:
+        try:
+            if scheme_of(url) == "memory":
+                raise ValueError("no other process can reach memory://: use sqlite:///jobs.db")
+            store = await stack.enter_async_context(open_store(app, url, app.nats_options, lease))
+        except (ValueError, ModuleNotFoundError) as error:
+            raise UsageError(error) from None
+        yield store
+
+
 async def _worker(app: App, options: Namespace, stops: StopRequests) -> None:
     lanes = options.lanes
     if lanes and not set(lanes) <= set(app.lanes):
         lanes = [lane for given in lanes for lane in given.split(",")]
     try:
         app.check_tasks()
-        pool = local_pool(app, options.workers, lanes)
+        worker = Worker(app, options.workers, lanes, options.lease, options.grace)
     except (TypeError, ValueError) as error:
         raise UsageError(error) from None
     if options.processes == 1:
-        worker = Worker(app, pool, options.lease, options.grace)
-        stops.pass_to(worker.stop)
-        return await worker.serve(options.url)
-    async with app.connect(options.url):
-        pass  # so that a wrong URL fails once, here, and not in each child for ever
+        return await _serve(app, worker, options, stops)
+    async with _connected(app, options.url) as store:
+        await (
+            store.prepare()
+        )  # so that a wrong URL fails once, here, and not in each child for ever
     workers = Supervisor(partial(_run_supervised, options), options.processes)
     stops.pass_to(workers.stop)
     await workers.serve()
 
 
+async def _serve(app: App, worker: Worker, options: Namespace, stops: StopRequests) -> None:
+    starting = asyncio.current_task()
+
+    def stop() -> None:
+        if starting is not None:
+            starting.cancel()
+        worker.stop()
+
+    stops.pass_to(stop)
+    try:
+        async with _connected(app, options.url, options.lease) as store:
+            session, cluster = await worker.open(store), Cluster(app, store)
+            async with app.lifespan(cluster):
+                starting = None
+                await worker.work(store, session, cluster)
+    except asyncio.CancelledError:
+        if not worker.is_stopping:
+            raise
+
+
 async def _status(app: App, options: Namespace) -> None:
-    width = max(len("lane"), *(len(printable(lane)) for lane in app.lanes))
-    async with NatsStore.connect(app, options.url, app.nats_options) as store:
+    async with _connected(app, options.url) as store:
         while True:
-            lanes = await store.status()
-            if options.json:
-                print(json.dumps(lanes), flush=True)
-            else:
-                rows = [f"{'lane':{width}} {'backlog':>10} {'in flight':>10} {'failed':>10}"]
-                for lane, counts in lanes.items():
-                    rows.append(
-                        printable(lane).ljust(width) + "".join(f" {n:10,}" for n in counts.values())
-                    )
-                clear = "\x1b[H\x1b[J" if options.watch and sys.stdout.isatty() else ""
-                print(clear + "\n".join(rows), flush=True)
+            lanes = {lane: asdict(counts) for lane, counts in (await store.counts()).items()}
+            clear = "\x1b[H\x1b[J" if options.watch and sys.stdout.isatty() else ""
+            print(json.dumps(lanes) if options.json else clear + _table(app, lanes), flush=True)
             if not options.watch:
                 return
             await asyncio.sleep(1)
 
 
+def _table(app: App, lanes: dict[str, dict[str, int]]) -> str:
+    width = max(len("lane"), *(len(printable(lane)) for lane in lanes))
+    rows = ["lane".ljust(width) + "".join(f" {name:>10}" for name in next(iter(lanes.values())))]
+    for lane, counts in lanes.items():
+        row = printable(lane).ljust(width) + "".join(f" {n:10,}" for n in counts.values())
+        rows.append(row if lane in app.lanes else f"{row}  (no longer in the app)")
+    return "\n".join(rows)
+
+
 async def _failed(app: App, options: Namespace) -> None:
     try:
-        for job_id in {options.retry, options.discard} - {None}:
-            check_id(job_id)
+        ids = list(dict.fromkeys(map(check_id, options.retry or options.discard or ())))
     except ValueError as error:
         raise UsageError(error) from None
-    async with NatsStore.connect(app, options.url, app.nats_options) as store:
+    async with _connected(app, options.url) as store:
+        if not ids:
+            return await _list_failures(store)
         if options.retry:
-            await store.layout.ensure()
-            await store.retry(options.retry)
-            print(f"queued {options.retry} again")
-        elif options.discard:
-            await store.failed.discard(options.discard)
-            print(f"discarded {options.discard}")
-        else:
-            async for lane, job_id, failure in store.failed.list():
-                when = f"{datetime.fromtimestamp(failure.failed_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
-                error_text = f"{failure.type}: {failure.message}"
-                print(printable("  ".join((job_id, when, lane, failure.task or "?", error_text))))
+            await store.prepare()
+        missing = []
+        for job_id in ids:
+            if not await (store.retry if options.retry else store.discard)(handle_of(job_id)):
+                missing.append(job_id)
+            else:
+                print(
+                    printable(f"queued {job_id} again" if options.retry else f"discarded {job_id}")
+                )
+    if missing:
+        raise UsageError(printable(f"not on the list of failed jobs: {', '.join(missing)}"))
+
+
+async def _list_failures(store: Store) -> None:
+    async for job in store.failures():
+        when = f"{datetime.fromtimestamp(job.failed_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+        error = f"{job.error.type[:64]}: {job.error.message[:160]}"
+        print(printable("  ".join((job.id, when, job.lane, job.task[:64] or "?", error))))

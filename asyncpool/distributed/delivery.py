@@ -2,160 +2,257 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Final
+from math import inf
+from typing import Any, Final
 
 import msgspec
+from msgspec.structs import replace
 
-from asyncpool import JobTimeout, Retry, current_job
-from asyncpool._base.carried import EARLIER_ATTEMPTS, HANDED_BACK_IF_CANCELLED, OWN_TIMEOUT
-from asyncpool._base.loans import Loans
-from asyncpool._base.log import guarded, log, log_retry
-from asyncpool.distributed import wire
-from asyncpool.distributed.app import App
-from asyncpool.distributed.errors import BrokerError
+from asyncpool import JobState, PoolLane
+from asyncpool._base.log import log
+from asyncpool._base.nobody import nobody
+from asyncpool.distributed import endings, wire
+from asyncpool.distributed.catalog import Catalog
+from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.errors import BrokerError, NotUnderstood, Verdict
+from asyncpool.distributed.place import CURRENT_PLACE, Place
+from asyncpool.distributed.runner import Attempt, Runner, TaskCall
+from asyncpool.distributed.running import CURRENT_JOB, RunningJob
 from asyncpool.distributed.store import Claim, Store
-from asyncpool.distributed.task import encode_failure
-from asyncpool.distributed.waiting import StoppableTimeout
 
-# A job that comes back for no known reason is marked before it runs, and a crash leaves that mark
-# as a strike. Suspects run one at a time, so that a job that kills its worker does not take
-# those that were running beside it to the limit too.
+# A run that never reports back is a strike. Suspects run one at a time, so that a job that kills
+# its worker does not take those that were running beside it to the limit too.
 SUSPECT_FROM: Final = 2
 MAX_STRIKES: Final = 4
+NOTE_PATIENCE: Final = 5.0
+BRIEF_ERROR: Final = 16 * 1024  # what `describe` is allowed for a job that will run again
+# A job that this worker does not understand is put off by a tenth of the time since that began.
+SHORTEST_DEFERRAL: Final = 0.1
+LONGEST_DEFERRAL: Final = 30.0
+
+_decode_message: Final = msgspec.json.Decoder(wire.Message).decode
 
 
 class Desk:
     """What the deliveries of one process share."""
 
-    def __init__(self, app: App, store: Store) -> None:
+    def __init__(self, app: Catalog, store: Store, cluster: Cluster, runner: Runner) -> None:
         self.app = app
         self.store = store
+        self.cluster = cluster
+        self.runner = runner
         self.solitary = asyncio.Lock()
         self.stopping = False
+        self.under_way: dict[asyncio.Task[None], Delivery] = {}
 
-    async def handle(self, claim: Claim, on_start: Callable[[], None]) -> None:
-        """Ends as the task did, or as cancelled if none ran, which an adaptive limit reads."""
-        delivery = Delivery(self, claim, on_start)
-        try:
-            await delivery.process()
-        except Exception as error:
-            log.error("cannot handle a job", id=claim.id, exc_info=error)
-            await claim.release(5)
-        finally:
-            await claim.release()
-        if not delivery.ran:
-            raise asyncio.CancelledError
-        if delivery.error is not None:
-            raise delivery.error
+    def accept(self, lane: PoolLane, claim: Claim) -> Place:
+        delivery = Delivery(self, claim, place := Place(lane, claim))
+        self.under_way[task := asyncio.create_task(delivery.run())] = delivery
+        task.add_done_callback(self.under_way.pop)
+        return place
+
+    def stop(self) -> None:
+        """Start no more tasks."""
+        self.stopping = True
+        for delivery in self.under_way.values():
+            delivery.stop_waiting()
 
 
 class Delivery:
-    def __init__(self, desk: Desk, claim: Claim, on_start: Callable[[], None]) -> None:
-        self.ran = False
-        self._on_start = on_start
-        self.error: Exception | None = None
+    def __init__(self, desk: Desk, claim: Claim, place: Place) -> None:
         self._desk = desk
         self._claim = claim
-        self._task_name = ""
+        self._place = place
+        self._id, self._task_name = claim.handle, ""
+        self._attempt: Attempt | None = None
+        self._turn: asyncio.Future[None] | None = None
+        self._noted = claim.progress
+        self._is_called_off = self._is_over = False
+        claim.on_called_off = self.call_off
 
-    async def process(self) -> None:
+    async def run(self) -> None:
         claim = self._claim
+        try:
+            await self._process()
+        except Exception as error:
+            log.error("cannot handle a job", id=self._id, exc_info=error)
+            await claim.release(5)
+        finally:
+            self._is_over, self._attempt = True, None
+            claim.on_called_off = nobody  # which ends a cycle that would keep its arguments
+            self._place.leave(False, None)
+            await claim.release()
+
+    def call_off(self) -> None:
+        self._is_called_off = True
+        self.stop_waiting()
+        if self._attempt is not None:
+            self._attempt.job.cancel()
+
+    def stop_waiting(self) -> None:
+        if self._turn is not None:
+            self._turn.cancel()
+
+    async def _process(self) -> None:
+        claim, desk = self._claim, self._desk
         if not await claim.open():
             return
         try:
-            job = self._decode()
-        except wire.Verdict as verdict:
-            return await self._fail(verdict)
+            message, call = self._decode()
+        except NotUnderstood as verdict:
+            return await self._leave_to_others(verdict)
+        except Verdict as verdict:
+            return await self._fail(verdict, claim.progress)
         if claim.progress.strikes < SUSPECT_FROM:
-            return await self._attempt(job)
-        if self._desk.solitary.locked():
+            return await self._deliver(message, call)
+        if desk.solitary.locked():
             return await claim.release(random.uniform(1, 5))
-        async with self._desk.solitary:
-            await self._attempt(job)
+        async with desk.solitary:
+            await self._deliver(message, call)
 
-    def _decode(self) -> wire.Message:
+    def _decode(self) -> tuple[wire.Message, TaskCall]:
         app, claim = self._desk.app, self._claim
         try:
-            job = msgspec.json.decode(claim.data, type=wire.Message)
-            self._task_name = job.task
-            if job.task not in app.tasks:
-                raise wire.Verdict("UnknownTask", f"this worker has no task {job.task!r}")
-            self._args = app.tasks[job.task].decode_args(job.args)
-            self._timeout, self._retry = app.limits(job, claim.lane)
-        except wire.Verdict:
-            raise
+            message = _decode_message(claim.data)
+        except wire.UNREADABLE as error:
+            is_json = isinstance(error, msgspec.ValidationError)  # perhaps of a newer version
+            raise (NotUnderstood if is_json else Verdict)("MalformedMessage", str(error)) from None
+        self._id, self._task_name = message.id or claim.handle, message.task
+        if (task := app.tasks.get(message.task)) is None:
+            raise NotUnderstood("UnknownTask", f"this worker has no task {message.task!r}")
+        try:
+            args, kwargs = task.parameters.decode(message.args, message.kwargs)
+            self._timeout, self._retry = app.limits(message, claim.lane)
         except Exception as error:
-            raise wire.Verdict("MalformedMessage", str(error)) from None
+            raise NotUnderstood("MalformedMessage", str(error)) from None
         if claim.progress.strikes >= MAX_STRIKES:
-            raise wire.Verdict("WorkerLost", "its worker died each time that it ran")
-        return job
+            raise Verdict("WorkerLost", "its worker died each time that it ran")
+        return message, TaskCall(task.fn, *args, **kwargs)
 
-    async def _attempt(self, job: wire.Message) -> None:
-        task, claim = self._desk.app.tasks[job.task], self._claim
-        if self._desk.stopping:
-            return
-        progress, unexplained = claim.progress, claim.unexplained
-        try:
-            if unexplained:
-                await claim.note(wire.Progress(1, progress.attempts, progress.strikes + 1))
-            self._begin(job.task)
-            value = await self._call(task.fn)
-        except asyncio.CancelledError:
-            if unexplained:  # a hand-back is no crash
-                with suppress(TimeoutError, BrokerError):
-                    async with asyncio.timeout(1):
-                        await claim.note(progress)
-            raise
-        if self.error is None:
-            try:
-                result = task.encode_result(value, self._desk.store.size_limit)
-            except wire.Verdict as verdict:
-                return await self._fail(verdict)
-            return await claim.finish(result)
-        attempts = progress.attempts + 1
-        retry = self._retry or Retry(attempts=1)
-        wait = guarded("retry", retry.wait_after, self.error, attempts)
-        if wait is None:
-            return await self._fail(self.error)
-        await claim.retry(wire.Progress(1, attempts, progress.strikes), wait)
-        log_retry(self.error, attempts, wait, job=job.task, id=claim.id, lane=claim.lane)
+    async def _leave_to_others(self, verdict: NotUnderstood) -> None:
+        """During a deploy, workers with newer or older code run beside this one."""
+        progress, now = self._claim.progress, await self._desk.store.now()
+        since = progress.unknown_since or now
+        if (left := since + self._desk.app.unknown_after - now) <= 0:
+            return await self._fail(verdict, progress)
+        if progress.unknown_since is None:
+            log.warning("leaving a job to other workers", **self._fields(), why=str(verdict)[:500])
+        wait = min(max((now - since) / 10, SHORTEST_DEFERRAL), LONGEST_DEFERRAL)
+        progress = replace(progress, unknown_since=since)
+        await self._put_off(verdict, progress, min(wait * random.uniform(0.5, 1), left))
 
-    def _begin(self, name: str) -> None:
-        self.ran = True
-        self._on_start()
-        slot = current_job()
-        assert slot is not None
-        slot.name = name  # this and the count are for the task's logs
-        EARLIER_ATTEMPTS.set((slot, self._claim.progress.attempts))
-        HANDED_BACK_IF_CANCELLED.set(slot)
+    async def _deliver(self, message: wire.Message, call: TaskCall) -> None:
+        claim, desk, progress = self._claim, self._desk, self._claim.progress
+        await self._wait_for_turn()
+        deadline = None
+        if (limit := wire.gives_up_at(message, progress.has_started)) < inf:
+            if (now := await desk.store.now()) >= limit:
+                return await self._give_up(progress)
+            deadline = message.end_by and message.end_by - now
+        self._noted = replace(
+            progress,
+            strikes=progress.strikes + claim.unexplained,
+            began=message.start_by is not None,
+            unknown_since=None,
+        )
+        if claim.unexplained or (self._noted.began and not progress.has_started):
+            await self._note()
+        if not (desk.stopping or self._is_called_off):
+            self._start(call, deadline)
+            assert self._attempt is not None
+            await self._attempt.ended
+            if await self._record(self._attempt):
+                return
+        if claim.unexplained:  # a hand-back is no crash
+            self._noted = replace(self._noted, strikes=progress.strikes)
+            await self._note()
 
-    async def _call(self, fn: Callable[..., Awaitable[object]]) -> object:
-        """Run the task. Whatever it raises is its failure, unless this worker cancelled it."""
-        limit = asyncio.timeout(self._timeout)
-        if self._timeout is not None:
-            OWN_TIMEOUT.set((current_job(), Loans(StoppableTimeout(limit).follow)))
-        try:
-            async with limit:
-                return await fn(*self._args)
-        except Exception as error:
-            self.error = error
-            if limit.expired() and type(error) is TimeoutError:
-                self.error = JobTimeout(f"ran longer than its timeout of {self._timeout} s")
-                self.error.__cause__ = error.__cause__
-        except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and self._desk.stopping:
-                raise
-            self.error = RuntimeError(f"the task raised {error!r}")
-            self.error.__cause__ = error
-        return None
+    async def _wait_for_turn(self) -> None:
+        loop = asyncio.get_running_loop()
+        wait = self._claim.starts_at - loop.time()
+        if wait > 0 and not (self._desk.stopping or self._is_called_off):
+            self._turn = loop.create_future()
+            await asyncio.wait([self._turn], timeout=wait)
 
-    async def _fail(self, error: Exception) -> None:
-        claim = self._claim
-        fields = {"job": self._task_name[:256], "id": claim.id, "lane": claim.lane}
-        if isinstance(error, wire.Verdict):
-            log.error("job failed", **fields, error=str(error)[:500])
+    def _start(self, call: TaskCall, deadline: float | None) -> None:
+        desk, claim = self._desk, self._claim
+        earlier = claim.progress.attempts
+        CURRENT_PLACE.set(self._place)
+        CURRENT_JOB.set(
+            RunningJob(self._id, earlier + 1, desk.cluster, self._report, desk.store.size_limit)
+        )
+        claim.is_running = True
+        self._attempt = desk.runner.start(
+            call,
+            earlier,
+            name=desk.app.tasks[self._task_name].name,
+            lane=claim.lane,
+            timeout=self._timeout,
+            retry=self._retry,
+            deadline=deadline,
+        )
+
+    async def _report(self, value: Any) -> None:
+        if not self._is_over:
+            self._noted = replace(self._noted, report=value)
+            await self._note()
+
+    async def _note(self) -> None:
+        with suppress(TimeoutError, BrokerError):
+            async with asyncio.timeout(NOTE_PATIENCE):
+                await self._claim.note(self._noted)
+
+    async def _record(self, attempt: Attempt) -> bool:
+        """False if the job is to be handed back. It keeps its place while its threads run."""
+        self._is_over = True
+        job, before = attempt.job, self._claim.progress
+        progress = replace(self._noted, attempts=before.attempts + 1, strikes=before.strikes)
+        error = job.exception() if attempt.retry is None else attempt.retry[0]
+        has_outcome = error is None or not self._is_called_off
+        if error is None:
+            await self._succeed(job.result(), progress)
+        elif not has_outcome:
+            pass
+        elif attempt.retry is not None:
+            await self._put_off(error, progress, attempt.retry[1])
+        elif job.state is JobState.EXPIRED:
+            await self._give_up(before)
+        elif job.cancelled():
+            await self._fail(RuntimeError("the task cancelled itself"), progress)
         else:
-            log.error("job failed", **fields, exc_info=error)
-        await claim.finish(encode_failure(self._task_name, error, self._desk.store.size_limit))
+            await self._fail(error, progress)
+        if attempt.threads:
+            await asyncio.wait(attempt.threads)
+        self._place.leave(has_outcome, error if isinstance(error, Exception) else None)
+        return has_outcome
+
+    async def _succeed(self, value: object, progress: wire.Progress) -> None:
+        task = self._desk.app.tasks[self._task_name]
+        try:
+            result = task.encode_result(value, progress, self._desk.store.size_limit)
+        except Verdict as verdict:
+            return await self._fail(verdict, progress)
+        await self._claim.finish(result, "succeeded")
+
+    async def _put_off(self, error: BaseException, progress: wire.Progress, wait: float) -> None:
+        why = replace(endings.describe(error, BRIEF_ERROR), traceback="")
+        due_at = await self._desk.store.now() + wait
+        await self._claim.retry(replace(progress, error=why, due_at=due_at), wait)
+
+    async def _fail(self, error: BaseException, progress: wire.Progress) -> None:
+        if isinstance(error, Verdict):
+            log.error("job failed", **self._fields(), error=str(error)[:500])
+        else:
+            log.error("job failed", **self._fields(), exc_info=error)
+        described = endings.describe(error, self._desk.store.size_limit)
+        result = endings.failure(self._task_name, described, progress)
+        await self._claim.finish(msgspec.json.encode(result), "failed")
+
+    async def _give_up(self, progress: wire.Progress) -> None:
+        result = endings.too_late(self._task_name, progress)
+        log.warning("job waited for too long", **self._fields())
+        await self._claim.finish(msgspec.json.encode(result), wire.outcome_of(result))
+
+    def _fields(self) -> dict[str, Any]:
+        return {"job": self._task_name[:256], "id": self._id, "lane": self._claim.lane}

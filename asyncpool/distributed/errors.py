@@ -1,10 +1,10 @@
-"""The exceptions of distributed mode."""
+"""The exceptions of durable jobs."""
 
-from asyncpool import PoolError
+from asyncpool import JobExpired, PoolError
 
 
 class BrokerError(PoolError):
-    """The NATS server could not be reached, or refused something."""
+    """The store could not be reached, or refused something."""
 
 
 class JobNotFound(PoolError):
@@ -24,3 +24,19 @@ class RemoteError(PoolError):
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
+
+
+class DependencyFailed(RemoteError):
+    """The job never ran, as one of those in its `after` did not succeed."""
+
+
+class RemoteJobExpired(RemoteError, JobExpired):
+    """It is caught as a pool's expiry is, and as any other failure of a durable job."""
+
+
+class Verdict(RemoteError):
+    """A failure that is the worker's finding, not the task's, and that no retry would change."""
+
+
+class NotUnderstood(Verdict):
+    """The same, except that a worker with other code may be able to run the job."""

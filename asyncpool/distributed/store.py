@@ -1,7 +1,12 @@
-"""What clients and workers need from a place that keeps jobs."""
+"""What clients and workers need from a place that keeps jobs.
 
-from collections.abc import Mapping
-from typing import Protocol
+A store knows a job by its handle (see `wire.handle_of`), and its message and result as bytes.
+"""
+
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple, Protocol
 
 from asyncpool import Lane
 from asyncpool.distributed import wire
@@ -18,36 +23,74 @@ class StoreSettings(Protocol):
     def lanes(self) -> Mapping[str, Lane]: ...
 
 
-class Store(Protocol):
-    @property
-    def size_limit(self) -> int:
-        """The bytes that a job's message, or its result, may take."""
+@dataclass(slots=True)
+class NewJob:
+    handle: str
+    lane: str
+    task: str
+    data: bytes
+    name: str | None = None  # the id that its submitter chose, so it may be there already
+    not_before: float | None = None
+    needs_room: bool = True
+    # These are for stores that do not refuse them.
+    priority: float = 0
+    key: str = ""
+    after: Sequence[str] = ()
+    connection: Any = None
+    # Copies of what the message says.
+    cost: float = 1
+    gives_up_at: float = inf
 
-    async def submit(self, lane: str, job_id: str, data: bytes, delayed: bool) -> None:
-        """Return once the job is stored. Only one that is not delayed needs room in its lane."""
 
-    async def result(self, job_id: str, known_to_exist: bool) -> bytes: ...
+class Unfinished(NamedTuple):
+    data: bytes
+    progress: wire.Progress
+    is_running: bool
+
+
+class FailedJob(NamedTuple):
+    id: str
+    lane: str
+    task: str
+    error: wire.Error
+    failed_at: float
+
+
+@dataclass(slots=True)
+class Counts:
+    ready: int = 0
+    delayed: int = 0  # until a time, a retry or other jobs
+    running: int = 0
+    failed: int = 0
 
 
 class Claim(Protocol):
     """A worker's hold on one job. The store renews it until `finish`, `retry` or `release`."""
 
-    id: str
+    handle: str
     lane: str
     data: bytes
     progress: wire.Progress
+    starts_at: float  # on the loop's clock: its turn under the rates
+    holds_a_key: bool  # a place under `key_limit`
+    # The worker sets these.
+    is_running: bool
+    on_called_off: Callable[[], None]  # the job was cancelled, or is another worker's now
 
     async def open(self) -> bool:
         """Read `progress`. False if the job needs no run now, and has been dealt with."""
 
     @property
     def unexplained(self) -> bool:
-        """It has come back more often than its failed attempts account for."""
+        """It may have killed a worker, and the store will not count it if it does so again."""
 
     async def note(self, progress: wire.Progress) -> None:
-        """Store this, if there is space, for whoever claims the job next."""
+        """Store this, if there is space, for `look_up` and for whoever claims the job next."""
 
-    async def finish(self, result: bytes) -> None:
+    async def lend_key(self, handle: str) -> None:
+        """Until cancelled, let that job run in this one's place, if they have the same key."""
+
+    async def finish(self, result: bytes, outcome: wire.Outcome) -> None:
         """End the job with this result, unless it has one already. It may be stored later."""
 
     async def retry(self, progress: wire.Progress, wait: float) -> None: ...
@@ -66,5 +109,67 @@ class LaneSource(Protocol):
     async def wait_for_work(self) -> None:
         """Return within a moment, sooner if `backlog` rises."""
 
-    async def claim(self, count: int) -> list[Claim]:
+    async def claim(self, count: int) -> Sequence[Claim]:
         """At most `count` jobs, without waiting for more to be submitted."""
+
+
+class Session(Protocol):
+    """One worker process's dealings with a store."""
+
+    @property
+    def sources(self) -> Mapping[str, LaneSource]: ...
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether some outcome is not stored yet."""
+
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        """To run for as long as this process holds jobs. None ends, but by failing."""
+
+    async def close(self) -> None: ...
+
+
+class Store(Protocol):
+    @property
+    def size_limit(self) -> int:
+        """The bytes that a job's message, or its result, may take."""
+
+    async def prepare(self) -> None:
+        """Make what storing a job needs, and apply the app's settings. Reading needs neither."""
+
+    def check_options(self, given: Collection[str]) -> None:
+        """Raise a `TypeError` that names one which this store cannot honour."""
+
+    async def now(self) -> float:
+        """Unix time, on the clock that all of this store's users go by."""
+
+    async def submit(self, job: NewJob) -> None:
+        """Return once the job is stored, or another with its handle is found."""
+
+    async def result(self, handle: str, known_to_exist: bool) -> bytes:
+        """Wait for it."""
+
+    async def look_up(self, handle: str) -> bytes | Unfinished | None:
+        """The job's result, if it has one."""
+
+    async def end(self, handle: str, result: wire.Result, even_if_running: bool) -> bool:
+        """Give a job this result, and call off its run. False if it had one already."""
+
+    async def last_tick(self, schedule: str, otherwise: float) -> float:
+        """If none is stored, `otherwise` becomes it."""
+
+    async def note_tick(self, schedule: str, tick: float) -> None:
+        """The last tick never goes back."""
+
+    async def counts(self) -> dict[str, Counts]:
+        """For the app's lanes, and then for any other that has jobs."""
+
+    def failures(self) -> AsyncIterator[FailedJob]: ...
+
+    async def retry(self, handle: str) -> bool:
+        """Queue a failed job again. False if it is not on the list."""
+
+    async def discard(self, handle: str) -> bool:
+        """Take a failed job off the list. False if it was not on it."""
+
+    async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> Session: ...

@@ -1,22 +1,23 @@
-"""The records that are stored: jobs, results and failures, each in version 1.
+"""The records that every store keeps: jobs, their progress and their results.
 
-What a release has stored must open in every later one. Add only optional fields; any other
-change needs a new version and a migration. The samples are in `tests/fixtures/format1/`.
+What a release has stored must open in every later one. A field that an older worker may ignore is
+optional; any other needs a new version. The samples are in `tests/fixtures/`.
 """
 
+import os
 import re
 import time
-import traceback
 from functools import cache
-from typing import Final, Literal
+from hashlib import blake2s
+from math import inf
+from typing import Any, Final, Literal
 
 import msgspec
 
-from asyncpool.distributed.errors import RemoteError
-
-JOB_ID: Final = re.compile("[0-9a-f]{32}")
-HEADROOM: Final = 4096  # bytes of a server's max_payload that are kept for headers
+HANDLE: Final = re.compile("[0-9a-f]{32}")
+HEADROOM: Final = 4096  # bytes of a NATS server's max_payload that are kept for headers
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
+UNREADABLE: Final = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
 class Backoff(msgspec.Struct):
@@ -29,26 +30,64 @@ class Backoff(msgspec.Struct):
 
 
 class Message(msgspec.Struct, omit_defaults=True):
-    """A job. Its id is the last token of its subject. Unset options come from the task."""
+    """A job. Unset options come from the task. Times are Unix times on the store's clock."""
 
-    v: Literal[1]
+    v: Literal[1, 2]
     task: str
     args: list[msgspec.Raw]
     timeout: float | msgspec.UnsetType | None = msgspec.UNSET
     retry: Backoff | None = None
-    not_before: float = 0  # Unix time
+    not_before: float | None = None
+    id: str | None = None  # if its submitter chose one
+    # Version 2. A worker of 0.1.0 would run the job without these, so it must fail it.
+    kwargs: dict[str, msgspec.Raw] = {}
+    cost: float | None = None
+    start_by: float | None = None
+    end_by: float | None = None
+
+    def encode(self) -> bytes:
+        is_plain = self.cost is None and self.start_by is None and self.end_by is None
+        self.v = 1 if is_plain and not self.kwargs else 2
+        return msgspec.json.encode(self)
 
 
-class _Timing(msgspec.Struct):
-    not_before: float = 0
+class Envelope(msgspec.Struct):
+    """What can be said of a message of any version, without its arguments."""
+
+    task: str = ""
+    id: str | None = None
+    not_before: float | None = None
+    cost: float = 1
+    start_by: float | None = None
+    end_by: float | None = None
+
+
+_decode_envelope: Final = msgspec.json.Decoder(Envelope).decode
+
+
+def envelope_of(message: bytes) -> Envelope:
+    """A message that cannot be read is due, so that a worker records it as malformed."""
+    try:
+        return _decode_envelope(message)
+    except UNREADABLE:
+        return Envelope()
 
 
 def seconds_until_due(message: bytes) -> float:
-    """A message that cannot be read is due, so that a worker records it as malformed."""
-    try:
-        return msgspec.json.decode(message, type=_Timing).not_before - time.time()
-    except (ValueError, RecursionError, msgspec.MsgspecError):
-        return 0
+    return (envelope_of(message).not_before or 0) - time.time()
+
+
+def without_time_limits(message: bytes) -> bytes:
+    """For a failed job that is queued again. It keeps the fields of a newer version."""
+    if gives_up_at(envelope_of(message), has_started=False) == inf:
+        return message
+    fields = msgspec.json.decode(message, type=dict[str, msgspec.Raw])
+    return msgspec.json.encode({k: v for k, v in fields.items() if k not in ("start_by", "end_by")})
+
+
+def gives_up_at(job: Message | Envelope, has_started: bool) -> float:
+    """When a job that is still waiting is past its `expires` or its `deadline`."""
+    return min(inf if has_started else job.start_by or inf, job.end_by or inf)
 
 
 class Error(msgspec.Struct):
@@ -57,50 +96,60 @@ class Error(msgspec.Struct):
     traceback: str = ""
 
 
+class Progress(msgspec.Struct, omit_defaults=True):
+    """Kept only for a job that has reported, failed an attempt or been delivered again."""
+
+    v: Literal[1]
+    attempts: int = 0  # that failed
+    strikes: int = 0  # runs that began and never reported back
+    began: bool = False  # a run was handed back, so `expires` is met
+    report: Any = None
+    error: Error | None = None  # why it was put off
+    due_at: float | None = None  # and until when
+    unknown_since: float | None = None  # when a worker first did not understand it
+
+    @property
+    def has_started(self) -> bool:
+        return self.began or self.attempts > 0 or self.strikes > 0
+
+
+Cause = Literal["cancelled", "expired", "dependency"]
+
+
 class Result(msgspec.Struct, omit_defaults=True):
     v: Literal[1]
     task: str
     value: msgspec.Raw = msgspec.Raw(b"null")
     error: Error | None = None
+    cause: Cause | None = None  # of an error that no attempt raised
+    attempts: int = 1
+    report: Any = None
 
 
-def failure_in(result: bytes) -> Error | None:
-    return msgspec.json.decode(result, type=Result).error
+decode_result: Final = msgspec.json.Decoder(Result).decode
+Outcome = Literal["succeeded", "failed", "cancelled", "expired"]
 
 
-class Progress(msgspec.Struct):
-    """Kept only for a job that has failed an attempt or been delivered again."""
-
-    v: Literal[1]
-    attempts: int = 0  # that failed
-    strikes: int = 0  # runs that began and never reported back
+def outcome_of(result: Result) -> Outcome:
+    if result.cause == "cancelled" or result.cause == "expired":
+        return result.cause
+    return "succeeded" if result.error is None else "failed"
 
 
-class Summary(msgspec.Struct):
-    """The header of a failed job's record, whose body is the job's message."""
-
-    v: Literal[1]
-    task: str
-    type: str
-    message: str
-    failed_at: float  # Unix time
+def new_handle() -> str:
+    """It begins with the time, so that a table's index grows at one end."""
+    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
 
 
-def describe(error: BaseException, limit: int) -> Error:
-    """An exception as text, cut to fit in `limit` bytes of JSON."""
-    if isinstance(error, Verdict):
-        return Error(error.type, storable(error.message)[: limit // 32])
-    report = traceback.TracebackException.from_exception(error)  # copes with a broken __str__
-    text = "".join(report.format())
-    return Error(
-        type(error).__qualname__,
-        storable(str(report))[: limit // 32],
-        storable(text)[-(limit // 12) :],
-    )
+def age_of(new_handle: str) -> float:
+    return time.time() - int(new_handle[:12], 16) / 1000
 
 
-class Verdict(RemoteError):
-    """A failure that is the pool's finding, not the task's, and that no retry would change."""
+def handle_of(job_id: str) -> str:
+    """What a store knows a job by: 32 hex digits, whatever text its id is."""
+    if HANDLE.fullmatch(job_id):
+        return job_id
+    return blake2s(job_id.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
 def storable(text: str) -> str:
@@ -111,3 +160,8 @@ def storable(text: str) -> str:
 def token(name: str) -> str:
     """A user's name as one token of a subject or stream name. No two names share a token."""
     return re.sub(rb"[^a-zA-Z0-9]", lambda byte: b"-%02x" % byte[0][0], name.encode()).decode()
+
+
+def name_in(token: str) -> str:
+    unescaped = re.sub(rb"-([0-9a-f]{2})", lambda m: bytes([int(m[1], 16)]), token.encode())
+    return unescaped.decode(errors="replace")

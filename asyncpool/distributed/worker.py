@@ -1,98 +1,129 @@
-"""One worker process: a local pool, fed from the store."""
+"""One process's worker: feeders that claim jobs, and the local pools that run them."""
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import replace
+from typing import Any, Final
 
-from asyncpool import Job, Pool
+from asyncpool import Job, Lane, Pool
 from asyncpool._base.log import log
-from asyncpool._base.settings import rate_list
-from asyncpool.distributed.app import App
+from asyncpool._base.waiting import wake
+from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.delivery import Desk
 from asyncpool.distributed.feeder import Feeder
-from asyncpool.distributed.jetstream import NatsSession, NatsStore
-from asyncpool.distributed.waiting import wait_at_most
+from asyncpool.distributed.runner import Runner
+from asyncpool.distributed.store import Session, Store
+from asyncpool.distributed.ticker import keep_ticking
 
-
-def local_pool(app: App, workers: int, lanes: Collection[str] | None) -> Pool:
-    """The store bounds the queues, feeders apply rates, and deliveries timeouts and retries."""
-    served = {
-        name: replace(
-            app.lanes[app.lane_named(name)], queue_size=None, timeout=None, retry=None, rate=None
-        )
-        for name in lanes or app.lanes
-    }
-    # A delivery records and logs its own failure, so reading it here keeps the pool quiet.
-    return Pool(workers, lanes=served, name=app.name, on_done=Job.exception)
+LEASE: Final = 30.0
+GRACE: Final = 30.0
+LAST_CLAIM: Final = 1.5  # seconds for a claim that is under way at a stop, whose jobs go back
+SHORTEST_SAVE: Final = 1.0  # seconds for outcomes to be stored, however short the grace
 
 
 class Worker:
-    def __init__(self, app: App, pool: Pool, lease: float, grace: float) -> None:
+    def __init__(
+        self,
+        app: Catalog,
+        workers: int,
+        lanes: Collection[str] | None = None,
+        lease: float = LEASE,
+        grace: float = GRACE,
+    ) -> None:
+        served = {name: app.lanes[app.lane_named(name)] for name in lanes or app.lanes}
+        shares = {
+            name: Lane(reserved=lane.reserved, limit=lane.limit, weight=lane.weight)
+            for name, lane in served.items()
+        }
+        # A delivery records and logs its own failure, so reading it here keeps the pool quiet.
+        self._places = Pool(workers, None, lanes=shares, name=app.name, on_done=Job.exception)
+        self._runner = Runner(app.name, served)
         self._app = app
-        self._pool = pool
         self._lease = lease
         self._grace = grace
-        self._stop = asyncio.Event()
-        self._hurry = asyncio.Event()
-        self._starting: asyncio.Task[None] | None = None
+        loop = asyncio.get_running_loop()
+        self._stop: asyncio.Future[None] = loop.create_future()
+        self._hurry: asyncio.Future[None] = loop.create_future()
+        self._tickers: list[asyncio.Task[None]] = []
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop.done()
 
     def stop(self) -> None:
         """The first call lets running jobs finish within the grace. A second hands them back."""
-        if self._starting is not None:
-            self._starting.cancel()
-        (self._hurry if self._stop.is_set() else self._stop).set()
+        wake(self._hurry if self._stop.done() else self._stop)
 
-    async def serve(self, url: str) -> None:
-        app, lanes = self._app, list(self._pool.lanes)
-        self._starting = asyncio.current_task()
-        try:
-            async with NatsStore.connect(app, url, app.nats_options, self._lease) as store:
-                session = await store.open_session(lanes, self._pool.workers, self._lease)
-                async with app.lifespan(Cluster(app, store)):
-                    self._starting = None
-                    log.info("worker ready", app=app.name, lanes=lanes)
-                    await self._work(Desk(app, store), session)
-        except asyncio.CancelledError:
-            if not self._stop.is_set():
-                raise
+    def stop_ticking(self) -> None:
+        for ticker in self._tickers:
+            ticker.cancel()
 
-    async def _work(self, desk: Desk, session: NatsSession) -> None:
-        pool = self._pool
+    async def open(self, store: Store) -> Session:
+        return await store.open_session(list(self._places.lanes), self._places.workers, self._lease)
+
+    async def work(self, store: Store, session: Session, cluster: Cluster) -> None:
+        """Until `stop`. Cancelling this hands the jobs back at once."""
+        app, places = self._app, self._places
+        desk = Desk(app, store, cluster, self._runner)
         feeders = [
-            Feeder(
-                session.sources[name],
-                lane,
-                pool.workers,
-                rate_list("rate", self._app.lanes[name].rate),
-                desk.handle,
-            )
-            for name, lane in pool.lanes.items()
+            Feeder(session.sources[name], lane, places.workers, desk.accept)
+            for name, lane in places.lanes.items()
         ]
         feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
-        tasks = [*feeding, *map(asyncio.create_task, (*session.chores(), self._stop.wait()))]
-        hurrying = asyncio.create_task(self._close_when_hurried())
+        chores = list(map(asyncio.create_task, session.chores()))
+        self._tickers = [
+            asyncio.create_task(keep_ticking(task, task.schedule, cluster, store))
+            for name, task in app.tasks.items()
+            if task.schedule is not None and name == task.name
+        ]
+        tasks = [*feeding, *chores, *self._tickers]
+        log.info("worker ready", app=app.name, lanes=list(places.lanes))
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([*feeding, *chores, self._stop], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            wake(self._hurry)
+            raise
         finally:
             log.info("worker stopping", grace=self._grace)
-            grace_ends = asyncio.get_running_loop().time() + max(self._grace, 1)
-            desk.stopping = True
+            self.stop_ticking()
             for feeder in feeders:
                 feeder.stop()
-            await pool.close(self._grace, drain=False)
-            await asyncio.wait(feeding, timeout=1.5)  # for a last fetch, whose jobs go back
-            while session.is_saving and asyncio.get_running_loop().time() < grace_ends:
-                if await wait_at_most(self._hurry, 0.01):
-                    break
-            for task in (*tasks, hurrying):
-                task.cancel()
-            await asyncio.wait((*tasks, hurrying))
-            await session.close()
+            try:
+                await self._wind_down(desk, session, feeding)
+            finally:
+                for task in (*tasks, *desk.under_way):
+                    task.cancel()
+                await asyncio.wait([*tasks, *desk.under_way])
+                await places.close(0)
+                await session.close()
         for error in [task.exception() for task in tasks if not task.cancelled()]:
             if error is not None:
                 raise error
 
-    async def _close_when_hurried(self) -> None:
-        await self._hurry.wait()
-        await self._pool.close(0)
+    async def _wind_down(
+        self, desk: Desk, session: Session, feeding: list[asyncio.Task[None]]
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        grace_ends = loop.time() + self._grace
+        desk.stop()
+        try:
+            await self._wait_for(desk.under_way, grace_ends)
+        finally:
+            for delivery in list(desk.under_way.values()):
+                delivery.call_off()
+            await self._runner.pool.close(0)
+        await asyncio.wait(feeding, timeout=LAST_CLAIM)
+        if desk.under_way:
+            await asyncio.wait(list(desk.under_way), timeout=SHORTEST_SAVE)
+        soonest = loop.time() + SHORTEST_SAVE
+        while session.is_saving and (
+            loop.time() < (soonest if self._hurry.done() else max(soonest, grace_ends))
+        ):
+            await asyncio.sleep(0.005)
+
+    async def _wait_for(self, tasks: Collection[asyncio.Future[Any]], until: float) -> None:
+        loop = asyncio.get_running_loop()
+        for task in list(tasks):
+            if not self._hurry.done() and (left := until - loop.time()) > 0:
+                either = [task, self._hurry]
+                await asyncio.wait(either, timeout=left, return_when=asyncio.FIRST_COMPLETED)

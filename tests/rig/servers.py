@@ -19,7 +19,7 @@ NATS_SERVER = os.environ.get("NATS_SERVER") or shutil.which(
 _PORTS = iter(random.SystemRandom().sample(range(10_000, 32_000), 22_000))
 
 
-def _unused_port():
+def unused_port():
     for port in _PORTS:
         with socket.socket() as listener, suppress(OSError):
             listener.bind(("127.0.0.1", port))
@@ -41,7 +41,7 @@ class Server:
         if binary is None:
             raise RuntimeError("no nats-server: install it, or set NATS_SERVER to its path")
         self.name = name
-        self.port = _unused_port()
+        self.port = unused_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self.store = folder / "store"
         banner = subprocess.check_output([binary, "--version"], text=True)
@@ -96,7 +96,7 @@ class Server:
 
 def three_nodes(folder, *arguments, config="", **options):
     """Servers named n0, n1 and n2. They may not have formed their cluster yet."""
-    ports = [_unused_port() for _ in range(3)]
+    ports = [unused_port() for _ in range(3)]
     servers = []
     with ExitStack() as on_failure:
         for number, port in enumerate(ports):

@@ -17,8 +17,9 @@ import msgspec
 import nats.errors
 
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.jetstream.connection import PATIENCE, Connection, NotNow
+from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.names import Stream
+from asyncpool.distributed.outages import PATIENCE, NotNow
 
 T = TypeVar("T")
 Config = dict[str, Any]
@@ -150,9 +151,9 @@ class JetStream:
     ) -> int:
         return await self._connection.ask(partial(self.publish_once, subject, data, headers), inf)
 
-    async def last(self, stream: Stream, job_id: str, size: float = inf) -> Stored | None:
+    async def last(self, stream: Stream, handle: str, size: float = inf) -> Stored | None:
         """`size` is the most bytes that the message is expected to have."""
-        return await self._get(stream, {"last_by_subj": stream.subject(job_id)}, size)
+        return await self._get(stream, {"last_by_subj": stream.subject(handle)}, size)
 
     async def at(self, stream: Stream, seq: int, size: float = inf) -> Stored | None:
         return await self._get(stream, {"seq": seq}, size)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from math import inf
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import nats.errors
 import nkeys
@@ -16,32 +16,21 @@ from asyncpool._base.log import log
 from asyncpool.distributed import wire
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.client import Cancellable, CredentialsFile, NatsClient
+from asyncpool.distributed.outages import RETRY_EVERY, NotNow, Persistence
 
-T = TypeVar("T")
-
-PATIENCE: Final = 30.0  # seconds that a request is retried for, which outlasts an election
-WARN_AFTER: Final = 10.0
 REQUEST_TIMEOUT: Final = 5.0
-RETRY_EVERY: Final = 0.25
 LONGEST_SILENCE: Final = 5.0  # then the server counts as dead
 SMALLEST_PAYLOAD: Final = 2 * wire.HEADROOM
 # What nats-py raises when the connection is down. RuntimeError is uvloop's, for a lost socket.
 _DOWN: Final = (nats.errors.Error, OSError, RuntimeError)
 
 
-class NotNow(Exception):
-    """A request failed for a reason that passes."""
-
-
-class NoAnswer(BrokerError):
-    """That reason did not pass in time."""
-
-
 class Connection:
     def __init__(self) -> None:
         self.client = NatsClient()
         self.on_reconnect: list[Callable[[], None]] = []
-        self.reconnected_at = self._warned_at = -inf
+        self.reconnected_at = -inf
+        self.ask = Persistence("NATS").ask
         self.server_version: tuple[int, ...] = ()
         self.max_payload = 0
         self._last_error: Exception | None = None
@@ -109,22 +98,6 @@ class Connection:
         if self.client.is_closed:
             cause = self._watchdog and self.client.last_error
             raise BrokerError(f"the connection to NATS is closed{f': {cause}' if cause else ''}")
-
-    async def ask(self, request: Callable[[], Awaitable[T]], patience: float = PATIENCE) -> T:
-        """Make a request, again and again while it raises `NotNow`. It must be safe to repeat."""
-        loop = asyncio.get_running_loop()
-        began = loop.time()
-        while True:
-            try:
-                return await request()
-            except NotNow as error:
-                now = loop.time()
-                if now >= began + patience:
-                    raise NoAnswer(f"NATS was not ready for {PATIENCE:g} s: {error}") from None
-                if now >= max(began + WARN_AFTER, self._warned_at + PATIENCE):
-                    self._warned_at = now
-                    log.warning("waiting for NATS", error=str(error))
-            await asyncio.sleep(RETRY_EVERY)
 
     async def request(self, subject: str, data: bytes, headers: dict[str, str] | None) -> Msg:
         """One try. Raises `NotNow`, caused by nats-py's error, if there is no answer."""

@@ -24,13 +24,10 @@ class Consumers:
         self._roll_call = roll_call
         self._lease = lease
 
-    async def defend_lease(self, lanes: Collection[str]) -> None:
-        """Object when a new worker proposes a lease that our heartbeats are too slow for."""
-        served = {self._names.roll_call("leases", lane) for lane in lanes}
-        await self._roll_call.answer(
-            self._names.all_leases,
-            lambda subject, proposal: subject in served and float(proposal) < self._lease,
-        )
+    def objects(self, proposal: str, lanes: Collection[str]) -> bool:
+        """When a new worker proposes a lease that our heartbeats are too slow for."""
+        lease, _, lane = proposal.partition(" ")
+        return lane in lanes and float(lease) < self._lease
 
     async def ensure(self, lane: str) -> None:
         """Also shortens the lane's lease to ours, if no job or worker counts on the longer one."""
@@ -39,8 +36,8 @@ class Consumers:
         info = await self._js.consumer(stream, CONSUMER)
         if info is None or _lease_of(info) < self._lease + 0.001:
             return
-        subject = self._names.roll_call("leases", lane)
-        if info.num_ack_pending or await self._roll_call.anyone(subject, str(self._lease)):
+        subject, proposal = self._names.to_workers("lease"), f"{self._lease} {lane}"
+        if info.num_ack_pending or await self._roll_call.anyone(subject, proposal):
             log.warning("kept the longer lease, which is in use", lane=lane, lease=_lease_of(info))
         else:
             await self._put(stream, info, self._lease)

@@ -12,10 +12,11 @@ from nats.aio.msg import Msg
 
 from asyncpool.distributed import wire
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.jetstream.connection import RETRY_EVERY, Connection
+from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.fetching import MAX_BATCH, MakeFetcher, hand_back
 from asyncpool.distributed.jetstream.jobs import Jobs
-from asyncpool.distributed.jetstream.names import Stream, job_id_in
+from asyncpool.distributed.jetstream.names import Stream, handle_in
+from asyncpool.distributed.outages import RETRY_EVERY
 
 LONG_POLL: Final = 1.0
 
@@ -58,9 +59,9 @@ class Delays:
         self._arrived.append(message)
 
     async def _promote(self, message: Msg) -> bool:
-        job_id, seq = job_id_in(message.subject), message.metadata.sequence.stream
+        handle, seq = handle_in(message.subject), message.metadata.sequence.stream
         try:
-            await self._jobs.copy(self._lane, job_id, message.data, self._stream, seq)
+            await self._jobs.copy(self._lane, handle, message.data, self._stream, seq)
         except BrokerError:  # a store that is full of delayed jobs must drain too
             await self._run_here(message)
             return False

@@ -1,57 +1,77 @@
 """The list of failed jobs."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
-from typing import Final
+from typing import Final, Literal
 
 import msgspec
 
 from asyncpool.distributed import wire
-from asyncpool.distributed.errors import JobNotFound
 from asyncpool.distributed.jetstream.api import JetStream, Stored
-from asyncpool.distributed.jetstream.connection import PATIENCE, Connection
+from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.layout import Layout
-from asyncpool.distributed.jetstream.names import job_id_in
+from asyncpool.distributed.jetstream.names import Names, handle_in
+from asyncpool.distributed.outages import PATIENCE
+from asyncpool.distributed.store import FailedJob
 
 SUMMARY: Final = "Asyncpool-Failure"
 
 
+class Summary(msgspec.Struct):
+    """The header of a failed job's record, whose body is the job's message."""
+
+    v: Literal[1]
+    task: str
+    type: str
+    message: str
+    failed_at: float  # Unix time
+
+
 class FailedJobs:
-    def __init__(self, connection: Connection, js: JetStream, layout: Layout) -> None:
+    def __init__(self, connection: Connection, js: JetStream, names: Names, layout: Layout) -> None:
         self._connection = connection
         self._js = js
-        self._lanes = layout.lanes
+        self._names = names
+        self._layout = layout
 
-    async def record(self, lane: str, job_id: str, data: bytes, stored: bytes) -> None:
+    async def record(self, lane: str, handle: str, data: bytes, stored: bytes) -> None:
         """Keep a job's message, if its result is a failure. Doing so twice leaves one record."""
-        result = msgspec.json.decode(stored, type=wire.Result)
-        if (error := result.error) is None:
+        result = wire.decode_result(stored)
+        if (error := result.error) is None or wire.outcome_of(result) != "failed":
             return
-        summary = wire.Summary(
-            1, result.task[:64], error.type[:64], error.message[:160], time.time()
-        )
+        summary = Summary(1, result.task[:64], error.type[:64], error.message[:160], time.time())
         # The standard encoder writes ASCII, as a header needs.
         headers = {SUMMARY: json.dumps(msgspec.to_builtins(summary))}
         body = data[: self._connection.size_limit]
-        await self._js.publish(self._lanes[lane].failed.subject(job_id), body, headers)
+        await self._js.publish(self._names.lane(lane).failed.subject(handle), body, headers)
 
-    async def list(self) -> AsyncIterator[tuple[str, str, wire.Summary]]:
-        """The lane, id and summary of each failed job, oldest first in each lane."""
-        for lane, streams in self._lanes.items():
+    async def list(self) -> AsyncIterator[FailedJob]:
+        """Oldest first in each lane."""
+        for lane, streams in (await self._layout.every_lane()).items():
             async for record in self._js.walk(streams.failed, patience=PATIENCE):
-                summary = msgspec.json.decode(record.headers[SUMMARY], type=wire.Summary)
-                yield lane, job_id_in(record.subject), summary
+                yield _read(lane, record)
 
-    async def find(self, job_id: str) -> tuple[str, Stored]:
-        for lane, streams in self._lanes.items():
-            if record := await self._js.last(streams.failed, job_id):
-                return lane, record
-        raise JobNotFound(f"job {job_id} is not on the list of failed jobs")
+    async def find(self, handle: str) -> tuple[str, Stored] | None:
+        lanes = await self._layout.every_lane()
+        records = await asyncio.gather(*(self._js.last(s.failed, handle) for s in lanes.values()))
+        return next(((lane, x) for lane, x in zip(lanes, records, strict=True) if x), None)
+
+    async def result_of(self, handle: str) -> bytes | None:
+        """What is left of a failure once its result has expired."""
+        if (found := await self.find(handle)) is None:
+            return None
+        job = _read(*found)
+        return msgspec.json.encode(wire.Result(1, job.task, error=job.error))
 
     async def delete(self, lane: str, record: Stored) -> None:
         """This record only: the job may have failed again already."""
-        await self._js.delete(self._lanes[lane].failed, record.seq)
+        await self._js.delete(self._names.lane(lane).failed, record.seq)
 
-    async def discard(self, job_id: str) -> None:
-        await self.delete(*await self.find(job_id))
+
+def _read(lane: str, record: Stored) -> FailedJob:
+    summary = msgspec.json.decode(record.headers[SUMMARY], type=Summary)
+    job_id = wire.envelope_of(record.data).id or handle_in(record.subject)
+    error = wire.Error(summary.type, summary.message)
+    return FailedJob(job_id, lane, summary.task, error, summary.failed_at)

@@ -1,16 +1,20 @@
 """One lane as a source of claims: what to ask the server for, and when."""
 
 import asyncio
+import time
 from collections import deque
 from typing import Final
 
 from nats.aio.msg import Msg
 
+from asyncpool.distributed import wire
+from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.claims import Claims, NatsClaim
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.fetching import MakeFetcher
 from asyncpool.distributed.jetstream.names import Stream
-from asyncpool.distributed.store import Claim
+from asyncpool.distributed.jetstream.rates import SharedRate
+from asyncpool.distributed.outages import Complaint
 from asyncpool.distributed.waiting import wait_at_most
 
 # After an outage, other workers need a moment to renew the leases of the jobs that they hold.
@@ -29,11 +33,14 @@ class NatsLane:
         connection: Connection,
         claims: Claims,
         make_fetcher: MakeFetcher,
+        rate: SharedRate | None,
     ) -> None:
         self._lane = lane
         self._stream = stream
         self._connection = connection
         self._claims = claims
+        self._rate = rate
+        self._complaint = Complaint("cannot keep the rate", lane=lane)
         self._fetcher = make_fetcher(stream, self._on_message)
         self._arrived: deque[NatsClaim] = deque()
         self._on_server = 0  # our guess at what it could deliver now
@@ -43,11 +50,17 @@ class NatsLane:
 
     @property
     def backlog(self) -> int:
+        if self._closed_for() > 0:
+            return 0
         return len(self._arrived) + (self._on_server if self._may_fetch() else 0)
 
     async def wait_for_work(self) -> None:
         self._connection.check_open()
         self._sign_of_work.clear()
+        if (closed_for := self._closed_for()) > 0:
+            await asyncio.sleep(max(min(closed_for, POLL_EVERY), 0.001))
+            self._on_server = max(self._on_server, 1)
+            return
         if self._listening or not self._may_fetch():
             await wait_at_most(self._sign_of_work, POLL_EVERY)
         else:
@@ -57,7 +70,42 @@ class NatsLane:
             await self._connection.unsubscribe(listener, after=1)
         self._on_server = 1
 
-    async def claim(self, count: int) -> list[Claim]:
+    async def claim(self, count: int) -> list[NatsClaim]:
+        if self._rate is None:
+            return await self._fetch(count)
+        claims: list[NatsClaim] = []
+        try:
+            if count := await self._rate.allowance(count):
+                claims = await self._fetch(count)
+            booked = await self._book(self._rate, claims)
+            self._complaint.drop()
+        except BrokerError as error:
+            self._connection.check_open()
+            self._complaint.make(error)
+            booked, self._rate.closed_until = [], time.time() + POLL_EVERY
+        for claim in set(claims).difference(booked):
+            await claim.release()
+        return booked
+
+    async def _book(self, rate: SharedRate, claims: list[NatsClaim]) -> list[NatsClaim]:
+        """A job whose time is up will not run, and so costs nothing."""
+        late, costs = [], {}
+        for claim in claims:
+            job = wire.envelope_of(claim.data)
+            if wire.gives_up_at(job, has_started=claim.may_have_started) <= time.time():
+                late.append(claim)
+            else:
+                costs[claim] = job.cost
+        starts = await rate.book(list(costs.values())) if costs else []
+        offset = time.time() - asyncio.get_running_loop().time()
+        for claim, start in zip(costs, starts, strict=False):
+            claim.starts_at = start - offset
+        return late + list(costs)[: len(starts)]
+
+    def _closed_for(self) -> float:
+        return 0 if self._rate is None else self._rate.closed_until - time.time()
+
+    async def _fetch(self, count: int) -> list[NatsClaim]:
         if not self._arrived and self._may_fetch():
             wait, self._announced = LINGER if self._announced else 0, False
             may_be_more = await self._fetcher.fetch(count, wait)

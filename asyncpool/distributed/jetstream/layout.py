@@ -8,8 +8,9 @@ import msgspec
 from asyncpool._base.log import log
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import Config, JetStream, Refused, StreamInfo
-from asyncpool.distributed.jetstream.connection import PATIENCE, Connection
-from asyncpool.distributed.jetstream.names import Names, Stream
+from asyncpool.distributed.jetstream.connection import Connection
+from asyncpool.distributed.jetstream.names import LaneStreams, Names, Stream
+from asyncpool.distributed.outages import PATIENCE
 from asyncpool.distributed.store import StoreSettings
 
 NANOSECONDS: Final = 10**9
@@ -54,6 +55,18 @@ class Layout:
             if stream == self._names.results:
                 await self._apply_result_ttl(info)
 
+    async def every_lane(self) -> dict[str, LaneStreams]:
+        """The app's lanes, and then those that were in it once."""
+        streams: list[str] = []
+        while True:
+            query = {"subject": self._names.any_lane, "offset": len(streams)}
+            page = msgspec.json.decode(await self._js.call("STREAM.NAMES", query))
+            streams += page["streams"] or ()
+            if not page["streams"] or len(streams) >= page["total"]:
+                break
+        others = sorted(map(self._names.lane_of, streams))
+        return self.lanes | {lane: self._names.lane(lane) for lane in others}
+
     async def repair(self) -> None:
         """Make what is missing. Settings stay, as a newer deploy may have changed them."""
         for stream in self._wanted:
@@ -95,7 +108,7 @@ class Layout:
             "storage": "file",
             "num_replicas": self._app.replicas,
             **_NO_LIMITS,
-            **self._wanted[stream],
+            **self._wanted.get(stream, _QUEUE),
         }
         try:
             created = await self._js.call(f"STREAM.CREATE.{stream.name}", config)
@@ -108,7 +121,7 @@ class Layout:
         return msgspec.json.decode(created, type=StreamInfo)
 
     async def _make_safe(self, stream: Stream, info: StreamInfo) -> None:
-        wanted, config = self._wanted[stream], info.config
+        wanted, config = self._wanted.get(stream, _QUEUE), info.config
         if wanted is _QUEUE and (
             config["retention"] != "workqueue" or config["discard"] != "new" or config["max_age"]
         ):

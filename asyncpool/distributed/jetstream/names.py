@@ -3,17 +3,17 @@
 from hashlib import blake2s
 from typing import Literal, NamedTuple
 
-from asyncpool.distributed.wire import JOB_ID, token
+from asyncpool.distributed.wire import HANDLE, name_in, token
 
 
 class Stream(NamedTuple):
-    """A stream that keeps each message under a job's id."""
+    """A stream that keeps each message under a job's handle."""
 
     name: str
     prefix: str
 
-    def subject(self, job_id: str) -> str:
-        return f"{self.prefix}.{job_id}"
+    def subject(self, handle: str) -> str:
+        return f"{self.prefix}.{handle}"
 
 
 class LaneStreams(NamedTuple):
@@ -30,7 +30,8 @@ class Names:
         self.done = f"asyncpool.{self._app}.done"
         self.replies = f"asyncpool.{self._app}.replies"
         self.unstored = f"asyncpool.{self._app}.unstored"
-        self.all_leases = f"asyncpool.{self._app}.leases.*"
+        self.sweepers = f"asyncpool.{self._app}.sweepers"
+        self.any_lane = f"asyncpool.{self._app}.jobs.*.*"
 
     def lane(self, lane: str) -> LaneStreams:
         app, lane = self._app, token(lane)
@@ -39,16 +40,19 @@ class Names:
             for kind in LaneStreams._fields
         )
 
-    def roll_call(self, topic: Literal["leases", "sweepers"], lane: str) -> str:
-        return f"asyncpool.{self._app}.{topic}.{token(lane)}"
+    def lane_of(self, jobs_stream: str) -> str:
+        return name_in(jobs_stream.rpartition("_")[2])
+
+    def to_workers(self, topic: Literal["lease", "running", "census", "cancel", "*"]) -> str:
+        return f"asyncpool.{self._app}.workers.{topic}"
 
     def _bucket(self, kind: str) -> Stream:
         return Stream(f"KV_asyncpool_{self._app}_{kind}", f"$KV.asyncpool_{self._app}_{kind}")
 
 
-def job_id_in(subject: str) -> str:
-    """A message that is not ours gets an id too, since it needs a record."""
-    job_id = subject.rpartition(".")[2]
-    if JOB_ID.fullmatch(job_id):
-        return job_id
+def handle_in(subject: str) -> str:
+    """A message that is not ours gets a handle too, since it needs a record."""
+    handle = subject.rpartition(".")[2]
+    if HANDLE.fullmatch(handle):
+        return handle
     return blake2s(subject.encode(), digest_size=16).hexdigest()

@@ -32,7 +32,7 @@ LONGEST_PAUSE: Final = 1.0
 
 @dataclass(eq=False, slots=True)
 class Outcome:
-    job_id: str
+    handle: str
     size: int
     job_size: int
     save: Callable[[], Awaitable[None]]  # safe to repeat
@@ -87,11 +87,11 @@ class Outcomes:
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_CHANCE):
                 await self._try_again(self._removed)
-        if ids := [outcome.job_id for outcome in self._removed]:
+        if ids := [outcome.handle for outcome in self._removed]:
             log.error("these jobs ran, but NATS had no space for their results", ids=ids)
 
-    def _is_only_here(self, _subject: str, job_id: str) -> bool:
-        return any(outcome.job_id == job_id for outcome in self._removed)
+    def _is_only_here(self, _subject: str, handle: str) -> bool:
+        return any(outcome.handle == handle for outcome in self._removed)
 
     async def _try_first(self, outcome: Outcome) -> None:
         try:
@@ -156,6 +156,6 @@ class Outcomes:
         except BrokerError as refusal:
             return refusal
         except Exception as error:
-            log.error("cannot record a job's outcome", id=outcome.job_id, exc_info=error)
+            log.error("cannot record a job's outcome", id=outcome.handle, exc_info=error)
             await outcome.hand_back(5)
         return None

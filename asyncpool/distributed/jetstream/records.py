@@ -1,18 +1,22 @@
 """The two buckets: each job's result, and the progress of those that have come back."""
 
 import asyncio
+import time
+from collections import Counter
 from typing import Final
 
 import msgspec
 
 from asyncpool.distributed import wire
-from asyncpool.distributed.jetstream.api import JetStream, Refused, Stored
-from asyncpool.distributed.jetstream.connection import RETRY_EVERY, Connection
+from asyncpool.distributed.jetstream.api import JetStream, Stored
+from asyncpool.distributed.jetstream.cells import swap
+from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Names
+from asyncpool.distributed.outages import PATIENCE, RETRY_EVERY
 
-WRONG_LAST_SEQUENCE: Final = frozenset({10071, 10164})
 OPERATION: Final = "KV-Operation"  # marks a deleted key
+LANE: Final = "Asyncpool-Lane"
 # Every client that waits for anything hears every announcement, so only a small result is in it.
 LARGEST_ANNOUNCED: Final = 512
 
@@ -24,35 +28,30 @@ class Results:
         self._bucket = names.results
         self._done = names.done
 
-    async def read(self, job_id: str) -> bytes | None:
-        return _value(await self._js.last(self._bucket, job_id))
+    async def read(self, handle: str) -> bytes | None:
+        return _value(await self._js.last(self._bucket, handle))
 
-    async def create(self, job_id: str, result: bytes) -> bytes:
+    async def create(self, handle: str, result: bytes) -> bytes:
         """Store a result unless there is one already, and return the one that stands."""
         last_seq = 0
         while True:
-            headers = {"Nats-Expected-Last-Subject-Sequence": str(last_seq)}
-            try:
-                await self._js.publish(self._bucket.subject(job_id), result, headers)
+            if await swap(self._js, self._bucket.subject(handle), last_seq, result):
                 return result
-            except Refused as error:
-                if error.code not in WRONG_LAST_SEQUENCE:
-                    raise
-            found = await self._js.last(self._bucket, job_id)
+            found = await self._js.last(self._bucket, handle)
             if (first := _value(found)) is not None:
                 return first
             if found is None:  # the other write is still under way
                 await asyncio.sleep(RETRY_EVERY)
             last_seq = found.seq if found else 0
 
-    async def delete(self, job_id: str) -> None:
-        await self._js.publish(self._bucket.subject(job_id), b"", {OPERATION: "DEL"})
+    async def delete(self, handle: str) -> None:
+        await self._js.publish(self._bucket.subject(handle), b"", {OPERATION: "DEL"})
 
-    async def announce(self, job_id: str, result: bytes) -> None:
+    async def announce(self, handle: str, result: bytes) -> None:
         if len(result) <= LARGEST_ANNOUNCED:
-            await self._connection.send(f"{self._done}.{job_id}", result)
+            await self._connection.send(f"{self._done}.{handle}", result)
         else:
-            await self._connection.send(f"{self._done}.{job_id}.stored")
+            await self._connection.send(f"{self._done}.{handle}.stored")
 
 
 class ProgressNotes:
@@ -61,23 +60,33 @@ class ProgressNotes:
         self._js = js
         self._layout = layout
 
-    async def read(self, job_id: str) -> tuple[wire.Progress, int]:
+    async def read(self, handle: str) -> tuple[wire.Progress, int]:
         """With the number that `delete` needs, which is 0 if nothing is noted."""
-        found = await self._js.last(self.bucket, job_id, size=100)
+        found = await self._js.last(self.bucket, handle, size=1000)
         data = _value(found)
         progress = msgspec.json.decode(data, type=wire.Progress) if data else wire.Progress(1)
         return progress, found.seq if found else 0
 
-    async def write(self, job_id: str, progress: wire.Progress) -> int:
-        return await self._js.publish(self.bucket.subject(job_id), msgspec.json.encode(progress))
+    async def write(self, handle: str, lane: str, progress: wire.Progress) -> int:
+        headers = {LANE: wire.token(lane)} if progress.due_at else None
+        data = msgspec.json.encode(progress)
+        return await self._js.publish(self.bucket.subject(handle), data, headers)
 
-    async def delete(self, job_id: str, seq: int) -> None:
+    async def count_put_off(self) -> Counter[str]:
+        """The jobs that wait for a retry, by lane. It reads every note."""
+        counts: Counter[str] = Counter()
+        async for note in self._js.walk(self.bucket, patience=PATIENCE):
+            if lane := note.headers.get(LANE):
+                due_at = msgspec.json.decode(note.data, type=wire.Progress).due_at or 0
+                counts[wire.name_in(lane)] += due_at > time.time()
+        return counts
+
+    async def delete(self, handle: str, seq: int) -> None:
         if not seq:
             return
-        if self._layout.seen[self.bucket].get(
-            "deny_delete"
-        ):  # as format 1 made it; a purge is slower
-            selection = {"filter": self.bucket.subject(job_id), "seq": seq + 1}
+        # As format 1 made it. A purge is slower.
+        if self._layout.seen[self.bucket].get("deny_delete"):
+            selection = {"filter": self.bucket.subject(handle), "seq": seq + 1}
             await self._js.call(f"STREAM.PURGE.{self.bucket.name}", selection)
         else:
             await self._js.delete(self.bucket, seq)

@@ -1,4 +1,4 @@
-"""Asks the app's other processes a question, which only those who would say yes answer."""
+"""Asks the app's other processes a question, which only those with something to say answer."""
 
 import asyncio
 import uuid
@@ -11,8 +11,10 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from asyncpool.distributed.jetstream.connection import Connection
+from asyncpool.distributed.waiting import wait_at_most
 
 TIME_TO_ANSWER: Final = 1.0
+Reply = Callable[[str, str], bytes | bool]  # to a subject and a question. False is no answer.
 
 
 class RollCall:
@@ -21,38 +23,51 @@ class RollCall:
         # Under the app's own subjects, as a user may not publish to another's inbox.
         self._replies = f"{replies}.{uuid.uuid4().hex}"
         self._numbers = count()
-        self._open: dict[str, asyncio.Future[bool]] = {}  # by the subject of the answer
+        self._open: dict[str, Callable[[Msg], None]] = {}  # by the subject of the answer
 
     async def anyone(self, subject: str, question: str) -> bool:
+        return bool(await self.ask(subject, question, bool))
+
+    async def ask(
+        self, subject: str, question: str, suffice: Callable[[list[bytes]], bool]
+    ) -> list[bytes]:
+        """The answers, once they suffice or the time is up."""
+        answers: list[bytes] = []
+        enough = asyncio.Event()
+
+        def hear(message: Msg) -> None:
+            if not message.headers:  # a status: the server says that nobody listens
+                answers.append(message.data)
+            if message.headers or suffice(answers):
+                enough.set()
+
         if (number := next(self._numbers)) == 0:
             await self._connection.subscribe(f"{self._replies}.*", self._hear)
-        reply = f"{self._replies}.{number}"
-        answer = self._open[reply] = asyncio.get_running_loop().create_future()
+        self._open[reply := f"{self._replies}.{number}"] = hear
         try:
             await self._connection.send(subject, question.encode(), reply)
-            await asyncio.wait([answer], timeout=TIME_TO_ANSWER)
+            await wait_at_most(enough, TIME_TO_ANSWER)
         finally:
             del self._open[reply]
-        return answer.done() and answer.result()
+        return answers
 
     async def _hear(self, message: Msg) -> None:
-        if (answer := self._open.get(message.subject)) and not answer.done():
-            answer.set_result(not message.headers)  # a status: the server says that nobody listens
+        if hear := self._open.get(message.subject):
+            hear(message)
 
-    async def answer(self, subject: str, says_yes: Callable[[str, str], bool]) -> Subscription:
-        """From now on, put each question to `says_yes(subject, question)`."""
+    async def answer(self, subject: str, reply: Reply) -> Subscription:
+        """From now on."""
 
         async def consider(question: Msg) -> None:
-            if question.reply and says_yes(question.subject, question.data.decode()):
-                await self._connection.send(question.reply)
+            answer = reply(question.subject, question.data.decode())
+            if question.reply and answer is not False:
+                await self._connection.send(question.reply, b"" if answer is True else answer)
 
         return await self._connection.subscribe(subject, consider)
 
     @asynccontextmanager
-    async def answering(
-        self, subject: str, says_yes: Callable[[str, str], bool]
-    ) -> AsyncIterator[None]:
-        subscription = await self.answer(subject, says_yes)
+    async def answering(self, subject: str, reply: Reply) -> AsyncIterator[None]:
+        subscription = await self.answer(subject, reply)
         try:
             yield
         finally:

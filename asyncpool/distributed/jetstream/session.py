@@ -1,11 +1,12 @@
 """A worker process's dealings with NATS: its lanes, and the chores that keep them flowing."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, Final
 
-from asyncpool._base.log import log
+import msgspec
+
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.claims import Claims
 from asyncpool.distributed.jetstream.consumers import DELAYED_LEASE, Consumers
@@ -14,18 +15,21 @@ from asyncpool.distributed.jetstream.fetching import Fetcher, Inbox
 from asyncpool.distributed.jetstream.lanes import KEEP_SPARES_FOR, NatsLane
 from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Stream
+from asyncpool.distributed.jetstream.rates import SharedRate
 from asyncpool.distributed.jetstream.sweeper import Sweeper
+from asyncpool.distributed.outages import Complaint
 from asyncpool.distributed.waiting import wait_at_most
 
 CHECK_LAYOUT_EVERY: Final = 10.0
 SWEEP_EVERY: Final = 3.0
+CHECK_RESULTS_EVERY: Final = 60.0
 SHORTEST_REST: Final = 1.0  # between checks that trouble asks for
 
 
 class NatsSession:
     def __init__(
         self,
-        lanes: Sequence[str],
+        lanes: Mapping[str, SharedRate | None],
         lease: float,
         layout: Layout,
         consumers: Consumers,
@@ -41,14 +45,17 @@ class NatsSession:
         self._inbox = Inbox(connection)
         self._layout_in_doubt = asyncio.Event()
         connection.on_reconnect.append(self._layout_in_doubt.set)  # it may be back empty
+        self._reconnected = asyncio.Event()
+        connection.on_reconnect.append(self._reconnected.set)
         make_fetcher = partial(
             Fetcher, connection, claims.js.prefix, self._inbox, self._layout_in_doubt.set
         )
         self.sources: dict[str, NatsLane] = {}
         self._delays = []
-        for lane in lanes:
+        for lane, rate in lanes.items():
             jobs, delayed, _ = layout.lanes[lane]
-            source = self.sources[lane] = NatsLane(lane, jobs, connection, claims, make_fetcher)
+            source = NatsLane(lane, jobs, connection, claims, make_fetcher, rate)
+            self.sources[lane] = source
             run_here = partial(source.offer, delayed, due=True)
             self._delays.append(
                 Delays(lane, delayed, connection, claims.jobs, make_fetcher, run_here)
@@ -60,10 +67,23 @@ class NatsSession:
 
     async def open(self) -> None:
         await self._inbox.open()
-        await self._consumers.defend_lease(self.sources)
         await self._layout.ensure()
         for lane in self.sources:
             await self._consumers.ensure(lane)
+
+    def reply(self, subject: str, question: str) -> bytes | bool:
+        """To what `Names.to_workers` asks."""
+        claims = self._claims
+        match subject.rpartition(".")[2]:
+            case "lease":
+                return self._consumers.objects(question, self.sources)
+            case "running":
+                return question in claims.held and claims.held[question].is_running
+            case "census":
+                return msgspec.json.encode(dict(claims.count_running()))
+            case "cancel":
+                claims.call_off(question)
+        return False
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         """To run for as long as this process holds jobs. None ends, but by failing."""
@@ -74,6 +94,7 @@ class NatsSession:
             self._repeat(self._hand_back_spares, KEEP_SPARES_FOR / 2),
             self._repeat(self._repair, CHECK_LAYOUT_EVERY, self._layout_in_doubt),
             self._repeat(self._sweep, SWEEP_EVERY),
+            self._repeat(self._claims.call_off_the_ended, CHECK_RESULTS_EVERY, self._reconnected),
             self._claims.outcomes.run(),
             *(delays.run() for delays in self._delays),
         ]
@@ -96,16 +117,16 @@ class NatsSession:
         every: float,
         sooner: asyncio.Event | None = None,
     ) -> None:
-        sooner, complaint = sooner or asyncio.Event(), ""
+        sooner = sooner or asyncio.Event()
+        complaint = Complaint("cannot look after the app's streams")
         while True:
             sooner.clear()
             try:
                 await chore()
-                complaint = ""
+                complaint.drop()
             except BrokerError as error:
                 self._connection.check_open()
-                if complaint != (complaint := str(error)):
-                    log.warning("cannot look after the app's streams", error=complaint)
+                complaint.make(error)
             await asyncio.sleep(rest := min(every, SHORTEST_REST))
             await wait_at_most(sooner, every - rest)
 

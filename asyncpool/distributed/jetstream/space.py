@@ -10,7 +10,7 @@ import msgspec
 
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.api import ACCOUNT_FULL, JetStream, StoreFull
-from asyncpool.distributed.jetstream.connection import RETRY_EVERY
+from asyncpool.distributed.outages import RETRY_EVERY
 
 RESERVED_SHARE: Final = 0.1
 MOST_RESERVED: Final = 64 * 1024 * 1024

@@ -1,29 +1,40 @@
 """One app's jobs and results in JetStream, over one connection."""
 
 import re
+import time
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from math import inf
-from typing import Any, Self
+from typing import Any, Final, Self
 
-from asyncpool import QueueFull
+import msgspec
+
+from asyncpool._base.settings import rate_list
+from asyncpool.distributed import wire
 from asyncpool.distributed.jetstream.api import JetStream
+from asyncpool.distributed.jetstream.cells import Cells
 from asyncpool.distributed.jetstream.claims import Claims
 from asyncpool.distributed.jetstream.connection import Connection
-from asyncpool.distributed.jetstream.consumers import CONSUMER, Consumers
+from asyncpool.distributed.jetstream.consumers import Consumers
 from asyncpool.distributed.jetstream.failed import FailedJobs
+from asyncpool.distributed.jetstream.inquiries import Inquiries
 from asyncpool.distributed.jetstream.jobs import Jobs
 from asyncpool.distributed.jetstream.layout import Layout
-from asyncpool.distributed.jetstream.names import Names, Stream
+from asyncpool.distributed.jetstream.names import Names
 from asyncpool.distributed.jetstream.outcomes import Outcomes
+from asyncpool.distributed.jetstream.rates import SharedRate
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
 from asyncpool.distributed.jetstream.rollcall import RollCall
 from asyncpool.distributed.jetstream.session import NatsSession
 from asyncpool.distributed.jetstream.space import Space
 from asyncpool.distributed.jetstream.sweeper import Sweeper
 from asyncpool.distributed.jetstream.waiters import Waiters
-from asyncpool.distributed.store import StoreSettings
+from asyncpool.distributed.store import Counts, FailedJob, NewJob, StoreSettings, Unfinished
+
+# A stream cannot order its jobs, or hold some back.
+REFUSED_OPTIONS: Final = ("priority", "key", "after", "connection")
+REFUSED_SETTINGS: Final = ("priority_range", "key_limit", "key_rate")
 
 
 class NatsStore:
@@ -32,14 +43,19 @@ class NatsStore:
         self._connection = connection
         self._js = js
         self._names = names = Names(app.name)
-        self.layout = Layout(app, names, connection, js)
-        self.failed = FailedJobs(connection, js, self.layout)
+        self._layout = layout = Layout(app, names, connection, js)
         self._roll_call = RollCall(connection, names.replies)
         self._space = Space(js, app.replicas)
-        self._jobs = Jobs(app.lanes, connection, js, self.layout, self._space)
+        self._jobs = Jobs(app.lanes, connection, js, names, layout, self._space)
         self._results = Results(connection, js, names)
-        self._notes = ProgressNotes(js, names, self.layout)
-        self._waiters = Waiters(connection, names.done, self._results, self._is_unfinished)
+        self._notes = ProgressNotes(js, names, layout)
+        self._failed = FailedJobs(connection, js, names, layout)
+        self._contents = self._jobs, self._results, self._notes, self._failed
+        self._ticks = Cells(js, names.progress, "tick")
+        self._inquiries = Inquiries(js, names, layout, self._roll_call, *self._contents)
+        self._waiters = Waiters(
+            connection, names.done, self._results, self._inquiries.result_or_existence
+        )
 
     @classmethod
     @asynccontextmanager
@@ -47,6 +63,10 @@ class NatsStore:
         cls, app: StoreSettings, url: str, options: Mapping[str, Any], lease: float = inf
     ) -> AsyncIterator[Self]:
         """A server that falls silent is left well within `lease`."""
+        for name, lane in app.lanes.items():
+            for setting in REFUSED_SETTINGS:
+                if getattr(lane, setting) is not None:
+                    raise ValueError(f"lane {name!r}: {_refusal(setting)}")
         options = dict(options)
         domain = options.pop("domain", None)
         if domain is not None and not (
@@ -68,63 +88,101 @@ class NatsStore:
     def size_limit(self) -> int:
         return self._connection.size_limit
 
-    async def submit(self, lane: str, job_id: str, data: bytes, delayed: bool) -> None:
-        await self._jobs.submit(lane, job_id, data, delayed)
+    async def prepare(self) -> None:
+        await self._layout.ensure()
 
-    async def result(self, job_id: str, known_to_exist: bool) -> bytes:
-        return await self._waiters.result(job_id, known_to_exist)
+    def check_options(self, given: Collection[str]) -> None:
+        for option in REFUSED_OPTIONS:
+            if option in given:
+                raise TypeError(_refusal(option))
+
+    async def now(self) -> float:
+        return time.time()
+
+    async def submit(self, job: NewJob) -> None:
+        if job.name is None or await self._inquiries.trace(job.handle) is None:
+            await self._jobs.submit(job)
+
+    async def result(self, handle: str, known_to_exist: bool) -> bytes:
+        is_kept = known_to_exist and wire.age_of(handle) < self._app.result_ttl
+        return await self._waiters.result(handle, is_kept)
+
+    async def look_up(self, handle: str) -> bytes | Unfinished | None:
+        return await self._inquiries.look_up(handle)
+
+    async def end(self, handle: str, result: wire.Result, even_if_running: bool) -> bool:
+        """A job that starts just now is called off too. A delivery after this finds the result."""
+        found, data = await self._jobs.find(handle), msgspec.json.encode(result)
+        if found is None or await self._results.create(handle, data) != data:
+            return False
+        await self._failed.record(found.lane, handle, found.message.data, data)
+        await self._js.delete(found.stream, found.message.seq)
+        await self._connection.send(self._names.to_workers("cancel"), handle.encode())
+        await self._results.announce(handle, data)
+        await self._forget_progress(handle)
+        return True
+
+    async def last_tick(self, schedule: str, otherwise: float) -> float:
+        while (stored := (await self._ticks.read(schedule))[0]) is None:
+            await self._ticks.swap(schedule, 0, repr(otherwise).encode())
+        return float(stored)
+
+    async def note_tick(self, schedule: str, tick: float) -> None:
+        while True:
+            stored, revision = await self._ticks.read(schedule)
+            if stored is not None and float(stored) >= tick:
+                return
+            await self._ticks.swap(schedule, revision, repr(tick).encode())
+
+    async def counts(self) -> dict[str, Counts]:
+        return await self._inquiries.counts()
+
+    def failures(self) -> AsyncIterator[FailedJob]:
+        return self._failed.list()
+
+    async def retry(self, handle: str) -> bool:
+        """Its record goes last, so an interruption loses nothing."""
+        if (found := await self._failed.find(handle)) is None:
+            return False
+        lane, record = found
+        if lane in self._jobs.rooms:
+            await self._jobs.rooms[lane].check_for_a_place()
+        await self._forget_progress(handle)
+        await self._results.delete(handle)
+        data = wire.without_time_limits(record.data)
+        await self._jobs.copy(lane, handle, data, self._names.lane(lane).jobs, uuid.uuid4())
+        await self._failed.delete(lane, record)
+        return True
+
+    async def discard(self, handle: str) -> bool:
+        if (found := await self._failed.find(handle)) is not None:
+            await self._failed.delete(*found)
+        return found is not None
 
     async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> NatsSession:
         js, names, roll_call = self._js, self._names, self._roll_call
-        contents = self._jobs, self._results, self._notes, self.failed
+        outcomes = Outcomes(roll_call, names.unstored, self._space, workers)
         session = NatsSession(
-            lanes,
+            {lane: self._rate_of(lane) for lane in lanes},
             lease,
-            self.layout,
+            self._layout,
             Consumers(js, names, roll_call, lease),
-            Claims(
-                self._connection,
-                js,
-                *contents,
-                Outcomes(roll_call, names.unstored, self._space, workers),
-            ),
-            Sweeper(js, names, self.layout, roll_call, *contents),
+            Claims(self._connection, js, *self._contents, outcomes),
+            Sweeper(js, names, self._layout, roll_call, *self._contents),
         )
+        await roll_call.answer(names.to_workers("*"), session.reply)
         await session.open()
         return session
 
-    async def retry(self, job_id: str) -> None:
-        """Queue a failed job again. Its record goes last, so an interruption loses nothing."""
-        lane, record = await self.failed.find(job_id)
-        stream, size = self.layout.lanes[lane].jobs, self._app.lanes[lane].queue_size
-        if isinstance(size, int) and await self._count(stream) >= size:
-            raise QueueFull(f"lane {lane!r} is full: try again later")
-        await self._notes.delete(job_id, (await self._notes.read(job_id))[1])
-        await self._results.delete(job_id)
-        await self._jobs.copy(lane, job_id, record.data, stream, uuid.uuid4())
-        await self.failed.delete(lane, record)
+    def _rate_of(self, lane: str) -> SharedRate | None:
+        rates = rate_list("rate", self._app.lanes[lane].rate)
+        cells = Cells(self._js, self._names.progress, "rate")
+        return SharedRate(lane, rates, cells) if rates else None
 
-    async def status(self) -> dict[str, dict[str, int]]:
-        lanes = {}
-        for lane, (jobs, delayed, failed) in self.layout.lanes.items():
-            backlog = in_flight = 0
-            for stream in (jobs, delayed):
-                stored = await self._count(stream)
-                consumer = await self._js.consumer(stream, CONSUMER)
-                seen = min(stored, consumer.num_ack_pending) if consumer else 0
-                backlog, in_flight = backlog + stored - seen, in_flight + seen
-            lanes[lane] = {
-                "backlog": backlog,
-                "in_flight": in_flight,
-                "failed": await self._count(failed),
-            }
-        return lanes
+    async def _forget_progress(self, handle: str) -> None:
+        await self._notes.delete(handle, (await self._notes.read(handle))[1])
 
-    async def _count(self, stream: Stream) -> int:
-        info = await self._js.stream(stream)
-        return info.state.messages if info else 0  # nothing has used this lane yet
 
-    async def _is_unfinished(self, job_id: str) -> bool:
-        return await self._jobs.exists(job_id) or await self._roll_call.anyone(
-            self._names.unstored, job_id
-        )
+def _refusal(name: str) -> str:
+    stores = "PostgreSQL" if name == "connection" else "SQLite or PostgreSQL"
+    return f"{name} cannot hold on NATS: it needs the {stores} store"

@@ -18,7 +18,7 @@ from asyncpool.distributed.jetstream.consumers import CONSUMER
 from asyncpool.distributed.jetstream.failed import FailedJobs
 from asyncpool.distributed.jetstream.jobs import COPY, Jobs
 from asyncpool.distributed.jetstream.layout import Layout
-from asyncpool.distributed.jetstream.names import Names, Stream, job_id_in
+from asyncpool.distributed.jetstream.names import Names, Stream, handle_in
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
 from asyncpool.distributed.jetstream.rollcall import RollCall
 
@@ -91,16 +91,17 @@ class Sweeper:
         """A worker that had lost its lease can note progress on a job that has finished."""
         kept = 0
         async for note in self.js.walk(self.notes.bucket, self._notes_seen):
-            job_id, self._notes_seen = job_id_in(note.subject), note.seq
-            if await self.results.read(job_id) is not None:
-                await self.notes.delete(job_id, note.seq)
+            handle, self._notes_seen = handle_in(note.subject), note.seq
+            if await self.results.read(handle) is not None:
+                await self.notes.delete(handle, note.seq)
             elif (kept := kept + 1) == NOTES_IN_A_TURN:
                 return
         self._notes_seen = 0
 
     async def _sweep(self, lane: str, stream: Stream, consumer: ConsumerInfo) -> int | None:
         """How many jobs it put right, or None if another worker is at it."""
-        subject, rank = self.names.roll_call("sweepers", lane), f"{time.time():.6f}{uuid.uuid4()}"
+        subject = f"{self.names.sweepers}.{wire.token(lane)}"
+        rank = f"{time.time():.6f}{uuid.uuid4()}"
         async with self.roll_call.answering(subject, lambda _, other: rank < other):
             if await self.roll_call.anyone(subject, rank):
                 return None
@@ -129,17 +130,17 @@ class Sweeper:
         return outcomes.count(True)
 
     async def _mend(self, lane: str, stream: Stream, message: Stored, skipped: bool) -> bool:
-        job_id, wait = job_id_in(message.subject), wire.seconds_until_due(message.data)
+        handle, wait = handle_in(message.subject), wire.seconds_until_due(message.data)
         if stream == self.layout.lanes[lane].delayed:
             if not (skipped or wait < -OVERDUE):
                 return False
             misplaced = True
         else:
             misplaced = skipped or (wait > 0 and COPY not in message.headers)
-        if (result := await self.results.read(job_id)) is not None:
-            await self.failed.record(lane, job_id, message.data, result)
+        if (result := await self.results.read(handle)) is not None:
+            await self.failed.record(lane, handle, message.data, result)
         elif misplaced:
-            await self.jobs.copy(lane, job_id, message.data, stream, message.seq)
+            await self.jobs.copy(lane, handle, message.data, stream, message.seq)
         else:
             return False
         await self.js.delete(stream, message.seq)

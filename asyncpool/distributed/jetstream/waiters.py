@@ -27,7 +27,7 @@ ANNOUNCED, FIRST_LOOK, POLL, NOT_QUEUED = range(4)  # in order of urgency
 
 @dataclass(eq=False, slots=True)
 class _Wait:
-    job_id: str
+    handle: str
     known_to_exist: bool
     futures: set[asyncio.Future[bytes]] = field(default_factory=set)
     queued_as: int = NOT_QUEUED
@@ -42,22 +42,22 @@ class Waiters:
         connection: Connection,
         done: str,
         results: Results,
-        is_unfinished: Callable[[str], Awaitable[bool]],
+        look_further: Callable[[str], Awaitable[bytes | bool]],
     ) -> None:
         self._connection = connection
         self._done = done
         self._results = results
-        self._is_unfinished = is_unfinished
+        self._look_further = look_further  # for a result, or else whether the job exists
         self._waits: dict[str, _Wait] = {}
         self._to_read: asyncio.PriorityQueue[tuple[int, int, str]] = asyncio.PriorityQueue()
         self._order = count()
         self._serving: asyncio.Task[None] | None = None
         connection.on_reconnect.append(self._poll_all)
 
-    async def result(self, job_id: str, known_to_exist: bool) -> bytes:
+    async def result(self, handle: str, known_to_exist: bool) -> bytes:
         self._connection.check_open()
-        if (wait := self._waits.get(job_id)) is None:
-            wait = self._waits[job_id] = _Wait(job_id, known_to_exist)
+        if (wait := self._waits.get(handle)) is None:
+            wait = self._waits[handle] = _Wait(handle, known_to_exist)
             self._queue(wait, FIRST_LOOK)
         future: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         wait.futures.add(future)
@@ -98,8 +98,8 @@ class Waiters:
                 await asyncio.wait(tasks)
 
     async def _on_done(self, announcement: Msg) -> None:
-        job_id = announcement.subject[len(self._done) + 1 :].partition(".")[0]
-        if (wait := self._waits.get(job_id)) is None:
+        handle = announcement.subject[len(self._done) + 1 :].partition(".")[0]
+        if (wait := self._waits.get(handle)) is None:
             return
         if announcement.data:
             self._settle(wait, announcement.data)
@@ -108,8 +108,8 @@ class Waiters:
 
     async def _read(self) -> None:
         while True:
-            urgency, _, job_id = await self._to_read.get()
-            if (wait := self._waits.get(job_id)) is None or wait.queued_as != urgency:
+            urgency, _, handle = await self._to_read.get()
+            if (wait := self._waits.get(handle)) is None or wait.queued_as != urgency:
                 continue
             wait.queued_as = NOT_QUEUED
             try:
@@ -118,19 +118,17 @@ class Waiters:
                 self._settle(wait, error)
 
     async def _look(self, wait: _Wait) -> None:
-        result, exists = await self._results.read(wait.job_id), True
-        if result is None and (not wait.known_to_exist or wait.pause == LONGEST_POLL):
-            # A job leaves its stream only once it has a result, so ask in this order.
-            exists = await self._is_unfinished(wait.job_id)
-            result = None if exists else await self._results.read(wait.job_id)
-        if result is not None:
-            self._settle(wait, result)
-        elif exists:
+        found = await self._results.read(wait.handle) or True
+        if found is True and (not wait.known_to_exist or wait.pause == LONGEST_POLL):
+            found = await self._look_further(wait.handle)
+        if isinstance(found, bytes):
+            self._settle(wait, found)
+        elif found:
             self._poll_after(wait, wait.pause)
             wait.pause = min(2 * wait.pause, LONGEST_POLL)
             wait.known_to_exist, wait.missed = True, False
         elif wait.missed:
-            raise JobNotFound(f"no job {wait.job_id}: a wrong id, or its result has expired")
+            raise JobNotFound(wait.handle)
         else:
             wait.missed = True
             self._poll_after(wait, 5 if wait.known_to_exist else SECOND_OPINION_AFTER)
@@ -138,12 +136,12 @@ class Waiters:
     def _queue(self, wait: _Wait, urgency: int) -> None:
         if urgency < wait.queued_as:
             wait.queued_as = urgency
-            self._to_read.put_nowait((urgency, next(self._order), wait.job_id))
+            self._to_read.put_nowait((urgency, next(self._order), wait.handle))
 
     def _poll_after(self, wait: _Wait, seconds: float) -> None:
         if wait.timer is not None:
             wait.timer.cancel()
-        if self._waits.get(wait.job_id) is wait:
+        if self._waits.get(wait.handle) is wait:
             wait.timer = asyncio.get_running_loop().call_later(seconds, self._queue, wait, POLL)
 
     def _poll_all(self) -> None:
@@ -167,5 +165,5 @@ class Waiters:
     def _forget(self, wait: _Wait) -> None:
         if wait.timer is not None:
             wait.timer.cancel()
-        if self._waits.get(wait.job_id) is wait:
-            del self._waits[wait.job_id]
+        if self._waits.get(wait.handle) is wait:
+            del self._waits[wait.handle]

@@ -1,8 +1,10 @@
-"""Holds a lane to its `queue_size` in the client, since the server's own limit loses jobs.
+"""Holds a lane to its `queue_size` in the client.
 
-A stream holds its last sequence number less the messages that have left it. We measure the second
-now and then. Every answer to a publish tells the first, other producers' jobs included. So the
-estimate can only be too high, but for what others have sent since our last answer.
+A NATS server's own limit loses jobs, and a table would have to be counted for each one. A lane
+holds the number of its last job less the jobs that have left it, and we measure the second now and
+then. On NATS every answer to a publish tells the first, other producers' jobs included. So the
+estimate can only be too high, but for what others have sent since our last answer. Where answers
+number only our own jobs, we measure again after a tenth of the size.
 """
 
 import asyncio
@@ -13,8 +15,7 @@ from math import ceil, inf
 from typing import Final
 
 from asyncpool import QueueFull
-from asyncpool.distributed.jetstream.api import StreamInfo
-from asyncpool.distributed.jetstream.connection import PATIENCE, NoAnswer
+from asyncpool.distributed.outages import PATIENCE, NoAnswer
 
 MOST_IN_FLIGHT: Final = 256
 FRESH_FOR: Final = 1.0
@@ -28,12 +29,16 @@ class Room:
         lane: str,
         size: float,
         rejects: bool,
-        measure: Callable[[float], Awaitable[StreamInfo]],
+        measure: Callable[[float], Awaitable[tuple[int, int]]],
+        sees_others: bool = True,
     ) -> None:
         self._lane = lane
         self._size = size
         self._rejects = rejects
-        self._measure = measure  # takes its patience
+        self._measure = measure  # takes its patience, and returns the last number and the count
+        self._sees_others = sees_others
+        self._credit = inf  # jobs that may be let in before the next measurement
+        self._effort = 0.0  # seconds that the last one took
         self._window = ceil(min(size / 10, MOST_IN_FLIGHT))  # which bounds the overshoot
         self._in_flight = self._last_seq = self._gone = 0
         self._fresh_until = self._measured_at = self._answered_at = -inf
@@ -45,7 +50,7 @@ class Room:
         """Wait for a place, then call `publish`, which returns a sequence number."""
         loop = asyncio.get_running_loop()
         if not self._line and self._is_open(loop.time()):
-            self._in_flight += 1
+            self._let_in()
         else:
             await self._wait_in_line(loop)
         try:
@@ -56,6 +61,19 @@ class Room:
             raise
         finally:
             self._land()
+
+    def may_be_full(self) -> bool:
+        return bool(self._line) or not self._is_open(asyncio.get_running_loop().time())
+
+    async def check_for_a_place(self) -> None:
+        if (await self._measure(PATIENCE))[1] >= self._size:
+            raise QueueFull(f"lane {self._lane!r} is full: try again later")
+
+    def _let_in(self) -> None:
+        self._in_flight += 1
+        self._credit -= 1
+        if self._credit <= 0:
+            self._fresh_until = -inf
 
     def _is_open(self, now: float) -> bool:
         return now < self._fresh_until and self._in_flight < self._window and not self._is_full()
@@ -89,24 +107,25 @@ class Room:
             if turn.done():
                 del self._line[turn]
             elif self._is_open(now):
-                self._in_flight += 1
+                self._let_in()
                 turn.set_result(None)
                 pause = SHORTEST_POLL
-            elif fresh and self._in_flight:  # their answers settle whether there is room
+            elif self._in_flight and (fresh or not self._sees_others):
+                # Their answers settle whether there is room, or they would be counted twice.
                 self._landed.clear()
                 await self._landed.wait()
             elif fresh and self._rejects and self._measured_at >= joined_at:
                 turn.set_exception(QueueFull(f"lane {self._lane!r} has reached its queue_size"))
             else:
                 if fresh and not self._rejects:
-                    await asyncio.sleep(pause)
+                    await asyncio.sleep(max(pause, min(4 * self._effort, LONGEST_POLL)))
                     pause = min(2 * pause, LONGEST_POLL)
                 await self._look(loop)
 
     async def _look(self, loop: asyncio.AbstractEventLoop) -> None:
         began = loop.time()
         try:
-            state = (await self._measure(1)).state
+            last_seq, count = await self._measure(1)
         except Exception as error:
             # An outage fails only those who have sat through all of it.
             too_long = loop.time() - PATIENCE
@@ -118,7 +137,9 @@ class Room:
         else:
             # The last number may fall, if the stream was made anew, but not behind a newer answer.
             overtaken = self._answered_at >= began
-            self._last_seq = max(state.last_seq, self._last_seq if overtaken else 0)
-            self._gone = state.last_seq - state.messages
+            self._last_seq = max(last_seq, self._last_seq if overtaken else 0)
+            self._gone = last_seq - count
+            self._credit = inf if self._sees_others else self._size / 10
+            self._effort = loop.time() - began
             self._measured_at = self._answered_at = loop.time()
             self._fresh_until = self._measured_at + FRESH_FOR

@@ -1,0 +1,160 @@
+"""The handle of a durable job."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Generator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from math import inf
+from typing import Any, Final, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from asyncpool import JobState
+from asyncpool._base import checks
+from asyncpool.distributed import endings, wire
+from asyncpool.distributed.catalog import Catalog
+from asyncpool.distributed.errors import BrokerError, JobNotFound
+from asyncpool.distributed.place import while_waiting
+from asyncpool.distributed.store import Store, Unfinished
+
+T_co = TypeVar("T_co", covariant=True)
+
+MAX_ID: Final = 200
+LOOK_AFTER: Final = 1.0  # seconds of waiting, for the time limits of a job that another submitted
+SHORTEST_LOOK: Final = 0.1
+
+
+class Client(NamedTuple):
+    app: Catalog
+    store: Store
+    loop: asyncio.AbstractEventLoop
+
+    def check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self.loop:
+            raise RuntimeError(
+                "this cluster belongs to another event loop: call app.connect() in each loop"
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """Where a job stood when it was asked.
+
+    `attempts` counts a running one too. `progress` is the task's latest report. `ready_at` is
+    when a delay or a backoff ends. `error` is what awaiting the job raises or, while it is
+    unfinished, why it was last put off.
+    """
+
+    state: JobState
+    attempts: int
+    progress: Any
+    ready_at: datetime | None
+    error: Exception | None
+
+
+class RemoteJob(Generic[T_co]):
+    """Await it for the result. Cancelling that wait leaves the job alone."""
+
+    def __init__(self, client: Client, job_id: str, gives_up_at: float | None = None) -> None:
+        self.id = job_id
+        self._client = client
+        self._handle = wire.handle_of(job_id)
+        self._gives_up_at = gives_up_at  # known only to its submitter
+
+    def __repr__(self) -> str:
+        return f"<RemoteJob {self.id!r}>"
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self._result().__await__()
+
+    async def status(self) -> JobStatus:
+        """How the job is doing, without waiting for it. Raises `JobNotFound` if there is none."""
+        found = await self._look_up()
+        if not isinstance(found, Unfinished):
+            result = wire.decode_result(found)
+            error = endings.exception_for(result.error, result.cause) if result.error else None
+            state = JobState(wire.outcome_of(result))
+            return JobStatus(state, result.attempts, result.report, None, error)
+        progress = found.progress
+        error = endings.exception_for(progress.error) if progress.error else None
+        if found.is_running:
+            return JobStatus(JobState.RUNNING, progress.attempts + 1, progress.report, None, error)
+        due_at = progress.due_at or wire.envelope_of(found.data).not_before
+        ready_at = None if due_at is None else datetime.fromtimestamp(due_at, UTC)
+        return JobStatus(JobState.QUEUED, progress.attempts, progress.report, ready_at, error)
+
+    async def cancel(self) -> bool:
+        """End the job as cancelled, and cancel its task if it runs. False if it had ended.
+
+        If this call is itself cancelled, the job may or may not be.
+        """
+        found = await self._look_up()
+        if not isinstance(found, Unfinished):
+            return False
+        result = endings.cancelled(wire.envelope_of(found.data).task, found.progress)
+        result.attempts += found.is_running
+        return await self._client.store.end(self._handle, result, even_if_running=True)
+
+    async def _result(self) -> T_co:
+        self._client.check_loop()
+        async with while_waiting(self._handle):
+            result = wire.decode_result(await self._wait())
+        if result.error is not None:
+            raise endings.exception_for(result.error, result.cause)
+        task = self._client.app.tasks.get(result.task)
+        value: T_co = (task.decode_result if task else msgspec.json.decode)(result.value)
+        return value
+
+    async def _wait(self) -> bytes:
+        waiting = self._client.store.result(self._handle, self._gives_up_at is not None)
+        watch = None if self._gives_up_at == inf else asyncio.create_task(self._watch_limits())
+        try:
+            return await waiting
+        except JobNotFound:
+            raise self._not_found() from None
+        finally:
+            if watch is not None:
+                watch.cancel()
+
+    async def _watch_limits(self) -> None:
+        """No worker may be free to notice that the job's time is up, so its waiters look too."""
+        store, at = self._client.store, self._gives_up_at
+        while at != inf:
+            try:
+                wait = LOOK_AFTER if at is None else at - await store.now()
+                await asyncio.sleep(max(wait, SHORTEST_LOOK))
+                found = await self._look_up()
+            except (BrokerError, JobNotFound):  # the wait itself rides that out, or reports it
+                at = None
+                continue
+            if not isinstance(found, Unfinished):
+                return
+            has_started = found.is_running or found.progress.has_started
+            at = wire.gives_up_at(wire.envelope_of(found.data), has_started)
+
+    async def _look_up(self) -> bytes | Unfinished:
+        """It ends a job that has waited for too long."""
+        self._client.check_loop()
+        store = self._client.store
+        found = await store.look_up(self._handle)
+        if isinstance(found, Unfinished) and not found.is_running:
+            job = wire.envelope_of(found.data)
+            at = wire.gives_up_at(job, found.progress.has_started)
+            if at < inf and at <= await store.now():
+                result = endings.too_late(job.task, found.progress)
+                await store.end(self._handle, result, even_if_running=False)
+                found = await store.look_up(self._handle)
+        if found is None:
+            raise self._not_found()
+        return found
+
+    def _not_found(self) -> JobNotFound:
+        return JobNotFound(f"no job {self.id!r}: the id is wrong, or its result has expired")
+
+
+def check_id(job_id: str) -> str:
+    if not 0 < len(checks.instance("a job's id", job_id, str, "a str")) <= MAX_ID:
+        raise ValueError(f"a job's id has 1 to {MAX_ID} characters, not {len(job_id):,}")
+    return job_id

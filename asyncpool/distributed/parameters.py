@@ -1,0 +1,175 @@
+"""Matches a job's arguments to its task's parameters, and so to their type hints."""
+
+import inspect
+import reprlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from types import SimpleNamespace
+from typing import Any, Final, get_type_hints
+
+import msgspec
+
+from asyncpool.distributed.codec import UNFIT, Codec
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _LAZILY: Final[dict[str, Any]] = {"annotation_format": Format.FORWARDREF}
+else:
+    _LAZILY: Final[dict[str, Any]] = {}
+
+Place = int | str  # of an argument: its index, or its keyword
+Fit = dict[Place, Codec]
+UNHINTED: Final = Codec(Any)
+
+
+class Parameters:
+    """Everything here raises `TypeError` for arguments that the task cannot take."""
+
+    def __init__(self, task: str, fn: Callable[..., object]) -> None:
+        self._task = task
+        self._fn = fn
+        self._signature = inspect.signature(fn, **_LAZILY)
+        self._codecs: dict[str, Codec] = {}
+        self._fits = lru_cache(64)(self._best_fits)
+
+    @cached_property
+    def result(self) -> Codec:
+        return self._codec(self._signature.return_annotation, "its result")
+
+    def encode(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]:
+        """Also decodes them, so that what a worker would not get as it was sent is refused."""
+        given: dict[Any, object] = dict(enumerate(args)) | dict(kwargs)
+
+        def encode_as(fit: Fit) -> dict[Any, msgspec.Raw]:
+            return {place: self._encode(place, codec, given[place]) for place, codec in fit.items()}
+
+        encoded = _first_to_work(encode_as, self._fits(len(args), tuple(kwargs)))
+        return [encoded[index] for index in range(len(args))], {k: encoded[k] for k in kwargs}
+
+    def decode(
+        self, args: Sequence[msgspec.Raw], kwargs: Mapping[str, msgspec.Raw]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        given: dict[Any, msgspec.Raw] = dict(enumerate(args)) | dict(kwargs)
+
+        def decode_as(fit: Fit) -> dict[Any, Any]:
+            return {place: self._decode(place, codec, given[place]) for place, codec in fit.items()}
+
+        decoded = _first_to_work(decode_as, self._fits(len(args), tuple(kwargs)))
+        return [decoded[index] for index in range(len(args))], {k: decoded[k] for k in kwargs}
+
+    def _encode(self, place: Place, codec: Codec, value: object) -> msgspec.Raw:
+        try:
+            data = msgspec.Raw(codec.encode(value))
+        except UNFIT as error:
+            raise TypeError(f"cannot encode {self._name(place)}: {error}") from None
+        if not codec.are_equal(value, arrived := self._decode(place, codec, data)):
+            raise TypeError(
+                f"{self._name(place)} would not arrive as it was sent: {reprlib.repr(value)} "
+                f"would become {reprlib.repr(arrived)}. Give the parameter a type hint that "
+                "names its class, or pass plain JSON"
+            )
+        return data
+
+    def _decode(self, place: Place, codec: Codec, data: msgspec.Raw) -> Any:
+        try:
+            value = codec.decode(data)
+            dropped = codec.dropped_field(data, value)
+        except UNFIT as error:
+            raise TypeError(f"{self._name(place)}: {error}") from None
+        if dropped is not None:
+            raise TypeError(f"{self._name(place)}: its type hint has no field {dropped!r}")
+        return value
+
+    def _name(self, place: Place) -> str:
+        return f"argument {place + 1 if isinstance(place, int) else repr(place)} of {self._task!r}"
+
+    def _best_fits(self, count: int, keywords: tuple[str, ...]) -> list[Fit]:
+        """A decorator may supply arguments, so go by where the given ones meet usable hints."""
+        try:
+            plain = self._fit(self._signature, count, keywords)
+        except TypeError as error:
+            problem, fits = TypeError(f"cannot call {self._task!r} so: {error}"), []
+        else:
+            if all(codec.can_be_sent for codec in plain.values()):
+                return [plain]
+            fits = [plain]
+        for signature in self._as_decorated():
+            try:
+                fits.append(self._fit(signature, count, keywords))
+            except TypeError:
+                continue
+        if not fits:
+            raise problem
+        best = max(map(_score, fits))
+        return [fit for fit in fits if _score(fit) == best]
+
+    def _as_decorated(self) -> Iterator[inspect.Signature]:
+        """How the task may be called, if a decorator other than `in_thread` and its kin has it."""
+        outer = inspect.unwrap(self._fn, stop=lambda fn: not _is_ours(fn))
+        if not hasattr(outer, "__wrapped__"):
+            return
+        own = list(self._signature.parameters.values())
+        optional = [p if _is_variadic(p) else p.replace(default=None) for p in own]
+        for supplied in range(len(own) + 1):
+            yield inspect.Signature(optional[supplied:])
+            if supplied == len(own) or own[supplied].default is not inspect.Parameter.empty:
+                break
+        signature = inspect.signature(outer, follow_wrapped=False, **_LAZILY)
+        if not any(map(_is_variadic, signature.parameters.values())):
+            yield signature
+
+    def _fit(self, signature: inspect.Signature, count: int, keywords: tuple[str, ...]) -> Fit:
+        bound = signature.bind(*range(count), **{keyword: keyword for keyword in keywords})
+        fit: Fit = {}
+        for name, places in bound.arguments.items():
+            parameter = signature.parameters[name]
+            if name not in self._codecs:
+                self._codecs[name] = self._codec(parameter.annotation, f"parameter {name!r}")
+            fit |= dict.fromkeys(
+                places if _is_variadic(parameter) else [places], self._codecs[name]
+            )
+        return fit
+
+    def _codec(self, annotation: Any, of_what: str) -> Codec:
+        """A hint that cannot be resolved, as under `TYPE_CHECKING`, counts as none."""
+        if annotation is inspect.Parameter.empty:
+            return UNHINTED
+        holder = SimpleNamespace(__annotations__={"hint": annotation})
+        names = getattr(inspect.unwrap(self._fn), "__globals__", {})
+        try:
+            hint = get_type_hints(holder, names, include_extras=True)["hint"]
+        except (NameError, AttributeError, TypeError, SyntaxError):
+            return UNHINTED
+        try:
+            return Codec(hint)
+        except NameError:  # in one of its fields
+            return UNHINTED
+        except TypeError as error:
+            raise TypeError(
+                f"task {self._task!r} has a type hint for {of_what} that JSON cannot meet: {error}"
+            ) from None
+
+
+def _first_to_work(convert: Callable[[Fit], dict[Any, Any]], fits: list[Fit]) -> dict[Any, Any]:
+    for fit in fits[:-1]:
+        try:
+            return convert(fit)
+        except TypeError:
+            continue
+    return convert(fits[-1])
+
+
+def _score(fit: Fit) -> tuple[int, int]:
+    return sum(c.can_be_sent for c in fit.values()), sum(c.is_hinted for c in fit.values())
+
+
+def _is_variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+
+
+def _is_ours(fn: object) -> bool:
+    return str(getattr(fn, "__globals__", {}).get("__name__")).startswith("asyncpool.")

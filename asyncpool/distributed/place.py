@@ -1,0 +1,106 @@
+"""A running task's share of `--workers`, which it gives up while it waits for other jobs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Final
+
+from asyncpool import Job, PoolLane
+from asyncpool._base.waiting import Signal
+from asyncpool.distributed.store import Claim
+
+# Seconds of waiting that cost a task its place. Getting one back can take as long as any job.
+RESULT_PATIENCE: Final = 0.01
+SUBMIT_PATIENCE: Final = 1.0
+
+
+class Place:
+    """It is held by a job of the pool that shares out the workers: see `feeder`."""
+
+    def __init__(self, lane: PoolLane, claim: Claim) -> None:
+        self._lane = lane
+        self._claim = claim
+        self._loop = asyncio.get_running_loop()
+        self._held: asyncio.Future[Exception | None] | None = self._loop.create_future()
+        self._asking: Job[None] | None = None
+        self._changed = Signal()
+        self._waits = self._submissions = 0
+        self._is_over = False
+
+    @staticmethod
+    def of_caller() -> Place | None:
+        place = CURRENT_PLACE.get()
+        return place if place is not None and place.is_in_use_here() else None
+
+    def is_in_use_here(self) -> bool:
+        return not self._is_over and self._loop is asyncio.get_running_loop()
+
+    async def hold(self) -> None:
+        """Ends as the task did, or else as cancelled, which teaches an adaptive limit nothing."""
+        if self._held is None:
+            raise asyncio.CancelledError
+        if (error := await self._held) is not None:
+            try:
+                raise error
+            finally:
+                del error  # or its traceback would be a cycle
+
+    def leave(self, ran: bool, error: Exception | None) -> None:
+        self._is_over = True
+        if ran and self._held is not None and not self._held.done():
+            self._held.set_result(error)
+        self._vacate()
+
+    def may_pass(self, lane: str, queue_size: object) -> bool:
+        """As in a pool. Otherwise tasks that fill their own lane would wait there for ever."""
+        if lane != self._claim.lane or not isinstance(queue_size, int):
+            return False
+        self._submissions += 1
+        return self._submissions <= queue_size
+
+    @asynccontextmanager
+    async def given_up(self, awaited: str | None) -> AsyncIterator[None]:
+        """Around a wait for that job, or for room. One that is cancelled goes on at once."""
+        patience = SUBMIT_PATIENCE if awaited is None else RESULT_PATIENCE
+        timer, loan = self._loop.call_later(patience, self._vacate), None
+        if awaited is not None and self._claim.holds_a_key:
+            loan = self._loop.create_task(self._claim.lend_key(awaited))
+        self._waits += 1
+        is_cancelled = False
+        try:
+            yield
+        except (asyncio.CancelledError, GeneratorExit):
+            is_cancelled = True
+            raise
+        finally:
+            self._waits -= 1
+            timer.cancel()
+            if loan is not None:
+                loan.cancel()
+            if not (self._waits or self._held or self._asking or self._is_over):
+                self._asking = self._lane.submit_nowait(self._hold_again, priority=1)
+            while self._asking and not is_cancelled:
+                await self._changed.wait()
+
+    def _vacate(self) -> None:
+        for holder in self._held, self._asking:
+            if holder is not None:
+                holder.cancel()
+        self._held = self._asking = None
+        self._changed.notify()
+
+    async def _hold_again(self) -> None:
+        self._held, self._asking = self._loop.create_future(), None
+        self._changed.notify()
+        await self.hold()
+
+
+CURRENT_PLACE: Final[ContextVar[Place | None]] = ContextVar("asyncpool.place", default=None)
+
+
+def while_waiting(awaited: str | None) -> AbstractAsyncContextManager[None]:
+    place = Place.of_caller()
+    return nullcontext() if place is None else place.given_up(awaited)

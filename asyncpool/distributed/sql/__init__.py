@@ -1,0 +1,9 @@
+"""The store on SQLite and on PostgreSQL. Each module imports only those that are named before it.
+
+database, sqlite, postgres        transactions and news; the two ways to make them
+schema                            the tables, and what their columns mean
+changes, adding, links, records   the statements, each set a function of a transaction
+turns, claiming                   which jobs start next; taking them
+batches, waiters, claims, lanes   many calls in one transaction; awaiting results; a worker's side
+session, store                    put them together
+"""

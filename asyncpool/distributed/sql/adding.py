@@ -1,0 +1,95 @@
+"""Puts jobs into the table, and takes old results out."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any, Final
+
+from asyncpool.distributed.sql.changes import CHANGED, IN_APP, follow_up
+from asyncpool.distributed.sql.database import LINKS, Transaction
+from asyncpool.distributed.store import NewJob
+
+DELETED_AT_ONCE: Final = 1000
+
+_INSERT: Final = f"""
+INSERT INTO asyncpool_jobs
+    (id, app, lane, task, name, key, state, priority, cost, ready_at, gives_up_at, message)
+SELECT id, :app, lane, task, name, key, state, priority, cost, coalesce(due_at, :now), gives_up_at,
+    message
+FROM {{jobs: id text, lane text, task text, name text, key text, state text, priority float8,
+    cost float8, due_at float8, gives_up_at float8, message bytea}}
+WHERE true ON CONFLICT DO NOTHING {CHANGED}
+"""
+_LINK: Final = """
+INSERT INTO asyncpool_links (id, job, needs, app, is_stirred)
+SELECT job || needs, job, needs, :app, true FROM {links: job text, needs text}
+"""
+_KEPT: Final = f"""
+SELECT id FROM asyncpool_jobs
+WHERE id IN {{handles}} AND {IN_APP} AND coalesce(keep_until > :now, true)
+"""
+_HELD: Final = """
+SELECT (SELECT count(*) FROM asyncpool_jobs WHERE app = :app AND lane = :lane AND state = 'ready')
+    + (SELECT count(*) FROM asyncpool_jobs WHERE app = :app AND lane = :lane AND state = 'running')
+"""
+_OLD: Final = f"""
+SELECT id FROM asyncpool_jobs AS old WHERE app = :app AND keep_until <= :now
+    AND 0 = (SELECT count(CASE WHEN is_stirred THEN 1 END) FROM asyncpool_links
+        WHERE needs = old.id)
+LIMIT {DELETED_AT_ONCE} {{skip locked}}
+"""
+_DELETE: Final = f"""
+DELETE FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND keep_until + 0 <= :now
+RETURNING id, outcome
+"""
+_UNLINK: Final = f"DELETE FROM asyncpool_links WHERE job IN {{handles}} AND {IN_APP}"
+
+
+async def insert(tx: Transaction, jobs: Sequence[NewJob]) -> None:
+    """A job whose handle is there already is left out, so this is safe to repeat."""
+    if named := [job.handle for job in jobs if job.name is not None]:
+        await _delete_if_old(tx, named)
+    added = await tx.rows(_INSERT, jobs=list(map(_row, jobs)))
+    await follow_up(tx, added)
+    if blocked := {row[0] for row in added if row[3] == "blocked"}:
+        first = {job.handle: job for job in reversed(jobs)}
+        links = [(handle, needs) for handle in blocked for needs in first[handle].after]
+        await tx.rows(_LINK, links=links)
+        tx.announce(LINKS)
+
+
+def _row(job: NewJob) -> tuple[Any, ...]:
+    return (
+        job.handle,
+        job.lane,
+        job.task,
+        job.name and job.name.replace("\0", "\\x00"),
+        job.key,
+        "blocked" if job.after else "ready" if job.not_before is None else "delayed",
+        job.priority,
+        job.cost,
+        job.not_before,
+        None if job.gives_up_at == inf else job.gives_up_at,
+        job.data,
+    )
+
+
+async def kept_among(tx: Transaction, handles: Sequence[str]) -> set[str]:
+    return {handle for (handle,) in await tx.rows(_KEPT, handles=handles)}
+
+
+async def places_taken(tx: Transaction, lane: str) -> int:
+    """Of the lane's `queue_size`."""
+    return int((await tx.rows(_HELD, lane=lane))[0][0])
+
+
+async def delete_old(tx: Transaction) -> bool:
+    """True if there may be more. A result stays until the jobs that need it have seen it."""
+    if old := [handle for (handle,) in await tx.rows(_OLD)]:
+        await _delete_if_old(tx, old)
+    return len(old) == DELETED_AT_ONCE
+
+
+async def _delete_if_old(tx: Transaction, handles: Sequence[str]) -> None:
+    deleted = await tx.rows(_DELETE, handles=handles)
+    if may_have_links := [handle for handle, outcome in deleted if outcome != "succeeded"]:
+        await tx.rows(_UNLINK, handles=may_have_links)

@@ -1,0 +1,138 @@
+"""A worker process's dealings with the database: its lanes, and the chores that they need."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+from math import inf
+from typing import Any, Final
+
+from asyncpool._base.log import log
+from asyncpool._base.settings import rate_list
+from asyncpool.distributed import wire
+from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.outages import Complaint
+from asyncpool.distributed.sql import adding, links
+from asyncpool.distributed.sql.changes import Departure, let_go
+from asyncpool.distributed.sql.claiming import LaneRules
+from asyncpool.distributed.sql.claims import Claims
+from asyncpool.distributed.sql.database import (
+    CALLED_OFF,
+    LINKS,
+    MISSED,
+    WORK,
+    Database,
+    Transaction,
+)
+from asyncpool.distributed.sql.lanes import SqlLane
+from asyncpool.distributed.store import StoreSettings
+from asyncpool.distributed.waiting import wait_at_most
+
+LONGEST_RENEWAL: Final = 5.0  # which is also how a cancellation is found if its news is lost
+SHORTEST_REST: Final = 0.005
+
+_LAPSED: Final = """
+SELECT id, claim FROM asyncpool_jobs
+WHERE app = :app AND state = 'running' AND lease_until < :before LIMIT 1000 {skip locked}
+"""
+
+
+class SqlSession:
+    def __init__(
+        self,
+        app: StoreSettings,
+        database: Database,
+        lanes: Sequence[str],
+        workers: int,
+        lease: float,
+    ) -> None:
+        self._app = app
+        self._database = database
+        self._lease = lease
+        self._claims = Claims(database, lease, app.result_ttl)
+        self._in_doubt = asyncio.Event()  # whether the jobs that we hold are still wanted
+        self._links_stirred = asyncio.Event()
+        self._heard_of_a_cancel = False
+        self._last_look = -inf
+        self.sources = {
+            lane: SqlLane(self._rules(lane), self._claims, workers, self._on_claimed)
+            for lane in lanes
+        }
+        self._signs = {
+            WORK + wire.token(lane): source.sign_of_work for lane, source in self.sources.items()
+        } | {CALLED_OFF: self._in_doubt, LINKS: self._links_stirred}
+        database.listen(self._hear)
+
+    @property
+    def is_saving(self) -> bool:
+        return self._claims.unsaved > 0
+
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        every = self._database.poll_every
+        return [
+            self._repeat(
+                self._claims.renew, min(self._lease / 3, LONGEST_RENEWAL * every), self._in_doubt
+            ),
+            self._repeat(self._resolve_links, every, self._links_stirred),
+            self._repeat(self._take_back_lapsed, every, asyncio.Event()),
+            self._repeat(self._delete_old, every, asyncio.Event()),
+        ]
+
+    async def close(self) -> None:
+        await self._claims.close()
+        if held := len(self._claims.held):
+            log.warning("the store was not told of some jobs, which will run again", jobs=held)
+
+    def _rules(self, name: str) -> LaneRules:
+        app, lane = self._app, self._app.lanes[name]
+        rates, key_rates = rate_list("rate", lane.rate), rate_list("key_rate", lane.key_rate)
+        return LaneRules(
+            app.name, name, rates, lane.key_limit, key_rates, self._lease, app.result_ttl
+        )
+
+    def _hear(self, news: Sequence[str]) -> None:
+        for word in self._signs if MISSED in news else self._signs.keys() & news:
+            self._signs[word].set()
+            self._heard_of_a_cancel |= word == CALLED_OFF
+
+    def _on_claimed(self) -> None:
+        """The news of a cancellation can overtake the answer to the claim of that job."""
+        if self._heard_of_a_cancel:
+            self._heard_of_a_cancel = False
+            self._in_doubt.set()
+
+    async def _repeat(
+        self, chore: Callable[[], Awaitable[None]], every: float, sooner: asyncio.Event
+    ) -> None:
+        complaint = Complaint("cannot look after the app's tables")
+        while True:
+            sooner.clear()
+            try:
+                await chore()
+                complaint.drop()
+            except BrokerError as error:
+                self._database.check_open()
+                complaint.make(error)
+            await wait_at_most(sooner, every)
+
+    async def _resolve_links(self) -> None:
+        resolve = partial(links.resolve, app=self._app.name, ttl=self._app.result_ttl)
+        while await self._database.read(links.any_stirred, inf):
+            await self._database.write(resolve, inf)
+            await asyncio.sleep(SHORTEST_REST)
+
+    async def _take_back_lapsed(self) -> None:
+        """Only leases that had run out at the last look. After an outage, all need that moment."""
+        before, ttl = self._last_look, self._app.result_ttl
+
+        async def take_back(tx: Transaction) -> tuple[float, int]:
+            if lapsed := await tx.rows(_LAPSED, before=max(before, 0)):
+                await let_go(tx, [Departure(job, token, lost=1) for job, token in lapsed], ttl)
+            return (await tx.rows("SELECT :now"))[0][0], len(lapsed)
+
+        self._last_look, count = await self._database.write(take_back, inf)
+        if count:
+            log.warning("took back jobs whose worker was lost", jobs=count)
+
+    async def _delete_old(self) -> None:
+        while await self._database.write(adding.delete_old, inf):
+            await asyncio.sleep(SHORTEST_REST)

@@ -1,0 +1,225 @@
+"""SQLite: in a file, which a thread of its own uses, or in memory, where nothing ever waits."""
+
+import asyncio
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.outages import NotNow
+from asyncpool.distributed.sql.database import (
+    BATCH,
+    LIST,
+    MISSED,
+    SKIP_LOCKED,
+    Database,
+    Transaction,
+    Work,
+    columns_of,
+)
+
+T = TypeVar("T")
+
+OLDEST: Final = (3, 35)  # for RETURNING
+# SQLite's own waits for a lock grow to 100 ms, in which a busy process takes it many times.
+BUSY_TIMEOUT: Final = 0.005
+LISTEN_EVERY: Final = 0.025
+NEWS_KEPT: Final = 256
+PRAGMAS: Final = ("journal_mode = WAL", "synchronous = FULL", "journal_size_limit = 16777216")
+
+
+@cache
+def _translate(statement: str) -> tuple[str, frozenset[str]]:
+    """With the names of its lists. Each goes as one JSON text, as every step costs the GIL."""
+
+    def table(match: re.Match[str]) -> str:
+        columns = []
+        for index, (name, kind) in enumerate(columns_of(match[2])):
+            value = f"json_extract(value, '$[{index}]')"
+            columns.append(f"{f'CAST({value} AS BLOB)' if kind == 'bytea' else value} AS {name}")
+        return f"(SELECT {', '.join(columns)} FROM json_each(:{match[1]})) AS batch"
+
+    lists = frozenset(m[1] for kind in (LIST, BATCH) for m in kind.finditer(statement))
+    statement = LIST.sub(r"IN (SELECT value FROM json_each(:\1))", BATCH.sub(table, statement))
+    return statement.replace(SKIP_LOCKED, ""), lists
+
+
+def _as_json(items: Iterable[Any]) -> str:
+    """All the bytes that are stored are UTF-8."""
+    plain = [
+        [x.decode() if type(x) is bytes else x for x in item] if isinstance(item, tuple) else item
+        for item in items
+    ]
+    return msgspec.json.encode(plain).decode()
+
+
+class _Transaction(Transaction):
+    dialect = "sqlite"
+
+    def __init__(self, connection: sqlite3.Connection, app: str, now: Callable[[], float]) -> None:
+        super().__init__()
+        self._connection = connection
+        self._app = app
+        self._now = now
+
+    async def rows(self, statement: str, /, **parameters: Any) -> Sequence[Any]:
+        sql, lists = _translate(statement)
+        parameters |= {name: _as_json(parameters[name]) for name in lists}
+        parameters |= {"app": self._app, "now": self._now()}
+        return self._connection.execute(sql, parameters).fetchall()
+
+    async def lock(self, name: str) -> None:
+        """A transaction that writes has the whole database to itself."""
+
+
+class _Sqlite(Database):
+    _connection: sqlite3.Connection
+
+    def __init__(self, name: str, app: str) -> None:
+        super().__init__(name, pause=0.001)
+        self._app = app
+        self._clock: Callable[[], float] = time.time
+        if sqlite3.sqlite_version_info < OLDEST:
+            raise BrokerError(f"this Python has SQLite {sqlite3.sqlite_version}: 3.35 is needed")
+
+    async def now(self) -> float:
+        return self._clock()
+
+    def _transact_here(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
+        connection = self._connection
+        transaction = _Transaction(connection, self._app, self._clock)
+        with connection:  # which commits, or rolls back
+            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            value = _without_a_loop(work, transaction)
+            if transaction.news:
+                self._publish(transaction.news)
+        return value, transaction.news
+
+    def _publish(self, news: Iterable[str]) -> None:
+        """For other processes, if there can be any."""
+
+    def _explaining(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+                raise NotNow("another process keeps it locked") from None
+            raise BrokerError(f"{self.name}: {error}") from None
+
+
+def _without_a_loop(work: Work[T], transaction: Transaction) -> T:
+    try:
+        next(work(transaction).__await__())
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("a transaction awaited something other than its statements")
+
+
+class InMemory(_Sqlite):
+    """It goes by the loop's clock, so that a test on a virtual one need not wait."""
+
+    poll_every = 60.0
+
+    def __init__(self) -> None:
+        super().__init__("SQLite in memory", "")
+
+    async def open(self) -> None:
+        loop = asyncio.get_running_loop()
+        offset = time.time() - loop.time()
+        self._clock = lambda: offset + loop.time()
+        self._connection = sqlite3.connect(":memory:", isolation_level=None)
+
+    async def _transact(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
+        await asyncio.sleep(0)
+        self.check_open()
+        return self._explaining(partial(self._transact_here, work, writes))
+
+    def _follow_others(self) -> None:
+        """There are none."""
+
+    async def _close(self) -> None:
+        self._connection.close()
+
+
+class SqliteFile(_Sqlite):
+    """News goes through a table, which listeners poll."""
+
+    def __init__(self, location: str, app: str) -> None:
+        if not location.startswith("/") or location in ("/", "/:memory:"):
+            raise ValueError(
+                "write sqlite:///jobs.db for a file in this directory, "
+                "sqlite:////var/lib/jobs.db for an absolute path, or memory:// for no file"
+            )
+        self._path = Path(location[1:]).absolute()
+        super().__init__(f"SQLite at {str(self._path)!r}", app)
+        self._thread = ThreadPoolExecutor(1, "asyncpool sqlite")
+        self._following: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        await self._persistence.ask(lambda: self._in_thread(self._connect))
+
+    def _connect(self) -> None:
+        if not self._path.parent.is_dir():
+            raise BrokerError(
+                f"there is no directory {str(self._path.parent)!r} for the store. "
+                "An absolute path takes four slashes: sqlite:////var/lib/jobs.db"
+            )
+        if not hasattr(self, "_connection"):
+            self._connection = sqlite3.connect(self._path, BUSY_TIMEOUT, isolation_level=None)
+        for pragma in PRAGMAS:
+            self._connection.execute(f"PRAGMA {pragma}").fetchall()
+
+    async def _in_thread(self, call: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._explaining, call)
+
+    async def _transact(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
+        return await self._in_thread(partial(self._transact_here, work, writes))
+
+    def _publish(self, news: Iterable[str]) -> None:
+        execute, text = self._connection.execute, " ".join((self._origin, *news))
+        added = execute("INSERT INTO asyncpool_news (app, words) VALUES (?, ?)", (self._app, text))
+        if (seq := added.lastrowid or 0) % 32 == 0:
+            execute("DELETE FROM asyncpool_news WHERE seq <= ?", (seq - NEWS_KEPT,))
+
+    def _follow_others(self) -> None:
+        self._following = asyncio.create_task(self._follow())
+
+    async def _follow(self) -> None:
+        last = None
+        while True:
+            with suppress(NotNow, BrokerError):  # whoever needs the news polls as well
+                seq, texts = await self._in_thread(partial(self._news_after, last))
+                if last is None or seq - last > NEWS_KEPT:
+                    self._tell([MISSED])
+                for text in texts:
+                    self._hear(text)
+                last = seq
+            await asyncio.sleep(LISTEN_EVERY)
+
+    def _news_after(self, last: int | None) -> tuple[int, list[str]]:
+        seq, words = self._connection.execute(
+            "SELECT max(seq), group_concat(CASE app WHEN ? THEN words END, char(10))"
+            " FROM asyncpool_news WHERE seq > ?",
+            (self._app, last or 0),
+        ).fetchone()
+        return seq or last or 0, words.split("\n") if words and last is not None else []
+
+    async def _close(self) -> None:
+        def disconnect() -> None:
+            if hasattr(self, "_connection"):
+                self._connection.close()
+
+        if self._following is not None:
+            self._following.cancel()
+        closing = asyncio.wrap_future(self._thread.submit(disconnect))
+        self._thread.shutdown(wait=False)
+        await asyncio.wait(filter(None, (closing, self._following)))

@@ -1,0 +1,153 @@
+"""One app's jobs and results in a database."""
+
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Final, Self
+
+from asyncpool.distributed import wire
+from asyncpool.distributed.errors import JobNotFound
+from asyncpool.distributed.room import Room
+from asyncpool.distributed.sql import adding, changes, records, schema
+from asyncpool.distributed.sql.batches import Batches
+from asyncpool.distributed.sql.database import Database, Transaction
+from asyncpool.distributed.sql.session import SqlSession
+from asyncpool.distributed.sql.waiters import READ_AT_ONCE, Waiters
+from asyncpool.distributed.store import Counts, FailedJob, NewJob, StoreSettings, Unfinished
+
+# The default of a NATS server, so that what works on one store works on all.
+SIZE_LIMIT: Final = 1024 * 1024 - wire.HEADROOM
+
+
+class SqlStore:
+    size_limit = SIZE_LIMIT
+
+    def __init__(self, app: StoreSettings, database: Database) -> None:
+        self._app = app
+        self._database = database
+        self._waiters = Waiters(database)
+        self._new: Batches[NewJob, None] = Batches(self._insert)
+        # Apart, as one of these waits while a caller's open transaction has the same id.
+        self._named: Batches[NewJob, None] = Batches(self._insert)
+        self._look_ups: Batches[str, bytes | Unfinished | None] = Batches(
+            lambda handles: database.read(partial(records.look_up, handles=handles)), READ_AT_ONCE
+        )
+        self._added = dict.fromkeys(app.lanes, 0)
+        self._rooms = {
+            name: Room(name, size, lane.overflow == "reject", partial(self._measure, name), False)
+            for name, lane in app.lanes.items()
+            if isinstance(size := lane.queue_size, int)
+        }
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, app: StoreSettings, database: Database) -> AsyncIterator[Self]:
+        store = cls(app, database)
+        try:
+            await database.open()
+            await schema.ensure(database)
+            yield store
+        finally:
+            try:
+                for part in store._new, store._named, store._look_ups, store._waiters:
+                    await part.close()
+            finally:
+                await database.close()
+
+    async def prepare(self) -> None:
+        """Connecting has made the tables, and they hold no setting."""
+
+    def check_options(self, given: Collection[str]) -> None:
+        if "connection" in given and not self._database.takes_connections:
+            raise TypeError("connection needs the PostgreSQL store")
+
+    async def now(self) -> float:
+        return await self._database.now()
+
+    async def submit(self, job: NewJob) -> None:
+        self._database.check_open()
+        if not job.needs_room or (room := self._rooms.get(job.lane)) is None:
+            await self._add(job)
+        elif job.name is None or not room.may_be_full() or not await self.look_up(job.handle):
+            await room.admit(partial(self._add, job))
+
+    async def _add(self, job: NewJob) -> int:
+        if job.connection is not None:
+            await self._database.write_within(job.connection, partial(_insert_checked, job=job))
+        elif job.after:
+            await self._database.write(partial(_insert_checked, job=job))
+        else:
+            await (self._new if job.name is None else self._named).add(job, len(job.data))
+        self._added[job.lane] += job.needs_room
+        return self._added[job.lane]
+
+    async def _insert(self, jobs: list[NewJob]) -> None:
+        await self._database.write(partial(adding.insert, jobs=jobs))
+
+    async def _measure(self, lane: str, patience: float) -> tuple[int, int]:
+        count = partial(adding.places_taken, lane=lane)
+        return self._added[lane], await self._database.read(count, patience)
+
+    async def result(self, handle: str, known_to_exist: bool) -> bytes:
+        return await self._waiters.result(handle)
+
+    async def look_up(self, handle: str) -> bytes | Unfinished | None:
+        return await self._look_ups.add(handle)
+
+    async def end(self, handle: str, result: wire.Result, even_if_running: bool) -> bool:
+        ended = 0  # by any try, as the answer to a commit can be lost
+
+        async def work(tx: Transaction) -> None:
+            nonlocal ended
+            ttl = self._app.result_ttl
+            if await changes.end(tx, [(handle, result)], ttl, even_if_running):
+                ended = 1
+            elif ended and (stored := (await records.results(tx, [handle])).get(handle)):
+                ended = wire.decode_result(stored).cause == result.cause
+
+        await self._database.write(work)
+        return bool(ended)
+
+    async def last_tick(self, schedule: str, otherwise: float) -> float:
+        return await self._database.write(lambda tx: records.tick(tx, schedule, otherwise, False))
+
+    async def note_tick(self, schedule: str, tick: float) -> None:
+        await self._database.write(lambda tx: records.tick(tx, schedule, tick, True))
+
+    async def counts(self) -> dict[str, Counts]:
+        return {lane: Counts() for lane in self._app.lanes} | await self._database.read(
+            records.counts
+        )
+
+    async def failures(self) -> AsyncIterator[FailedJob]:
+        after = "", 0.0, ""
+        while page := await self._database.read(partial(records.failures, after=after)):
+            for job in page.values():
+                yield job
+            after = next(reversed(page))
+
+    async def retry(self, handle: str) -> bool:
+        if (found := await self._database.read(partial(records.failure, handle=handle))) is None:
+            return False
+        lane, message = found[0], wire.without_time_limits(found[1])
+        if lane in self._rooms:
+            await self._rooms[lane].check_for_a_place()
+        return await self._database.write(partial(records.retry, handle=handle, message=message))
+
+    async def discard(self, handle: str) -> bool:
+        ttl = self._app.result_ttl
+        return await self._database.write(partial(records.discard, handle=handle, ttl=ttl))
+
+    async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> SqlSession:
+        return SqlSession(self._app, self._database, lanes, workers, lease)
+
+
+async def _insert_checked(tx: Transaction, job: NewJob) -> None:
+    if job.after:
+        kept = await adding.kept_among(tx, [job.handle, *job.after])
+        if job.handle not in kept and (missing := len(set(job.after) - kept)):
+            raise JobNotFound(
+                f"{missing} of the jobs in after cannot be found: "
+                "an id is wrong, or its result has expired"
+            )
+    await adding.insert(tx, [job])

@@ -1,0 +1,51 @@
+"""Opens the store that a URL names."""
+
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from math import inf
+from typing import Any, Final
+
+from asyncpool._base import checks
+from asyncpool._base.extras import needs_extra
+from asyncpool.distributed.sql.sqlite import InMemory, SqliteFile
+from asyncpool.distributed.sql.store import SqlStore
+from asyncpool.distributed.store import Store, StoreSettings
+
+MEMORY: Final = "memory://"
+EXAMPLES: Final = "sqlite:///jobs.db, postgresql://HOST/DATABASE, nats://HOST or memory://"
+
+
+def scheme_of(url: str) -> str:
+    """A NATS client takes a bare host too. No error quotes the URL, which may hold a password."""
+    if url is None or not checks.instance("url", url, str, "a str").strip():
+        raise ValueError(f"the store's URL is {url!r}: pass one such as {EXAMPLES}")
+    scheme, separator, _ = url.strip().partition("://")
+    kind = scheme.lower().partition("+")[0] if separator else "nats"
+    if kind in ("nats", "tls", "ws", "wss") and not url.startswith(("sqlite:", "memory:")):
+        return "nats"
+    if kind in ("postgres", "postgresql"):
+        return "postgresql"
+    if kind in ("memory", "sqlite"):
+        return kind
+    named = f" for {kind}://" if separator and kind.isalnum() else " at such a URL"
+    raise ValueError(f"there is no store{named}: use {EXAMPLES}")
+
+
+def open_store(
+    app: StoreSettings, url: str, nats_options: Mapping[str, Any], lease: float = inf
+) -> AbstractAsyncContextManager[Store]:
+    """A server that falls silent is left well within `lease`."""
+    scheme, rest = scheme_of(url), url.strip().partition("://")[2]
+    if scheme == "nats":
+        with needs_extra("nats", "the NATS store"):
+            from asyncpool.distributed.jetstream import NatsStore
+        return NatsStore.connect(app, url, nats_options, lease)
+    if scheme == "postgresql":
+        with needs_extra("postgres", "the PostgreSQL store"):
+            from asyncpool.distributed.sql.postgres import Postgres
+        return SqlStore.connect(app, Postgres(f"postgresql://{rest}", app.name, lease))
+    if scheme == "sqlite":
+        return SqlStore.connect(app, SqliteFile(rest, app.name))
+    if rest:
+        raise ValueError(f"{MEMORY} takes no name: each connection has a store of its own")
+    return SqlStore.connect(app, InMemory())
