@@ -1,10 +1,9 @@
-"""Durable lanes. With no server, `python examples/distributed.py` runs the jobs in-process.
+"""Durable lanes. With no store, `python examples/distributed.py` runs the jobs in-process.
 
 With one, from this directory:
 
-    nats-server -js -a 127.0.0.1
-    export NATS_URL=nats://127.0.0.1:4222
-    asyncpool worker distributed:app
+    export ASYNCPOOL_URL=sqlite:///jobs.db    # or postgresql://..., or nats://...
+    asyncpool worker distributed:app &
     python distributed.py
 """
 
@@ -34,7 +33,7 @@ async def send(to: str) -> Receipt:
 
 
 async def main() -> None:
-    async with app.connect(os.environ.get("NATS_URL")) as cluster:
+    async with app.connect(os.environ.get("ASYNCPOOL_URL", "memory://")) as cluster:
         newsletter = [await cluster.submit(send, f"{n}@example.com") for n in range(500)]
         urgent = await cluster.submit(send, "reset@example.com", lane="premium")
         print(await cluster.job(urgent.id))  # any process could do this with the id

@@ -175,7 +175,7 @@ def test_monitor():
 
 
 def test_distributed_without_a_server(monkeypatch):
-    monkeypatch.delenv("NATS_URL", raising=False)
+    monkeypatch.delenv("ASYNCPOOL_URL", raising=False)
     lines = example("distributed.py").stdout.splitlines()
     assert lines[0].startswith("Receipt(to='reset@example.com'")
     assert lines[1:] == ["500 newsletters sent", "failed: ValueError: 'nobody' is no address"]
