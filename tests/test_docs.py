@@ -47,7 +47,7 @@ def test_the_page_on_processes_has_a_whole_program(tmp_path):
         pytest.param(source, id=f"{page.stem}-{number}")
         for page in PAGES[1:]
         for number, source in enumerate(blocks(page))
-        if page.stem != "processes"
+        if page.stem not in ("processes", "sql-stores")  # the latter runs beside its server
     ],
 )
 def test_a_block_runs_and_leaves_no_failure(source, caplog):

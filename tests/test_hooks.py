@@ -229,13 +229,13 @@ def test_importing_loads_no_extra():
         ("asyncpool.otel", "otel"),
         ("asyncpool.monitor", "rich"),
         ("asyncpool.Pool().group(progress=True)", "rich"),
-        ("import asyncpool.distributed", "nats"),
+        ("import asyncpool.distributed", "durable"),
     ],
 )
 def test_a_missing_extra_is_named(use, extra):
     result = script(f"""
         import sys, asyncpool
-        sys.modules.update(dict.fromkeys(["rich", "prometheus_client", "opentelemetry", "nats"]))
+        sys.modules.update(dict.fromkeys(["rich", "prometheus_client", "opentelemetry", "msgspec"]))
         {use}
     """)
     assert f'pip install ".[{extra}]"' in result.stderr

@@ -77,7 +77,11 @@ async def main(urls: AsyncIterator[str]) -> int:
 
     async with app.connect() as cluster:
         assert_type(await cluster.submit(send, "a"), RemoteJob[int])
-        await cluster.submit(send, "a", priority=1)  # type: ignore[call-arg]
+        remote = await cluster.options(id="a", priority=1, after=["b"]).submit(send, to="a")
+        assert_type(await remote, int)
+        assert_type((await remote.status()).state, asyncpool.JobState)
+        await cluster.submit(send, "a", unique=1)  # type: ignore[call-arg]
+        await cluster.options().run(send, to=1)  # type: ignore[arg-type]
         return await cluster.run(send, "a")
 
 

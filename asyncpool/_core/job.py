@@ -9,7 +9,6 @@ from contextvars import Context, copy_context
 from operator import attrgetter
 from typing import Any, Final, Generic, TypeVar
 
-from asyncpool._base import checks
 from asyncpool._base.errors import JobCancelled
 from asyncpool._core.control import control_of
 from asyncpool._core.failure import Failure
@@ -18,8 +17,6 @@ from asyncpool._scheduling.entry import NOT_YET
 from asyncpool._scheduling.phases import CANCELLED, RUNNING, SUCCEEDED
 
 T_co = TypeVar("T_co", covariant=True)
-
-MOST_ATTEMPTS: Final = 2**30  # the compiled build counts them in 32 bits
 
 
 class JobState(enum.Enum):
@@ -107,15 +104,8 @@ class Job(Generic[T_co]):
 
     @property
     def attempts(self) -> int:
-        """How often it has started. A preempted attempt does not count.
-
-        Writable, for work that has had attempts elsewhere. They count against its `retry`.
-        """
+        """How often it has started. A preempted attempt does not count."""
         return self._record.attempts
-
-    @attempts.setter
-    def attempts(self, attempts: int) -> None:
-        self._record.attempts = min(checks.count("attempts", attempts, least=0), MOST_ATTEMPTS)
 
     @property
     def submitted_at(self) -> float:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
+from asyncpool._base.carried import CarriedCall
 from asyncpool._base.loans import Loans
-from asyncpool._base.stragglers import STRAGGLERS
 from asyncpool._core.borrowers import Gates as Gates
 from asyncpool._core.cleanup import LAST_CHANCE as LAST_CHANCE
 from asyncpool._core.control import control_of
@@ -59,8 +59,8 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     job = CURRENT.get()
     if job is None or not RUNNING < job.phase < SUCCEEDED:
         return False
-    if (stragglers := STRAGGLERS.get()) is not None:
-        stragglers.append(outcome)
+    if isinstance(job.fn, CarriedCall):
+        job.fn.threads.append(outcome)
     control_of(job).lingering.add(job, Straggler(outcome, is_the_whole_job(fn), stack))
     return True
 

@@ -17,6 +17,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
 
+OPTIONS: Final = frozenset(RemoteOptions.__annotations__)
 SPELLINGS: Final = (
     "write options({0}=...).submit({1}, ...) for the job, "
     "or options().submit({1}, ..., {0}=...) for the task"
@@ -33,6 +34,9 @@ class Cluster:
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
     ) -> RemoteJob[T]:
         """Return once the job is stored. If this is cancelled, the job may still run."""
+        for name in options:
+            if name not in OPTIONS and self._client.app.task_for(fn).parameters.has(name):
+                raise TypeError(f"{name} is the task's: write options().submit(fn, {name}=...)")
         bound = BoundCluster(self._client, options)
         check_not_declared(fn, len(args), options, SPELLINGS)
         return await bound.submit(fn, *args)

@@ -9,7 +9,7 @@ from typing import Any, Final
 import msgspec
 from msgspec.structs import replace
 
-from asyncpool import JobState, PoolLane
+from asyncpool import JobState, JobTimeout, PoolLane
 from asyncpool._base.log import log
 from asyncpool._base.nobody import nobody
 from asyncpool.distributed import endings, wire
@@ -222,6 +222,8 @@ class Delivery:
             await self._fail(RuntimeError("the task cancelled itself"), progress)
         else:
             await self._fail(error, progress)
+        if isinstance(error, JobTimeout) and error.__cause__ is not None:
+            error.__cause__.__traceback__ = None  # its frames' timers refer to the job: a cycle
         if attempt.threads:
             await asyncio.wait(attempt.threads)
         self._place.leave(has_outcome, error if isinstance(error, Exception) else None)
@@ -230,7 +232,9 @@ class Delivery:
     async def _succeed(self, value: object, progress: wire.Progress) -> None:
         task = self._desk.app.tasks[self._task_name]
         try:
-            result = task.encode_result(value, progress, self._desk.store.size_limit)
+            result = task.encode_result(
+                self._task_name, value, progress, self._desk.store.size_limit
+            )
         except Verdict as verdict:
             return await self._fail(verdict, progress)
         await self._claim.finish(result, "succeeded")

@@ -11,7 +11,7 @@ from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.store import Store
 from asyncpool.distributed.worker import Worker
 
-LONGEST_POLL: Final = 0.1
+SHORTEST_POLL: Final = 0.005
 
 
 @asynccontextmanager
@@ -45,8 +45,9 @@ async def hosted(
 
 async def _drain(store: Store, working: asyncio.Task[None]) -> None:
     """What is left would be lost with the store."""
-    pause = 0.001
+    loop = asyncio.get_running_loop()
+    began = loop.time()
     while not working.done():
         if not any(n.ready or n.delayed or n.running for n in (await store.counts()).values()):
             return
-        await asyncio.sleep(pause := min(2 * pause, LONGEST_POLL))
+        await asyncio.sleep(SHORTEST_POLL + (loop.time() - began) / 50)

@@ -157,4 +157,6 @@ class RemoteJob(Generic[T_co]):
 def check_id(job_id: str) -> str:
     if not 0 < len(checks.instance("a job's id", job_id, str, "a str")) <= MAX_ID:
         raise ValueError(f"a job's id has 1 to {MAX_ID} characters, not {len(job_id):,}")
+    if wire.storable(job_id) != job_id:
+        raise ValueError(f"a job's id must be valid Unicode, not {job_id!r}")
     return job_id

@@ -83,7 +83,7 @@ async def make_job(
         encoded_args,
         options.get("timeout", msgspec.UNSET),
         options.get("retry"),
-        id=None if job_id is None else wire.storable(job_id),
+        id=job_id,
         kwargs=encoded_kwargs,
         cost=options.get("cost"),
     )

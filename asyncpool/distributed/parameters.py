@@ -38,6 +38,9 @@ class Parameters:
     def result(self) -> Codec:
         return self._codec(self._signature.return_annotation, "its result")
 
+    def has(self, name: str) -> bool:
+        return name in self._signature.parameters
+
     def encode(
         self, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]:

@@ -1,19 +1,18 @@
 """Runs one attempt of a task in a local pool, which times it and decides whether to retry it."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Final, Unpack
 
 from asyncpool import AttemptReport, Job, JobOptions, Lane, Pool
+from asyncpool._base.carried import CarriedCall
 from asyncpool._base.log import EXITS
-from asyncpool._base.stragglers import STRAGGLERS
 
 NO_LIMIT: Final = 10**9  # a task has its place before it gets here
 
 
-class TaskCall(partial[Any]):
+class TaskCall(CarriedCall):
     """Whatever a task raises is its failure, unless the pool cancelled it."""
 
     async def __call__(self, /, *_: Any, **__: Any) -> Any:
@@ -39,15 +38,19 @@ class Runner:
         self.pool = Pool(NO_LIMIT, None, lanes=settings, name=name, on_done=self._on_done)
         self.pool.add_observer(self._on_attempt_end)
         self._attempts: dict[Job[Any], Attempt] = {}
+        self._latest: dict[object, tuple[JobOptions, Callable[[TaskCall], Job[Any]]]] = {}
 
     def start(self, call: TaskCall, earlier: int, **options: Unpack[JobOptions]) -> Attempt:
         """The task gets a copy of the caller's context."""
-        threads: list[asyncio.Future[Any]] = []
-        STRAGGLERS.set(threads)
-        job = self.pool.options(**options).submit_nowait(call)
-        job.attempts += earlier
-        self._attempts[job] = Attempt(job, asyncio.get_running_loop().create_future(), threads)
-        return self._attempts[job]
+        call.earlier_attempts, call.threads = earlier, []
+        known, submit = self._latest.get(options["name"], (None, None))
+        if submit is None or known != options:  # checking them takes longer than a short job
+            submit = self.pool.options(**options).submit_nowait
+            self._latest[options["name"]] = options, submit
+        ended = asyncio.get_running_loop().create_future()
+        attempt = Attempt(job := submit(call), ended, call.threads)
+        self._attempts[job] = attempt
+        return attempt
 
     def _on_attempt_end(self, report: AttemptReport) -> None:
         """The backoff is the store's to wait out, so that any worker can make the next attempt."""

@@ -30,14 +30,15 @@ class Task:
         """Built late, since a hint may name a class that is defined further down its module."""
         return Parameters(self.name, self.fn)
 
-    def encode_result(self, value: object, progress: wire.Progress, limit: int) -> bytes:
+    def encode_result(self, name: str, value: object, progress: wire.Progress, limit: int) -> bytes:
+        """`name` is the one that its submitter knows, which may be an alias."""
         codec = self.parameters.result
         try:
             codec.decode(raw := codec.encode(value))
         except UNFIT as error:
             raise Verdict("BadResult", f"cannot store what it returned: {error}") from None
         result = wire.Result(
-            1, self.name, msgspec.Raw(raw), attempts=progress.attempts, report=progress.report
+            1, name, msgspec.Raw(raw), attempts=progress.attempts, report=progress.report
         )
         if len(data := msgspec.json.encode(result)) > limit:
             raise Verdict("ResultTooLarge", f"{len(data):,} bytes; the limit is {limit:,}")

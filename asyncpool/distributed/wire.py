@@ -149,7 +149,7 @@ def handle_of(job_id: str) -> str:
     """What a store knows a job by: 32 hex digits, whatever text its id is."""
     if HANDLE.fullmatch(job_id):
         return job_id
-    return blake2s(job_id.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    return blake2s(job_id.encode(), digest_size=16).hexdigest()
 
 
 def storable(text: str) -> str:

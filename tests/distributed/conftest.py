@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import uuid
 
 import nats
 import pytest
 
 from tests.distributed.mail import app
 from tests.helpers import ROOT, python
+from tests.rig.postgres import POSTGRES_BIN, Postgres
 from tests.rig.servers import NATS_SERVER, Server, three_nodes
 
 APP, PLAIN, REPLICATED, ROOMY = (
@@ -34,12 +36,15 @@ async def eventually(check):
     return value
 
 
+def needs(program, package):
+    if program is None:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"this test needs a server: apt-get install {package}")
+
+
 @pytest.fixture
 def servers():
-    if NATS_SERVER is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "distributed tests need nats-server: apt-get install nats-server"
-        )
+    needs(NATS_SERVER, "nats-server")
     started = []
     yield started
     for server in started:
@@ -65,6 +70,58 @@ def nodes(servers, tmp_path):
     """They have only just started, so whoever connects meets a cluster that is still forming."""
     servers += three_nodes(tmp_path)
     return servers
+
+
+@pytest.fixture(scope="session")
+def shared_postgres():
+    needs(POSTGRES_BIN, "postgresql")
+    server = Postgres(fsync="off")
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def own_postgres():
+    """For a test that harms it."""
+    needs(POSTGRES_BIN, "postgresql")
+    server = Postgres()
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def postgres_url(shared_postgres):
+    shared_postgres.sql(f"CREATE SCHEMA {(schema := f'test_{uuid.uuid4().hex}')}")
+    return f"{shared_postgres.url}?search_path={schema}"
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/jobs.db"
+
+
+@pytest.fixture
+def nats_url(server):
+    return server.url
+
+
+@pytest.fixture
+def memory_url():
+    return "memory://"
+
+
+def url_on(*stores):
+    @pytest.fixture(params=stores)
+    def fixture(request):
+        return request.getfixturevalue(f"{request.param}_url")
+
+    return fixture
+
+
+url = url_on("memory", "sqlite", "postgres", "nats")
+shared_url = url_on("sqlite", "postgres", "nats")  # which other processes can reach
+sql_url = url_on("memory", "sqlite", "postgres")
+shared_sql_url = url_on("sqlite", "postgres")
 
 
 @pytest.fixture
@@ -95,7 +152,7 @@ async def cluster(server):
 
 
 @pytest.fixture
-def start_worker(servers, tmp_path):
+def start_worker(tmp_path):
     workers = []
 
     async def start(url, *arguments, app=APP, **environment):
@@ -126,7 +183,7 @@ def start_worker(servers, tmp_path):
 
 
 async def command(name, url, *arguments, app=APP):
-    environment = {**os.environ, "NATS_URL": url}
+    environment = {**os.environ, "ASYNCPOOL_URL": url}
     return await asyncio.to_thread(
         python, "-m", "asyncpool", name, app, *arguments, env=environment
     )
@@ -134,6 +191,10 @@ async def command(name, url, *arguments, app=APP):
 
 async def status(url, lane="default", **options):
     return json.loads((await command("status", url, "--json", **options)).stdout)[lane]
+
+
+def counts(ready=0, delayed=0, running=0, failed=0):
+    return {"ready": ready, "delayed": delayed, "running": running, "failed": failed}
 
 
 async def api(client, verb, **body):

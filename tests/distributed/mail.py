@@ -33,7 +33,9 @@ LANES = {
     "slow": Lane(rate=Rate(1, per=3600, burst=2)),
     "a.b *>ü": Lane(rate=Rate(5)),
 }
-app = App("mail", lanes=LANES, lifespan=lifespan)
+# The released code imports this module too, and has no such setting.
+IMPATIENCE = {"unknown_after": 0} if os.environ.get("UNKNOWN_AFTER") else {}
+app = App("mail", lanes=LANES, lifespan=lifespan, **IMPATIENCE)
 impatient = App("mail", nats_options={"max_reconnect_attempts": 1})
 NATS_OPTIONS = json.loads(os.environ.get("NATS_OPTIONS", "{}"))
 replicated = App("mail", replicas=3, queue_size=50, nats_options=NATS_OPTIONS)
@@ -108,6 +110,9 @@ async def misbehave(how: str) -> str:
     if how == "kill":
         await asyncio.sleep(0.1)
         os.kill(os.getpid(), signal.SIGKILL)
+    if how == "cancel itself":
+        asyncio.current_task().cancel()
+        await asyncio.sleep(1)
     errors = {
         "raise": ValueError("no such\nuser \x1b[31m"),
         "shout": ValueError("\udcff\x00" * 1_000_000),

@@ -12,13 +12,19 @@ import traceback
 import nats
 import pytest
 
-from asyncpool import Retry
-from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
-from tests.distributed.conftest import APP, command, status, until
+from asyncpool import JobState, Lane, Retry
+from asyncpool.distributed import App, BrokerError, RemoteError
+from tests.distributed.conftest import APP, command, counts, eventually, status, until
 from tests.distributed.mail import Receipt, app, flaky, misbehave, notes, send, work
-from tests.helpers import ROOT, echo, free_port, python
+from tests.helpers import ROOT, free_port, python
 
 pytestmark = pytest.mark.one_real_loop
+
+
+@pytest.fixture
+async def shared_cluster(shared_url):
+    async with app.connect(shared_url) as cluster:
+        yield cluster
 
 
 def sample(name):
@@ -26,47 +32,106 @@ def sample(name):
 
 
 async def test_failed_jobs_are_listed_retried_and_discarded(
-    server, cluster, start_worker, tmp_path
+    shared_url, shared_cluster, start_worker, tmp_path
 ):
-    await start_worker(server.url)
+    await start_worker(shared_url)
     jobs = [
-        await cluster.submit(flaky, str(tmp_path / "notes"), 4),
-        await cluster.submit(misbehave, "raise", lane="premium"),
+        await shared_cluster.submit(flaky, str(tmp_path / "notes"), 4),
+        await shared_cluster.submit(misbehave, "raise", lane="premium"),
     ]
     await asyncio.gather(*jobs, return_exceptions=True)
-    listed = (await command("failed", server.url)).stdout.splitlines()
+    listed = (await command("failed", shared_url)).stdout.splitlines()
     assert [line.split()[0] for line in listed] == [job.id for job in jobs]
     assert listed[1].endswith(r"premium  misbehave  ValueError: no such\nuser \x1b[31m")
-    table = (await command("status", server.url)).stdout.splitlines()
+    table = (await command("status", shared_url)).stdout.splitlines()
     assert [line.split() for line in table[1:3]] == [
-        [x, "0", "0", "1"] for x in ("default", "premium")
+        [x, "0", "0", "0", "1"] for x in ("default", "premium")
     ]
 
-    await command("failed", server.url, "--retry", jobs[0].id)
-    assert await cluster.job(jobs[0].id) == 5  # with a fresh set of attempts
-    await command("failed", server.url, "--discard", jobs[1].id)
-    assert (await command("failed", server.url)).stdout == ""
-    again = await command("failed", server.url, "--retry", jobs[1].id)
+    await command("failed", shared_url, "--retry", jobs[0].id)
+    assert await shared_cluster.job(jobs[0].id) == 5  # with a fresh set of attempts
+    await command("failed", shared_url, "--discard", jobs[1].id)
+    assert (await command("failed", shared_url)).stdout == ""
+    again = await command("failed", shared_url, "--retry", jobs[1].id)
     assert (again.returncode, "not on the list" in again.stderr) == (1, True)
 
 
-async def test_a_retry_into_a_full_lane_keeps_the_failure(server, cluster, start_worker):
-    await start_worker(server.url, "--grace=0")
-    job = await cluster.submit(misbehave, "raise", lane="small")
+async def test_many_failed_jobs_are_retried_at_once_without_their_time_limits(shared_url, tmp_path):
+    ids = ["order 1", "örder\n2", "order 3"]
+    async with app.connect(shared_url, workers=3) as cluster:
+        for number, job_id in enumerate(ids):
+            options = cluster.options(id=job_id, retry=None, deadline=0.5)
+            with pytest.raises(RemoteError):
+                await options.run(flaky, str(tmp_path / str(number)), failures=1)
+        assert "örder\\n2  " in (await command("failed", shared_url)).stdout
+        await asyncio.sleep(0.3)
+        done = await command("failed", shared_url, "--retry", ids[0], "--retry", "none", *ids[1:])
+        assert (done.returncode, done.stderr[-7:]) == (1, ": none\n")
+        assert [await cluster.job(job_id) for job_id in ids] == [2, 2, 2]
+
+
+async def test_counts_are_true_with_a_worker_and_without(shared_url, path, tmp_path):
+    with pytest.raises(KeyError):
+        async with app.connect(shared_url, workers=5) as cluster:
+            await cluster.submit(work, path, "", 500)
+            for _ in range(5):
+                await cluster.submit(send, "a", delay=500)
+            retried = await cluster.submit(
+                flaky, str(tmp_path / "x"), 9, retry=Retry(2, backoff=500)
+            )
+            await eventually(lambda: has_error(retried))
+            assert await status(shared_url) == counts(running=1, delayed=6)
+            raise KeyError
+    assert await status(shared_url) == counts(ready=1, delayed=6)
+
+
+async def has_error(job):
+    return (await job.status()).error
+
+
+async def test_the_jobs_of_a_renamed_lane_are_shown_and_found(shared_url):
+    before = App("mail", lanes={"old-näme": Lane(), "empty": Lane()})
+    before.task(lane="old-näme")(misbehave)
+    async with before.connect(shared_url, workers=1) as cluster:
+        await asyncio.gather(cluster.run(misbehave, "raise", id="bad"), return_exceptions=True)
+    async with before.connect(shared_url) as cluster:
+        jobs = [await cluster.submit(misbehave, "raise") for _ in range(3)]
+    async with app.connect(shared_url) as cluster:
+        assert (await cluster.job(jobs[0].id).status()).state is JobState.QUEUED
+        assert await cluster.job(jobs[1].id).cancel()
+    table = (await command("status", shared_url)).stdout.splitlines()
+    assert " ".join(table[-1].split()) == "old-näme 2 0 0 1 (no longer in the app)"
+    assert len(table) == 2 + len(app.lanes)
+    assert (await command("failed", shared_url, "--retry", "bad")).stdout == "queued bad again\n"
+
+
+def test_the_command_reads_the_old_variable_last(sqlite_url):
+    for variables in (
+        {"ASYNCPOOL_URL": sqlite_url, "NATS_URL": "redis://"},
+        {"ASYNCPOOL_URL": "", "NATS_URL": sqlite_url},
+    ):
+        assert (
+            "premium" in python("-m", "asyncpool", "status", APP, env=os.environ | variables).stdout
+        )
+
+
+async def test_a_retry_into_a_full_lane_keeps_the_failure(shared_url, shared_cluster, start_worker):
+    await start_worker(shared_url, "--grace=0")
+    job = await shared_cluster.submit(misbehave, "raise", lane="small")
     await asyncio.gather(job, return_exceptions=True)
     for _ in range(2):
-        await cluster.submit(work, os.devnull, "", 500, lane="small")
-    assert "is full" in (await command("failed", server.url, "--retry", job.id)).stderr
+        await shared_cluster.submit(work, os.devnull, "", 500, lane="small")
+    assert "is full" in (await command("failed", shared_url, "--retry", job.id)).stderr
     with pytest.raises(RemoteError):
-        await cluster.job(job.id)
-    assert (await status(server.url, "small"))["failed"] == 1
+        await shared_cluster.job(job.id)
+    assert (await status(shared_url, "small"))["failed"] == 1
 
 
 async def test_bad_messages_are_recorded_and_block_nothing(server, cluster, start_worker, js):
     bad = {
         b"": "MalformedMessage",
         b"\xff not json": "MalformedMessage",
-        b'{"v":2,"task":"send","args":["a"]}': "MalformedMessage",
+        b'{"v":3,"task":"send","args":["a"]}': "MalformedMessage",
         b'{"v":1,"task":"send","args":[5]}': "MalformedMessage",
         b'{"v":1,"task":"send","args":["a"],"timeout":-1}': "MalformedMessage",
         b'{"v":1,"task":"os.system","args":["true"]}': "UnknownTask",
@@ -74,12 +139,12 @@ async def test_bad_messages_are_recorded_and_block_nothing(server, cluster, star
     for number, data in enumerate(bad):
         await js.publish(f"asyncpool.mail.jobs.default.{number:032x}", data)
     await js.publish("asyncpool.mail.jobs.default.no$id", b"{}")
-    await start_worker(server.url, "--workers=1")
+    await start_worker(server.url, "--workers=1", UNKNOWN_AFTER="0")
     assert await cluster.run(send, "a") == Receipt("a", 1)
     for number, kind in enumerate(bad.values()):
         with pytest.raises(RemoteError, match=kind):
             await cluster.job(f"{number:032x}")
-    assert await status(server.url) == {"backlog": 0, "in_flight": 0, "failed": 7}
+    assert await status(server.url) == counts(failed=7)
 
 
 async def test_format_1_opens(server, cluster, start_worker, js, tmp_path):
@@ -165,35 +230,6 @@ async def test_replicas_are_refused_on_a_server_that_loses_them(nodes):
                 pass
 
 
-async def test_an_embedded_result_expires():
-    brief = App("brief", result_ttl=1)
-    brief.task(echo)
-    async with brief.connect() as cluster:
-        job = await cluster.submit(echo, 1)
-        assert await job == 1
-        await asyncio.sleep(1.1)
-        with pytest.raises(JobNotFound):
-            await job
-
-
-async def test_an_embedded_delay_can_outlast_its_block():
-    with pytest.raises(KeyError):
-        async with app.connect() as cluster:
-            job = await cluster.submit(send, "a", delay=0.05)
-            raise KeyError
-    await asyncio.sleep(0.1)
-    with pytest.raises(RemoteError, match="Cancelled"):
-        await job
-
-
-async def test_leaving_the_block_ends_a_wait(server):
-    async with app.connect(server.url) as cluster:
-        waiting = asyncio.ensure_future(await cluster.submit(send, "a"))
-        await asyncio.sleep(0.1)
-    with pytest.raises(BrokerError, match="closed"):
-        await waiting
-
-
 async def test_connection_errors_are_clear_and_show_no_credentials(
     start_server, start_worker, caplog
 ):
@@ -226,8 +262,11 @@ async def test_connection_errors_are_clear_and_show_no_credentials(
         (["worker", "--lanes", "x"], APP, "no lane 'x'"),
         (["worker", "--workers=0"], APP, "at least 1"),
         (["worker", "--processes=2"], APP, "cannot connect"),
-        (["failed", "--retry", "*"], APP, "hex digits"),
-        (["status", "--url="], APP, "NATS_URL"),
+        (["failed", "--retry", ""], APP, "1 to 200"),
+        (["status", "--url=redis://x"], APP, "no store for redis://"),
+        (["worker", "--url=memory://"], APP, "no other process"),
+        (["worker", "--url=sqlite:///no/such/place.db"], APP, "four slashes"),
+        (["status", "--url="], APP, "ASYNCPOOL_URL"),
     ],
 )
 async def test_mistakes_in_a_command_get_one_clear_line(arguments, target, text):
@@ -245,13 +284,13 @@ def test_status_watches_until_ctrl_c(server):
     ) as watch:
         lines = [json.loads(watch.stdout.readline()) for _ in range(2)]
         watch.send_signal(signal.SIGINT)
-    assert lines[0]["default"] == lines[1]["default"] == {"backlog": 0, "in_flight": 0, "failed": 0}
+    assert lines[0]["default"] == lines[1]["default"] == counts()
     assert watch.returncode == 130
 
 
 async def test_the_example_runs_on_a_server(server, start_worker):
     await start_worker(server.url, app="examples.distributed:app")
-    environment = {**os.environ, "NATS_URL": server.url}
+    environment = {**os.environ, "ASYNCPOOL_URL": server.url}
     result = await asyncio.to_thread(python, "examples/distributed.py", env=environment)
     assert "500 newsletters sent" in result.stdout
     assert (await status(server.url, "bulk", app="examples.distributed:app"))["failed"] == 1

@@ -123,3 +123,19 @@ async def test_a_new_client_works_with_a_released_worker(server, released, start
     await start_worker(server.url, app=ROOMY, **released)
     async with roomy.connect(server.url) as cluster:
         assert await cluster.run(inflate, os.devnull, 999) == "x" * 999
+
+
+async def test_a_released_worker_fails_what_it_cannot_fully_understand(
+    server, released, start_worker, path
+):
+    await start_worker(server.url, app=ROOMY, **released)
+    async with roomy.connect(server.url) as cluster:
+        for job in [
+            await cluster.options().submit(inflate, path, 1, padding="by keyword"),
+            await cluster.submit(inflate, path, 1, expires=500),
+            await cluster.submit(inflate, path, 1, deadline=500),
+        ]:
+            with pytest.raises(RemoteError, match="MalformedMessage"):
+                await job
+        assert not notes(path)
+        assert await cluster.run(inflate, path, 1, id="any text") == "x"

@@ -1,4 +1,4 @@
-"""The streams and subjects of storage format 2."""
+"""The streams and subjects of storage format 3."""
 
 from hashlib import blake2s
 from typing import Literal, NamedTuple

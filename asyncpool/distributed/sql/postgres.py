@@ -108,6 +108,7 @@ class Postgres(Database):
         self._silence = max(SHORTEST_SILENCE, min(lease / 3, LONGEST_SILENCE))
         self._turns = asyncio.Semaphore(CONNECTIONS)
         self._connections: set[Any] = set()
+        self._handshakes: set[asyncio.Task[Any]] = set()
         self._idle: list[Any] = []
         self._following: asyncio.Task[None] | None = None
         self._schema = self._channel = ""
@@ -208,7 +209,14 @@ class Postgres(Database):
         return self._idle.pop() if self._idle else None
 
     async def _connect(self) -> Any:
-        self._connections.add(connection := await asyncpg.connect(self._url))
+        """A cancelled handshake is left to finish, since asyncpg would log an unread error."""
+        self._handshakes.add(handshake := asyncio.create_task(asyncpg.connect(self._url)))
+        handshake.add_done_callback(self._handshakes.discard)
+        try:
+            self._connections.add(connection := await asyncio.shield(handshake))
+        except asyncio.CancelledError:
+            handshake.add_done_callback(_hang_up)
+            raise
         try:
             self.check_open()
             await connection.execute(SETTINGS)
@@ -251,6 +259,14 @@ class Postgres(Database):
         if self._following is not None:
             self._following.cancel()
             await asyncio.wait([self._following])
+        if self._handshakes:
+            for handshake in (await asyncio.wait(self._handshakes, timeout=1))[1]:
+                handshake.cancel()
+
+
+def _hang_up(handshake: asyncio.Task[Any]) -> None:
+    if not handshake.cancelled() and handshake.exception() is None:
+        handshake.result().terminate()
 
 
 def _text(error: Exception) -> str:

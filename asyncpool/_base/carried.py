@@ -1,0 +1,12 @@
+"""What a durable job and the pool that runs one attempt of it tell each other."""
+
+from asyncio import Future
+from functools import partial
+from typing import Any
+
+
+class CarriedCall(partial[Any]):
+    """A job's function, for `options(...).submit`."""
+
+    earlier_attempts: int  # made elsewhere. They count as the job's own.
+    threads: list[Future[Any]]  # the pool adds the outcome of each that the job leaves behind

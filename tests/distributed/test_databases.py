@@ -1,0 +1,292 @@
+"""What is particular to SQLite and PostgreSQL: tables, locks, transactions and outages."""
+
+import ast
+import asyncio
+import os
+import resource
+import signal
+import sqlite3
+import sys
+import time
+import traceback
+from contextlib import closing
+
+import asyncpg
+import pytest
+
+from asyncpool import JobState, Lane
+from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
+from tests.distributed.conftest import command, eventually, until
+from tests.distributed.mail import Receipt, app, inflate, notes, plain, send, wait_for_file
+from tests.distributed.test_control import Shop
+from tests.helpers import ROOT, free_port, python
+from tests.rig.proxy import Proxy
+from tests.test_docs import blocks
+
+pytestmark = pytest.mark.one_real_loop
+
+KEYED = "tests.distributed.test_databases:keyed"
+keyed = App("keyed", lanes={"default": Lane(key_limit=1)})
+keyed.task(wait_for_file)
+
+
+async def sql(url, statement):
+    """As an operator would."""
+    if url.startswith("sqlite"):
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection, connection:
+            return connection.execute(statement).fetchall()
+    connection = await asyncpg.connect(url)
+    try:
+        return list(map(tuple, await connection.fetch(statement)))
+    finally:
+        await connection.close()
+
+
+async def test_many_can_connect_to_an_empty_database_at_once(shared_sql_url):
+    async def submit():
+        async with app.connect(shared_sql_url) as cluster:
+            await cluster.submit(send, "a")
+
+    await asyncio.gather(*(submit() for _ in range(12)))
+    assert await sql(shared_sql_url, "SELECT version FROM asyncpool_schema") == [(1,)]
+    assert await sql(shared_sql_url, "SELECT count(*) FROM asyncpool_jobs") == [(12,)]
+
+
+async def test_a_newer_schema_is_refused(shared_sql_url):
+    async with app.connect(shared_sql_url):
+        await sql(shared_sql_url, "UPDATE asyncpool_schema SET version = 99")
+    with pytest.raises(BrokerError, match=r"version 99, which is newer.*upgrade asyncpool"):
+        async with app.connect(shared_sql_url):
+            pass
+
+
+async def test_users_text_stays_text(sql_url):
+    text = "'); DROP TABLE asyncpool_jobs; -- :now {x} $1 ? %s ☃"
+    odd = App("it's", lanes={"a' OR '1 :app": Lane(key_limit=1)})
+
+    @odd.task(name=text, lane="a' OR '1 :app", every=3600)
+    async def echo(value=None):
+        await odd.current_job().report(value)
+        raise ValueError(value)
+
+    async with odd.connect(sql_url, workers=1) as cluster:
+        with pytest.raises(RemoteError) as caught:
+            await cluster.run(echo, text, id=text, key=text)
+        assert caught.value.message == (await cluster.job(text).status()).progress == text
+
+
+async def test_the_store_levels_off(shared_sql_url):
+    shop = Shop(result_ttl=1, lanes={"default": Lane(key_limit=3)})
+    async with shop.app.connect(shared_sql_url, workers=50) as cluster:
+        jobs = await asyncio.gather(
+            *(cluster.submit(shop.mark, n, key=n % 50) for n in range(1200))
+        )
+        later = await cluster.submit(shop.mark, "", delay=500)
+        blocked = await cluster.submit(shop.mark, "", after=[later])
+        assert await blocked.cancel() and await later.cancel()
+        await jobs[-1]
+
+        async def is_empty():
+            tables = "jobs", "links", "stirs", "keys WHERE key <> ''"
+            return not any(
+                [await sql(shared_sql_url, f"SELECT 1 FROM asyncpool_{t}") for t in tables]
+            )
+
+        assert await eventually(is_empty)
+
+
+async def test_a_worker_that_lost_its_lease_frees_no_place_and_stores_no_result(
+    shared_sql_url, start_worker, path, release
+):
+    frozen = await start_worker(shared_sql_url, "--lease=1", app=KEYED)
+    async with keyed.connect(shared_sql_url) as cluster:
+        jobs = [await cluster.submit(wait_for_file, path, str(release), key="k") for _ in "ab"]
+        await until(lambda: notes(path))
+        while True:  # on SQLite, one that is frozen as it writes holds up the rest
+            frozen.send_signal(signal.SIGSTOP)
+            try:
+                await sql(shared_sql_url, "UPDATE asyncpool_schema SET version = version")
+                break
+            except sqlite3.OperationalError:
+                frozen.send_signal(signal.SIGCONT)
+                await asyncio.sleep(0.1)
+        other = await start_worker(shared_sql_url, "--lease=5", app=KEYED)
+        await until(lambda: len(notes(path)) == 2)
+        release.with_name(f"release{frozen.pid}").touch()
+        frozen.send_signal(signal.SIGCONT)
+        await asyncio.sleep(0.5)
+        assert [(await job.status()).state for job in jobs] == [JobState.RUNNING, JobState.QUEUED]
+        release.touch()
+        assert await jobs[0] == other.pid
+        await jobs[1]
+
+
+async def test_schema_1_opens(shared_sql_url):
+    """The rows are as the first release of these tables wrote them."""
+    dialect = "sqlite" if shared_sql_url.startswith("sqlite") else "postgres"
+    script = (ROOT / "tests" / "fixtures" / "schema1" / f"{dialect}.sql").read_text()
+    for statement in filter(str.strip, script.split(";\n")):
+        await sql(shared_sql_url, statement)
+    assert "failed  " in (await command("failed", shared_sql_url)).stdout
+    async with app.connect(shared_sql_url, workers=5) as cluster:
+        for name in "done", "ready", "delayed", "blocked", "running":
+            assert await cluster.job(name) == Receipt(name, 2)
+        assert (await cluster.job("cancelled").status()).state is JobState.CANCELLED
+        with pytest.raises(RemoteError, match="ValueError: no such"):
+            await cluster.job("failed")
+
+
+async def test_a_locked_file_blocks_no_loop(sqlite_url):
+    async with app.connect(sqlite_url, workers=1) as cluster:
+        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as other:
+            earlier = await cluster.submit(send, "a", delay=500)
+            other.execute("BEGIN IMMEDIATE")
+            running = asyncio.create_task(cluster.run(send, "b"))
+            await asyncio.sleep(0.2)
+            assert (await earlier.status()).state is JobState.QUEUED
+            assert not running.done()
+        assert (await running).to == "b"
+
+
+async def test_a_file_that_is_no_store_is_refused_and_left_alone(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("my notes\n" * 100)
+    for place, text in (notes, "not a database"), (tmp_path, "unable to open"):
+        with pytest.raises(BrokerError, match=text):
+            async with app.connect(f"sqlite:///{place}"):
+                pass
+    assert notes.read_text() == "my notes\n" * 100
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limits")
+async def test_a_full_disk_loses_no_result_and_repeats_no_job(sqlite_url, start_worker, path):
+    worker = await start_worker(sqlite_url, app="tests.distributed.mail:plain")
+    most = resource.RLIM_INFINITY
+    resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (600_000, most))
+    async with plain.connect(sqlite_url) as cluster:
+        job = await cluster.submit(inflate, path, 900_000)
+        await until(lambda: "holding results" in worker.log.read_text())
+        resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (most, most))
+        assert len(await job) == 900_000
+    assert len(notes(path)) == 1
+
+
+async def test_a_job_exists_only_if_the_callers_transaction_commits(postgres_url):
+    shop = Shop(lanes={"default": Lane(key_limit=1)})
+    async with (
+        shop.app.connect(postgres_url, workers=5) as cluster,
+        asyncpg.create_pool(postgres_url, min_size=1, max_size=1) as pool,
+        pool.acquire() as connection,
+    ):
+        within = cluster.options(connection=connection, key="k")
+        await connection.execute("SET search_path = public")  # as for a tenant's own schema
+        with pytest.raises(KeyError):
+            async with connection.transaction():
+                undone = await within.submit(shop.mark, "undone")
+                raise KeyError
+        async with connection.transaction():
+            first = await within.submit(shop.mark, "first")
+            second = await cluster.submit(shop.mark, "second", connection=connection, after=[first])
+            assert await cluster.run(shop.mark, "beside", key="k") == "beside"
+            assert shop.started == ["beside"]
+        assert await second == "second"
+        assert await within.run(shop.mark, "alone") == "alone"
+        with pytest.raises(JobNotFound):
+            await undone
+    assert shop.started == ["beside", "first", "second", "alone"]
+
+
+async def test_the_example_in_the_docs_runs(postgres_url):
+    (source,) = blocks(ROOT / "docs" / "sql-stores.md")
+    await sql(postgres_url, "CREATE TABLE orders (email text)")
+    names = {"app": app, "send": send, "url": postgres_url}
+    await eval(compile(source, "docs", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    assert await sql(postgres_url, "SELECT outcome FROM asyncpool_jobs") == [("succeeded",)]
+
+
+async def test_time_is_the_servers(postgres_url, monkeypatch):
+    shop, real = Shop(), time.time
+    async with shop.app.connect(postgres_url, workers=1):
+        for skew in -3600, 3600:
+            monkeypatch.setattr(time, "time", lambda skew=skew: real() + skew)
+            async with shop.app.connect(postgres_url) as cluster:
+                began = time.monotonic()
+                await cluster.run(shop.mark, "", delay=0.2, deadline=30)
+                assert shop.times[-1] - began > 0.19
+
+
+async def test_jobs_and_waiters_survive_a_killed_server(own_postgres):
+    shop = Shop()
+    async with shop.app.connect(own_postgres.url, workers=5) as cluster:
+        waiting = asyncio.gather(*[await cluster.submit(shop.hold, n) for n in range(20)])
+        await until(lambda: len(shop.started) == 5)
+        own_postgres.kill()
+        shop.go.set()
+        late = asyncio.create_task(cluster.run(shop.mark, 20))
+        await asyncio.sleep(0.3)
+        await asyncio.to_thread(own_postgres.start)
+        await asyncio.gather(waiting, late)
+    assert sorted(shop.started) == list(range(21))
+
+
+async def test_a_submit_whose_answer_is_lost_makes_one_job(shared_postgres, postgres_url):
+    shop = Shop()
+    async with Proxy(shared_postgres.port) as proxy:
+        url = postgres_url.replace(str(shared_postgres.port), str(proxy.port), 1)
+        async with shop.app.connect(url) as cluster:
+            for number in range(8):
+                submitting = asyncio.create_task(cluster.submit(shop.mark, number))
+                await asyncio.sleep(number / 2000)
+                proxy.cut()
+                await submitting
+    assert await sql(postgres_url, "SELECT count(*) FROM asyncpool_jobs") == [(8,)]
+
+
+async def test_a_user_who_may_not_create_tables_can_use_them(shared_postgres, postgres_url):
+    name = postgres_url.rpartition("=")[2]
+    shared_postgres.sql(f"CREATE USER {name}; GRANT USAGE ON SCHEMA {name} TO {name}")
+    limited = postgres_url.replace("rig@", f"{name}@")
+    with pytest.raises(BrokerError, match="permission denied"):
+        async with app.connect(limited):
+            pass
+    async with app.connect(postgres_url):
+        rights = "SELECT, INSERT, UPDATE, DELETE"
+        shared_postgres.sql(f"GRANT {rights} ON ALL TABLES IN SCHEMA {name} TO {name}")
+    async with app.connect(
+        limited.replace("postgresql:", "postgres+asyncpg:"), workers=1
+    ) as cluster:
+        assert (await cluster.run(send, "a", key=1)).to == "a"
+
+
+async def test_connection_errors_are_clear_and_show_no_credentials(shared_postgres, caplog):
+    secret, place = "hunter" + "2", f"127.0.0.1:{shared_postgres.port}"
+    for url, text in [
+        (f"ann:{secret}@127.0.0.1:{free_port()}/db", "cannot connect to PostgreSQL at '127"),
+        (f"ann:{secret}@{place}/postgres", 'role "ann" does not exist'),
+        (f"{place}/none?user=rig&password={secret}", 'database "none" does not exist'),
+        (f"rig:{secret}@{place}/postgres?search_path=none", "no schema"),
+        *((f"ann:1{mark}{secret}@{place}/db", "%40") for mark in "@/?#"),
+        (f"ann:{secret}@{place}/db?{secret}", "not valid"),
+        (f"ann:{secret}", "not valid"),
+    ]:
+        with pytest.raises(BrokerError, match=text) as caught:
+            async with app.connect(f"postgresql://{url}"):
+                pass
+        assert secret not in "".join(traceback.format_exception(caught.value)) + caplog.text
+
+
+def test_sqlite_needs_no_driver_and_the_others_name_their_extras(sqlite_url):
+    source = f"""
+import asyncio, sys
+sys.modules["nats"] = sys.modules["asyncpg"] = sys.modules["pydantic"] = None
+from tests.distributed.mail import app, send
+async def main():
+    for url in {sqlite_url!r}, "nats://127.0.0.1:1", "postgresql://127.0.0.1:1":
+        try:
+            async with app.connect(url, workers=1) as cluster:
+                print((await cluster.run(send, "works")).to)
+        except ModuleNotFoundError as error:
+            print(str(error).split()[-1])
+asyncio.run(main())
+"""
+    done = python("-c", source, env=os.environ)
+    assert done.stdout.split() == ["works", '".[nats]"', '".[postgres]"']

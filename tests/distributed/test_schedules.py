@@ -1,0 +1,110 @@
+"""`cron` and `every`. The store in memory goes by the loop's clock, so nights pass in a moment."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from asyncpool.distributed import App
+from tests.distributed.conftest import until
+
+
+def ticking(**schedule):
+    app, ticks = App("clock"), []
+
+    @app.task(**schedule)
+    async def tick():
+        ticks.append(datetime.fromisoformat(app.current_job().id.partition("@")[2]))
+
+    return app, ticks
+
+
+def set_clock(monkeypatch, moment):
+    offset = datetime.fromisoformat(moment).timestamp() - time.monotonic()
+    monkeypatch.setattr(time, "time", lambda: offset + time.monotonic())
+
+
+@pytest.mark.parametrize(
+    ("cron", "start", "hours", "expected"),
+    [
+        # In spring 02:00 becomes 03:00. A time that is skipped runs as the gap ends.
+        ("30 2 * * *", "2027-03-28T00:10+01:00", 4, ["03:00+02:00"]),
+        ("0 3 * * *", "2027-03-28T00:10+01:00", 4, ["03:00+02:00"]),
+        ("0,30 2 * * *", "2027-03-28T00:10+01:00", 4, ["03:00+02:00"]),
+        ("0 * * * *", "2027-03-28T00:10+01:00", 3, ["01:00+01:00", "03:00+02:00", "04:00+02:00"]),
+        # In autumn 03:00 becomes 02:00. A time that is repeated runs once.
+        ("30 2 * * *", "2027-10-31T01:10+02:00", 4, ["02:30+02:00"]),
+        ("30 2 * * *", "2027-10-31T02:10+01:00", 2, []),
+        ("0 * * * *", "2027-10-31T01:10+02:00", 3, ["02:00+02:00", "02:00+01:00", "03:00+01:00"]),
+    ],
+)
+async def test_the_nights_on_which_clocks_change(monkeypatch, cron, start, hours, expected):
+    set_clock(monkeypatch, start)
+    app, ticks = ticking(cron=cron, timezone="Europe/Paris")
+    async with app.connect():
+        await asyncio.sleep(hours * 3600)
+    local = [tick.astimezone(ZoneInfo("Europe/Paris")).isoformat("T", "minutes") for tick in ticks]
+    assert [moment.partition("T")[2] for moment in local] == expected
+
+
+async def test_every_ticks_at_the_multiples_of_its_period(monkeypatch):
+    set_clock(monkeypatch, "2027-01-01T00:00:10+00:00")
+    app, ticks = ticking(every=timedelta(minutes=1))
+    async with app.connect():
+        await asyncio.sleep(200)
+    assert ticks == [datetime(2027, 1, 1, 0, minute, tzinfo=UTC) for minute in (1, 2, 3)]
+
+
+@pytest.mark.one_real_loop
+async def test_after_a_long_downtime_only_the_latest_tick_runs(monkeypatch, sqlite_url):
+    app, ticks = ticking(cron="0 3 * * *")
+    app.result_ttl = 1
+    for now in ["2027-01-01T12:00", "2031-05-05T12:00", "2031-05-05T13:00"]:
+        set_clock(monkeypatch, f"{now}+00:00")
+        async with app.connect(sqlite_url, workers=1):
+            await asyncio.sleep(0.3)
+            await until(lambda now=now: ticks or now < "2031")
+    assert ticks == [datetime(2031, 5, 5, 3, tzinfo=UTC)]
+
+
+@pytest.mark.one_real_loop
+async def test_one_job_for_each_tick_however_many_workers_run(shared_url):
+    app, ticks = ticking(every=0.1)
+    async with AsyncExitStack() as stack:
+        for _ in range(3):
+            await stack.enter_async_context(app.connect(shared_url, workers=2))
+        await until(lambda: len(ticks) >= 5)
+    await asyncio.sleep(0.6)
+    back_at = datetime.now(UTC)
+    async with app.connect(shared_url, workers=2):
+        await until(lambda: max(ticks) > back_at)
+    assert len(set(ticks)) == len(ticks)
+    assert not [tick for tick in ticks if 0.1 < (back_at - tick).total_seconds() < 0.55]
+
+
+async def needs_an_argument(x): ...
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"cron": "61 * * * *"}, "no cron expression: Bad minute"),
+        ({"cron": "0 0 30 2 *"}, "no cron expression"),
+        ({"cron": 5}, "cron must be a str"),
+        ({"cron": "* * * * *", "timezone": "Paris"}, "no time zone 'Paris'"),
+        ({"cron": "* * * * *", "every": 5}, "not both"),
+        ({"every": 5, "timezone": "UTC"}, "pass cron too"),
+        ({"every": 0}, "greater than 0"),
+        ({"every": 1e-9}, "at least 0.01"),
+        ({"every": 5}, "missing a required argument: 'x'"),
+    ],
+)
+async def test_a_schedule_that_cannot_work_is_refused(options, text):
+    app = App("clock")
+    with pytest.raises((TypeError, ValueError), match=text):
+        app.task(**options)(needs_an_argument)
+        async with app.connect():
+            pass
