@@ -17,12 +17,14 @@ from bench import (
     processes,
     scheduling,
     short,
+    stores,
 )
 from bench.harness import ROOT
 from tests.rig.released import released_code
 
 COMPARE_BUILDS = ("short", "peers", "memory", "defaults", "scheduling", "batches", "processes")
-PARTS = (*COMPARE_BUILDS, "distributed", "durable")
+NEED_INSTALL = (*COMPARE_BUILDS, "stores")
+PARTS = (*COMPARE_BUILDS, "distributed", "durable", "stores")
 
 
 def install_into(folder):
@@ -41,7 +43,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         builds = {"pure Python": ROOT}
-        if not options.pure and set(COMPARE_BUILDS) & set(options.only):
+        if not options.pure and set(NEED_INSTALL) & set(options.only):
             builds = {"default install": install_into(Path(folder, "installed")), **builds}
         with_released = builds | {"0.1.0": released_code(Path(folder, "released"))}
         if "short" in options.only:
@@ -64,6 +66,8 @@ def main():
             distributed.report(options.scale)
         if "durable" in options.only:
             durable.report(options.scale)
+        if "stores" in options.only:
+            stores.report(options.scale, builds)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,77 @@
+"""The work that every queue is given, and the two stopwatches."""
+
+import asyncio
+import time
+
+from asyncpool import Lane
+from asyncpool.distributed import App
+
+CONCURRENCY = 100
+KEY_LIMIT = 10
+LONGEST_DRAIN = 3  # seconds, which are enough to tell a slow queue's pace
+
+plain = App("bench")
+# Bounded, as the default is, since keeping to a bound has a cost of its own.
+roomy = App("bench", queue_size=1_000_000)
+limited = App("bench", queue_size=1_000_000, lanes={"default": Lane(key_limit=KEY_LIMIT)})
+APPS = {"plain": plain, "roomy": roomy, "limited": limited}
+
+starts = []
+drained = asyncio.Event()
+
+
+def task(fn):
+    for app in APPS.values():
+        app.task(fn)
+    return fn
+
+
+def plain_noop():
+    starts.append(time.perf_counter())
+    return 1
+
+
+@task
+async def noop() -> int:
+    return plain_noop()
+
+
+@task
+async def hold() -> None:
+    """Keeps its key at the limit for as long as a drain is timed."""
+    await drained.wait()
+
+
+@task
+async def nap(seconds: float) -> float:
+    """Returns when it started, on a clock that all processes share."""
+    started = time.monotonic()
+    await asyncio.sleep(seconds)
+    return started
+
+
+@task
+async def cpu_seconds() -> float:
+    return time.process_time()
+
+
+async def time_submits(submit, count, producers=CONCURRENCY):
+    """Seconds for each job. A producer waits until one is stored before it submits the next."""
+    left = iter(range(count))
+
+    async def produce():
+        for _ in left:
+            await submit()
+
+    began = time.perf_counter()
+    await asyncio.gather(*(produce() for _ in range(producers)))
+    return (time.perf_counter() - began) / count
+
+
+async def time_drain(count):
+    """Seconds for each job, from the first start to the last, while a worker runs here."""
+    while len(starts) < count and not (starts and starts[-1] - starts[0] > LONGEST_DRAIN):
+        await asyncio.sleep(0.01)
+    drained.set()
+    timed = starts[:count]
+    return (timed[-1] - timed[0]) / (len(timed) - 1)
