@@ -8,7 +8,11 @@ import tempfile
 from pathlib import Path
 
 from tests.chaos.nats_store import NatsStore
+from tests.chaos.postgres_store import PostgresStore
 from tests.chaos.run import run
+from tests.chaos.sqlite_store import SqliteStore
+
+STORES = {"nats": NatsStore, "sqlite": SqliteStore, "postgres": PostgresStore}
 
 
 def parse_options():
@@ -16,13 +20,20 @@ def parse_options():
         prog="python -m tests.chaos", description="Check that faults lose no accepted job."
     )
     add = parser.add_argument
+    add("--store", choices=STORES, default="nats", help="where the jobs are kept (nats)")
     add("--seed", type=int, default=random.randrange(10**6), help="of faults and jobs (random)")
     add("--seconds", type=float, default=60, help="how long the faults go on (60)")
-    add("--nodes", type=int, choices=(1, 3), default=1, help="servers, and replicas (1)")
-    add("--server", metavar="PATH", help="the server's binary ($NATS_SERVER, or that on PATH)")
+    add("--nodes", type=int, choices=(1, 3), default=1, help="NATS servers, and replicas (1)")
+    add("--server", metavar="PATH", help="the NATS binary ($NATS_SERVER, or that on PATH)")
     add("--released", action="store_true", help="test the released code, not the working tree")
+    add("--without", nargs="+", default=[], metavar="RULE", help="drop rules, to see checks fail")
     add("--keep", metavar="FOLDER", type=Path, help="keep the logs, store and ledger here")
     options = parser.parse_args()
+    if options.store != "nats" and (options.released or options.server or options.nodes > 1):
+        parser.error("--released, --server and --nodes need --store nats")
+    rules = () if options.released else STORES[options.store].rules
+    if not set(options.without) <= set(rules):
+        parser.error(f"--without: the rules of this run are: {' '.join(rules) or 'none'}")
     if options.server and not shutil.which(options.server):
         parser.error(f"--server: cannot run {options.server}")
     if options.keep and options.keep.exists() and any(options.keep.iterdir()):
@@ -33,7 +44,8 @@ def parse_options():
 async def main(options, folder):
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
-    async with NatsStore(folder / "servers", options.nodes, options.server) as store:
+    settings = (options.nodes, options.server) if options.store == "nats" else ()
+    async with STORES[options.store](folder / "store", *settings) as store:
         return await run(store, folder, options)
 
 

@@ -25,12 +25,13 @@ async def announce_ready(cluster):
     yield
 
 
-app = App(
-    load.APP_NAME,
-    queue_size=load.QUEUE_SIZE,
-    lifespan=announce_ready,
-    **json.loads(os.environ["CHAOS_APP_OPTIONS"]),
-)
+options = json.loads(os.environ["CHAOS_APP_OPTIONS"])
+if "CHAOS_RULES" in os.environ:
+    from tests.chaos.rules.lanes import all_lanes
+
+    options["lanes"] = all_lanes()
+
+app = App(load.APP_NAME, queue_size=load.QUEUE_SIZE, lifespan=announce_ready, **options)
 
 
 @app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))

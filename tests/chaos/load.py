@@ -7,18 +7,23 @@ QUEUE_SIZE = 200
 PRODUCERS = 3
 SUBMITTERS = 4  # in each producer
 WORKERS = 2
-SLOTS = 5  # in each worker
+SLOTS = 25  # in each worker
 LEASE = 4
-JOB_SECONDS = 0.05
+JOB_SECONDS = 0.4  # long beside a claim, so that a busy machine can keep the pace
 ATTEMPTS = 3
 IDEAL_PACE = WORKERS * SLOTS / JOB_SECONDS
 
 
-def draw_job(label, random):
+def longest_delay(seconds_of_faults):
+    """The end of a run waits for the last delayed job, so a short run has short delays."""
+    return min(max(seconds_of_faults / 4, 2), 20)
+
+
+def draw_job(label, random, longest_delay):
     return {
         "label": label,
         "failures": random.choices([0, 1, 2, ATTEMPTS], [94, 3, 2, 1])[0],
-        "delay": random.uniform(1, 20) if random.random() < 0.02 else 0,
+        "delay": random.uniform(1, longest_delay) if random.random() < 0.02 else 0,
         "awaited": random.random() < 0.05,
     }
 

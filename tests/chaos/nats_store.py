@@ -11,26 +11,29 @@ import nats.errors
 from nats.aio.client import Client
 
 from tests.chaos.load import APP_NAME
+from tests.chaos.rules import plan
+from tests.chaos.store import Store
 from tests.chaos.waiting import within
 from tests.rig.proxy import Proxy
 from tests.rig.servers import Server, three_nodes
 
 PREFIX = f"asyncpool_{APP_NAME}_"
 MEANT_TO_STAY = f"KV_{PREFIX}results", f"{PREFIX}failed_"
+RATES = f"$KV.{PREFIX}progress.rate.*"  # which stay too
 
 
 class NoAnswer(Exception):
     pass
 
 
-class NatsStore:
-    """Another store needs the same public names: an async context manager with `description`,
-    `url`, `app_options`, `faults` (see `schedule`), `problems` and `backlog()`."""
+class NatsStore(Store):
+    rules = plan.ON_EVERY_STORE
+    clients_take_locks = False
 
     def __init__(self, folder, nodes, binary):
+        super().__init__()
         self._folder, self._nodes, self._binary = folder, nodes, binary
         self.app_options = {"replicas": nodes}
-        self.problems = []
         outages = {"kill": self._kill, "stop": self._stop, "freeze": self._freeze}
         self.faults = {
             **{f"{verb} server": partial(self._hit_any, hit) for verb, hit in outages.items()},
@@ -73,17 +76,20 @@ class NatsStore:
         await self._cleanup.aclose()
 
     async def backlog(self):
-        """How much each place holds that should be empty once every job has ended."""
         await self._revive_crashed()
         try:
             return {
                 stream: count
                 for stream in await self._names("STREAM")
                 if not stream.startswith(MEANT_TO_STAY)
-                and (count := (await self._ask(f"STREAM.INFO.{stream}"))["state"]["messages"])
+                and (count := await self._count_messages(stream))
             }
         except NoAnswer as error:
             return {"unknown": str(error)}
+
+    async def _count_messages(self, stream):
+        state = (await self._ask(f"STREAM.INFO.{stream}", subjects_filter=RATES))["state"]
+        return state["messages"] - sum(state.get("subjects", {}).values())
 
     async def _hit_any(self, hit, random, announce):
         await hit(random.choice(self._servers), random, announce)

@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 
 from tests.chaos import load
+from tests.chaos.rules import plan
 from tests.chaos.waiting import within
 from tests.rig.released import released_code
 
 CHECKOUT = Path(__file__).parents[2]
-APP = "tests.chaos.app:app"
 
 
 class Child:
@@ -32,6 +32,10 @@ class Child:
         self._should_run = False
 
     @property
+    def pid(self):
+        return self._process.pid
+
+    @property
     def running(self):
         return self._process is not None and self._process.poll() is None
 
@@ -48,7 +52,7 @@ class Child:
 
         def ready_or_dead():
             announcements = self._ledger.read("ready")[earlier:]
-            return {"pid": self._process.pid} in announcements or not self.running
+            return {"pid": self.pid} in announcements or not self.running
 
         if not await within(60, ready_or_dead):
             self.problems.append(f"{self.name} was not ready in 60 s")
@@ -56,9 +60,9 @@ class Child:
     def send(self, number):
         self._process.send_signal(number)
 
-    def terminate(self):
+    def terminate(self, number=signal.SIGTERM):
         self._expect_exit()
-        self.send(signal.SIGTERM)
+        self.send(number)
 
     def kill(self):
         self._expect_exit()
@@ -88,9 +92,9 @@ class Child:
 class Fleet:
     """A context manager that leaves no child alive."""
 
-    def __init__(self, store, folder, ledger, seed, released):
+    def __init__(self, store, folder, ledger, options):
         code = folder / "code"
-        if released:
+        if options.released:
             released_code(code)
         else:  # a copy, so that a restarted worker does not pick up an edit made during the run
             shutil.copytree(CHECKOUT / "asyncpool", code / "asyncpool")
@@ -98,6 +102,12 @@ class Fleet:
             "PYTHONPATH": os.pathsep.join(map(str, (code, CHECKOUT))),
             "CHAOS_APP_OPTIONS": json.dumps(store.app_options),
         }
+        self.rules = () if options.released else store.rules
+        app, slots = "tests.chaos.app:app", load.SLOTS
+        if self.rules:
+            environment["CHAOS_RULES"] = json.dumps([self.rules, options.without])
+            app = "tests.chaos.rules.app:app"
+            slots += sum(lane.slots for lane in plan.lanes_for(self.rules).values())
         self._children = []
 
         def child(name, *arguments):
@@ -105,17 +115,21 @@ class Fleet:
             self._children.append(Child(name, command, folder, environment, ledger))
             return self._children[-1]
 
-        settings = f"--workers={load.SLOTS}", f"--lease={load.LEASE}", "--grace=2"
+        settings = f"--workers={slots}", f"--lease={load.LEASE}", "--grace=2"
         self.workers = [
-            child(f"worker{n}", "asyncpool", "worker", APP, "--url", store.url, *settings)
+            child(f"worker{n}", "asyncpool", "worker", app, "--url", store.url, *settings)
             for n in range(load.WORKERS)
         ]
+        seed, delay = str(options.seed), str(load.longest_delay(options.seconds))
         self.producers = [
-            child(f"producer{n}", "tests.chaos.producer", store.url, f"producer{n}", str(seed))
+            child(f"producer{n}", "tests.chaos.producer", store.url, f"producer{n}", seed, delay)
             for n in range(load.PRODUCERS)
+        ] + [
+            child(f"ruled{n}", "tests.chaos.rules.producer", store.url, f"ruled{n}", seed)
+            for n in range(plan.PRODUCERS if self.rules else 0)
         ]
         self.reader = child("reader", "tests.chaos.reader", store.url)
-        self.failed_list = child("failed", "asyncpool", "failed", APP, "--url", store.url)
+        self.failed_list = child("failed", "asyncpool", "failed", app, "--url", store.url)
 
     def __enter__(self):
         return self

@@ -10,7 +10,7 @@ SECONDS_FOR_EACH = 15
 
 
 async def read_results(url):
-    jobs = iter(ledger.read("accepted"))
+    jobs = iter(ledger.read("accepted") + ledger.read("ruled"))
 
     async def keep_reading():
         for job in jobs:

@@ -1,6 +1,7 @@
 """One run: load, faults, recovery, drain and audit."""
 
 import asyncio
+import signal
 import time
 
 from tests.chaos import load
@@ -20,28 +21,33 @@ async def run(store, folder, options):
     title = f"{store.description}, {code}, seed {options.seed}, {options.seconds:g} s of faults"
     print(title)
     ledger = Ledger(folder)
-    with Fleet(store, folder, ledger, options.seed, options.released) as fleet:
-        for child in fleet.workers + fleet.producers:
-            await child.start_until_ready()
-            if not child.running:
-                child.kill()
+    with Fleet(store, folder, ledger, options) as fleet:
+        # One goes first, as the released code cannot set a store up twice at once.
+        for group in fleet.workers[:1], fleet.workers[1:] + fleet.producers:
+            await asyncio.gather(*(child.start_until_ready() for child in group))
+            if dead := [child for child in group if not child.running]:
+                dead[0].kill()
                 print("FAILED:", *fleet.problems)
                 return False
-        schedule = Schedule(store, fleet.workers, options.seed)
+        schedule = Schedule(store, fleet, ledger, options.seed)
         await schedule.run(options.seconds)
         print("Healed. Measuring the pace.")
         pace, recovery_seconds = await recovered_pace(ledger)
+        recovered_at = time.time()
         backlog_under_load = await store.backlog()
         print("Draining, then reading every result.")
         await drain(store, fleet, ledger)
         failed_ids = await read_back(fleet, ledger)
         await within(PATIENCE, lambda: is_empty(store), every=1)
         left = await store.backlog()
+    await store.audit()
     findings = Findings(
         title=title,
         faults=schedule.counts,
         pace=pace,
         recovery_seconds=recovery_seconds,
+        recovered_span=(recovered_at - PACE_WINDOW, recovered_at),
+        rules=fleet.rules,
         backlog_under_load=backlog_under_load,
         failed_ids=failed_ids,
         left=left,
@@ -79,7 +85,7 @@ async def drain(store, fleet, ledger):
         return all_ran or await is_empty(store)  # a lost job is not worth waiting for
 
     for producer in fleet.producers:
-        producer.terminate()
+        producer.terminate(signal.SIGUSR1)
     await within(PATIENCE, drained, every=1)
 
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from tests.chaos import load
+from tests.chaos.rules.verdict import judge_rules
 
 LEAST_PACE = 0.7 * load.IDEAL_PACE
 EXAMPLES = 3
@@ -18,6 +19,8 @@ class Findings:
     faults: Counter
     pace: float
     recovery_seconds: float
+    recovered_span: tuple
+    rules: tuple
     backlog_under_load: dict
     failed_ids: set
     left: dict
@@ -33,11 +36,13 @@ def judge(ledger, findings):
     duplicates = sum(
         max(0, len(starts[job["label"]]) - load.expected_runs(job)) for job in accepted + refused
     )
-    breaches = _breaches(ledger, starts, findings.failed_ids)
+    tried, broken_rules = judge_rules(ledger, findings.rules, findings.recovered_span)
+    breaches = _breaches(ledger, starts, findings.failed_ids) | broken_rules
 
     print(f"\n{findings.title}")
     _row("faults", f"{findings.faults.total()}: {_counts(findings.faults)}")
     _row("accepted", f"{len(accepted)} ({awaited} awaited live; {len(refused)} more refused)")
+    _row("in ruled lanes", _counts(tried))
     for kind, examples in breaches.items():
         _row(kind, len(examples))
         for example in examples[:EXAMPLES]:
@@ -54,6 +59,7 @@ def judge(ledger, findings):
     conditions = {
         "no job was accepted": not accepted,
         "no job was awaited live": not awaited,
+        "a rule was not tried": not all(tried.values()),
         "no fault was dealt": not findings.faults,
         "the pace did not recover": findings.pace < LEAST_PACE,
         "the store is not empty": findings.left,
@@ -70,6 +76,7 @@ def _breaches(ledger, starts, failed_ids):
         {record["id"]: record["answer"] for record in ledger.read(kind)}
         for kind in ("answers", "live_answers")
     )
+    victims = {fault["victim"] for fault in ledger.read("faults")}
     never_ran, no_result, unread, wrong, wrong_live, unanswered, misfiled, early = (
         [] for _ in range(8)
     )
@@ -84,9 +91,10 @@ def _breaches(ledger, starts, failed_ids):
             wrong.append(_describe(job, answer))
         elif load.fails_for_good(job) != (job["id"] in failed_ids):
             misfiled.append(_describe(job, "listed" if job["id"] in failed_ids else "not listed"))
-        if job["awaited"] and live_answer is None:
-            unanswered.append(_describe(job))
-        elif job["awaited"] and live_answer != right:
+        if live_answer is None:
+            if job["awaited"] and job["pid"] not in victims:
+                unanswered.append(_describe(job))
+        elif live_answer != right:
             wrong_live.append(_describe(job, live_answer))
         if job["delay"] and started and (ahead := _due(job) - min(started)) > 0:
             early.append(_describe(job, f"by {ahead:.3f} s"))

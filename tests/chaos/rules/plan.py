@@ -1,0 +1,42 @@
+"""The shape of the ruled load. Without its rule, each lane could go far past it."""
+
+import json
+import os
+from typing import NamedTuple
+
+ON_EVERY_STORE = ("rate", "id", "cancel")
+ON_SQL = (*ON_EVERY_STORE, "key_limit", "key_rate", "priority", "after")
+
+PRODUCERS = 2
+QUEUE_SIZE = 40
+KEYS = ("a", "b", "c")
+KEY_LIMIT = 2
+KEY_RATE = 4
+RATE = 30
+IDS_A_SECOND = 5
+TOP_PRIORITY = 2
+LINGER = 4  # seconds that a job runs for if it is to be cancelled while it does
+
+
+class Shape(NamedTuple):
+    slots: int  # in each worker
+    seconds: float
+
+
+# Each is named after the rule that it is there for.
+LANES = {
+    "key_limit": Shape(6, 0.25),
+    "key_rate": Shape(3, 0.02),
+    "rate": Shape(3, 0.02),
+    "id": Shape(2, 0.02),
+}
+
+
+def lanes_for(rules):
+    return {name: shape for name, shape in LANES.items() if name in rules}
+
+
+def rules_of_this_child():
+    """Those that are checked, and those that are in force: `--without` makes them differ."""
+    checked, without = json.loads(os.environ["CHAOS_RULES"])
+    return set(checked), set(checked) - set(without)

@@ -1,0 +1,112 @@
+"""A process that keeps the ruled lanes full, cancels some jobs, and races its twin for ids."""
+
+import asyncio
+import os
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from itertools import count, cycle
+from random import Random
+
+from asyncpool import JobState
+from asyncpool.distributed import BrokerError
+from tests.chaos import load
+from tests.chaos.app import ledger
+from tests.chaos.producer import producing
+from tests.chaos.rules import plan
+from tests.chaos.rules.app import ruled
+
+CHECKED, IN_FORCE = plan.rules_of_this_child()
+
+
+class Submitter:
+    def __init__(self, cluster, tasks, stopping, name, seed):
+        self._cluster, self._tasks, self._stopping = cluster, tasks, stopping
+        self._random = Random(f"{seed} {name}")
+        self._labels = (f"{name}.{os.getpid()}-{number}" for number in count())
+        self._recent = deque(maxlen=30)  # ids, of jobs in any state by now
+
+    async def fill(self, lane):
+        random = self._random
+        for key in cycle(plan.KEYS if "key_limit" in CHECKED else [None]):
+            if self._stopping.is_set():
+                return
+            job = self._new_job(lane, key=key)
+            job["failures"] = random.choices([0, 1, load.ATTEMPTS], [94, 4, 2])[0]
+            if "priority" in CHECKED:
+                job["priority"] = random.randint(0, plan.TOP_PRIORITY)
+            if "after" in CHECKED and len(self._recent) > 3 and random.random() < 0.1:
+                job["after"] = random.sample(self._recent, random.randint(1, 3))
+            cancel = random.choices([None, self._cancel_soon, self._cancel_running], [92, 6, 2])[0]
+            if cancel == self._cancel_running:
+                job["seconds"] = plan.LINGER
+            if (handle := await self._submit(job)) is not None:
+                self._recent.append(handle.id)
+                if cancel is not None:
+                    self._tasks.create_task(cancel(handle))
+
+    async def race_for_ids(self):
+        """Both producers go by the clock, so they send each id at the same moment."""
+        while not self._stopping.is_set():
+            await asyncio.sleep(-time.time() % (1 / plan.IDS_A_SECOND))
+            tick = round(time.time() * plan.IDS_A_SECOND)
+            await self._submit(self._new_job("id", name=f"tick-{tick}"))
+            if self._random.random() < 0.3:  # one that has probably ended
+                earlier = tick - self._random.randint(1, 50)
+                await self._submit(self._new_job("id", name=f"tick-{earlier}"))
+
+    def _new_job(self, lane, key=None, name=None):
+        return {
+            "label": next(self._labels),
+            "lane": lane,
+            "key": key,
+            "name": name,
+            "seconds": plan.LANES[lane].seconds,
+            "failures": 0,
+            "priority": None,
+            "after": None,
+        }
+
+    async def _submit(self, job):
+        wanted = {"id": job["name"], "priority": job["priority"], "after": job["after"]}
+        options = {rule: value for rule, value in wanted.items() if rule in IN_FORCE}
+        try:
+            handle = await self._cluster.submit(
+                ruled, job, lane=job["lane"], key=job["key"], **options
+            )
+        except BrokerError:  # not accepted, though it may still run
+            await asyncio.sleep(0.1)
+            return None
+        ledger.append("ruled", id=handle.id, accepted=time.time(), **job)
+        return handle
+
+    async def _cancel_soon(self, handle):
+        await asyncio.sleep(self._random.uniform(0, 1.5))
+        await self._cancel(handle)
+
+    async def _cancel_running(self, handle):
+        with suppress(BrokerError):
+            while not self._stopping.is_set() and (await handle.status()).state is JobState.QUEUED:
+                await asyncio.sleep(0.2)
+        await self._cancel(handle)
+
+    async def _cancel(self, handle):
+        # If no second record follows, the job may or may not be cancelled.
+        asked = time.time()
+        ledger.append("cancels", id=handle.id, asked=asked, answer=None)
+        with suppress(BrokerError):
+            answer = "cancel" not in IN_FORCE or await handle.cancel()
+            ledger.append("cancels", id=handle.id, asked=asked, answer=answer, answered=time.time())
+
+
+async def produce(url, name, seed):
+    async with producing(url, name) as (cluster, tasks, stopping):
+        submitter = Submitter(cluster, tasks, stopping, name, seed)
+        lanes = [lane for lane in plan.lanes_for(CHECKED) if lane != "id"]
+        await asyncio.gather(submitter.race_for_ids(), *map(submitter.fill, lanes))
+
+
+if __name__ == "__main__":
+    with suppress(asyncio.CancelledError):
+        asyncio.run(produce(*sys.argv[1:]))
