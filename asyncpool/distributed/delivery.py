@@ -16,7 +16,7 @@ from asyncpool.distributed import endings, wire
 from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.errors import BrokerError, NotUnderstood, Verdict
-from asyncpool.distributed.place import CURRENT_PLACE, Place
+from asyncpool.distributed.place import CURRENT_PLACE, Overdraft, Place
 from asyncpool.distributed.runner import Attempt, Runner, TaskCall
 from asyncpool.distributed.running import CURRENT_JOB, RunningJob
 from asyncpool.distributed.store import Claim, Store
@@ -42,12 +42,13 @@ class Desk:
         self.store = store
         self.cluster = cluster
         self.runner = runner
-        self.solitary = asyncio.Lock()
+        self.suspects: set[Place] = set()
+        self.overdraft = Overdraft()
         self.stopping = False
         self.under_way: dict[asyncio.Task[None], Delivery] = {}
 
     def accept(self, lane: PoolLane, claim: Claim) -> Place:
-        delivery = Delivery(self, claim, place := Place(lane, claim))
+        delivery = Delivery(self, claim, place := Place(lane, claim, self.overdraft))
         self.under_way[task := asyncio.create_task(delivery.run())] = delivery
         task.add_done_callback(self.under_way.pop)
         return place
@@ -106,10 +107,13 @@ class Delivery:
             return await self._fail(verdict, claim.progress)
         if claim.progress.strikes < SUSPECT_FROM:
             return await self._deliver(message, call)
-        if desk.solitary.locked():
+        if not all(suspect.is_waiting for suspect in desk.suspects):
             return await claim.release(random.uniform(1, 5))
-        async with desk.solitary:
+        desk.suspects.add(self._place)
+        try:
             await self._deliver(message, call)
+        finally:
+            desk.suspects.remove(self._place)
 
     def _decode(self) -> tuple[wire.Message, TaskCall]:
         app, claim = self._desk.app, self._claim
@@ -153,7 +157,7 @@ class Delivery:
         self._noted = replace(
             progress,
             strikes=progress.strikes + claim.unexplained,
-            began=message.start_by is not None,
+            began=progress.began or limit < inf,
             unknown_since=None,
         )
         if claim.unexplained or (self._noted.began and not progress.has_started):
@@ -173,7 +177,8 @@ class Delivery:
         wait = self._claim.starts_at - loop.time()
         if wait > 0 and not (self._desk.stopping or self._is_called_off):
             self._turn = loop.create_future()
-            await asyncio.wait([self._turn], timeout=wait)
+            async with self._place.given_up(None):  # a costly job's turn may be far off
+                await asyncio.wait([self._turn], timeout=wait)
 
     def _start(self, call: TaskCall, deadline: float | None) -> None:
         desk, claim = self._desk, self._claim

@@ -7,6 +7,7 @@ from typing import Final, TypeVar
 
 from asyncpool._base.log import log
 from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.waiting import wait_at_most
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Persistence:
             except NotNow as error:
                 now = loop.time()
                 if now >= began + patience:
-                    text = f"{self._store} was not ready for {PATIENCE:g} s: {error}"
+                    text = f"{self._store} was not ready for {now - began:.0f} s: {error}"
                     raise NoAnswer(text) from None
                 if now >= max(began + WARN_AFTER, self._warned_at + PATIENCE):
                     self._warned_at = now
@@ -62,3 +63,29 @@ class Complaint:
 
     def drop(self) -> None:
         self._last = ""
+
+
+async def keep_doing(
+    chore: Callable[[], Awaitable[None]],
+    every: float,
+    sooner: asyncio.Event | None = None,
+    *,
+    rest: float,
+    check_open: Callable[[], None],
+) -> None:
+    """Through any refusal, until the connection is closed. Turns begin at least `rest` apart."""
+    sooner, complaint = sooner or asyncio.Event(), Complaint("cannot look after the app's jobs")
+    loop = asyncio.get_running_loop()
+    while True:
+        sooner.clear()
+        began = loop.time()
+        try:
+            await chore()
+            complaint.drop()
+        except BrokerError as error:
+            check_open()
+            complaint.make(error)
+        if (wait := began + min(every, rest) - loop.time()) > 0:
+            await asyncio.sleep(wait)
+        if (wait := began + every - loop.time()) > 0:
+            await wait_at_most(sooner, wait)

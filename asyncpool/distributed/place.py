@@ -6,26 +6,54 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
+from math import inf
 from typing import Final
 
 from asyncpool import Job, PoolLane
 from asyncpool._base.waiting import Signal
 from asyncpool.distributed.store import Claim
+from asyncpool.distributed.waiting import wait_at_most
 
 # Seconds of waiting that cost a task its place. Getting one back can take as long as any job.
 RESULT_PATIENCE: Final = 0.01
 SUBMIT_PATIENCE: Final = 1.0
+OVERDRAFT_AFTER: Final = 1.0
+
+
+class Overdraft:
+    """Lets a task go on ahead of its place, as those with places may wait for a lock that it holds.
+
+    That is one for each `OVERDRAFT_AFTER` in which no place came free, or one as another ends.
+    """
+
+    def __init__(self) -> None:
+        self._line = asyncio.Lock()
+        self._repaid = asyncio.Event()
+        self._repaid_at = -inf
+
+    async def wait(self) -> None:
+        async with self._line:
+            if asyncio.get_running_loop().time() > self._repaid_at + OVERDRAFT_AFTER:
+                self._repaid.clear()
+            await wait_at_most(self._repaid, OVERDRAFT_AFTER)
+            self._repaid.clear()
+
+    def repay(self) -> None:
+        self._repaid_at = asyncio.get_running_loop().time()
+        self._repaid.set()
 
 
 class Place:
     """It is held by a job of the pool that shares out the workers: see `feeder`."""
 
-    def __init__(self, lane: PoolLane, claim: Claim) -> None:
+    def __init__(self, lane: PoolLane, claim: Claim, overdraft: Overdraft) -> None:
         self._lane = lane
         self._claim = claim
+        self._overdraft = overdraft
         self._loop = asyncio.get_running_loop()
         self._held: asyncio.Future[Exception | None] | None = self._loop.create_future()
         self._asking: Job[None] | None = None
+        self._went_ahead_of: Job[None] | None = None
         self._changed = Signal()
         self._waits = self._submissions = 0
         self._is_over = False
@@ -34,6 +62,10 @@ class Place:
     def of_caller() -> Place | None:
         place = CURRENT_PLACE.get()
         return place if place is not None and place.is_in_use_here() else None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waits > 0
 
     def is_in_use_here(self) -> bool:
         return not self._is_over and self._loop is asyncio.get_running_loop()
@@ -63,7 +95,7 @@ class Place:
 
     @asynccontextmanager
     async def given_up(self, awaited: str | None) -> AsyncIterator[None]:
-        """Around a wait for that job, or for room. One that is cancelled goes on at once."""
+        """Around a wait for that job, or else for room or a rate. Cancelling ends it at once."""
         patience = SUBMIT_PATIENCE if awaited is None else RESULT_PATIENCE
         timer, loan = self._loop.call_later(patience, self._vacate), None
         if awaited is not None and self._claim.holds_a_key:
@@ -82,10 +114,24 @@ class Place:
                 loan.cancel()
             if not (self._waits or self._held or self._asking or self._is_over):
                 self._asking = self._lane.submit_nowait(self._hold_again, priority=1)
-            while self._asking and not is_cancelled:
-                await self._changed.wait()
+            if self._asking and not is_cancelled and self._went_ahead_of is not self._asking:
+                await self._get_back()
+
+    async def _get_back(self) -> None:
+        async def go_ahead() -> None:
+            await self._overdraft.wait()
+            self._went_ahead_of = self._asking
+            self._changed.notify()
+
+        impatience = self._loop.create_task(go_ahead())
+        try:
+            await self._changed.wait()
+        finally:
+            impatience.cancel()
 
     def _vacate(self) -> None:
+        if self._asking is not None and self._asking is self._went_ahead_of:
+            self._overdraft.repay()
         for holder in self._held, self._asking:
             if holder is not None:
                 holder.cancel()

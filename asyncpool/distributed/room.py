@@ -16,6 +16,7 @@ from typing import Final
 
 from asyncpool import QueueFull
 from asyncpool.distributed.outages import PATIENCE, NoAnswer
+from asyncpool.distributed.waiting import wait_at_most
 
 MOST_IN_FLIGHT: Final = 256
 FRESH_FOR: Final = 1.0
@@ -110,10 +111,9 @@ class Room:
                 self._let_in()
                 turn.set_result(None)
                 pause = SHORTEST_POLL
-            elif self._in_flight and (fresh or not self._sees_others):
-                # Their answers settle whether there is room, or they would be counted twice.
+            elif fresh and self._in_flight:  # their answers settle whether there is room
                 self._landed.clear()
-                await self._landed.wait()
+                await wait_at_most(self._landed, FRESH_FOR)
             elif fresh and self._rejects and self._measured_at >= joined_at:
                 turn.set_exception(QueueFull(f"lane {self._lane!r} has reached its queue_size"))
             else:
@@ -123,6 +123,10 @@ class Room:
                 await self._look(loop)
 
     async def _look(self, loop: asyncio.AbstractEventLoop) -> None:
+        give_up_at = loop.time() + LONGEST_POLL  # one may be waiting for a lock
+        while not self._sees_others and self._in_flight and loop.time() < give_up_at:
+            self._landed.clear()  # or it would be counted twice
+            await wait_at_most(self._landed, give_up_at - loop.time())
         began = loop.time()
         try:
             last_seq, count = await self._measure(1)

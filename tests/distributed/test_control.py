@@ -301,3 +301,61 @@ async def test_a_waiting_parent_can_time_out_or_be_cancelled(url):
         assert await job.cancel()
         shop.go.set()
         assert await asyncio.gather(*(cluster.run(shop.mark, n) for n in range(3))) == [0, 1, 2]
+
+
+async def test_a_parent_that_holds_a_lock_goes_on_though_every_worker_waits_for_it(memory_url):
+    shop, lock = Shop(lanes={"default": Lane(), "children": Lane(reserved=1)}), asyncio.Lock()
+
+    @shop.app.task
+    async def parent(number):
+        async with lock:
+            cluster = shop.app.current_job().cluster
+            return await cluster.run(shop.mark, number, lane="children", delay=0.05)
+
+    async with asyncio.timeout(15), shop.app.connect(memory_url, workers=2) as cluster:
+        assert await asyncio.gather(*(cluster.run(parent, n) for n in range(20))) == list(range(20))
+
+
+async def test_a_job_that_was_handed_back_has_started(shared_url):
+    shop = Shop()
+    with pytest.raises(KeyError):
+        async with shop.app.connect(shared_url, workers=2) as cluster:
+            late = await cluster.submit(shop.hold, "deadline", deadline=1)
+            in_time = await cluster.submit(shop.hold, "expires", expires=1)
+            await until(lambda: len(shop.started) == 2)
+            raise KeyError
+    await asyncio.sleep(1)
+    shop.go.set()
+    async with shop.app.connect(shared_url, workers=2) as cluster:
+        with pytest.raises(RemoteError, match="JobTimeout"):
+            await cluster.job(late.id)
+        assert await cluster.job(in_time.id) is None
+
+
+async def test_an_id_that_waited_for_room_is_looked_for_again(shared_url):
+    shop = Shop(queue_size=1, result_ttl=1)  # on NATS, its reservation is soon gone
+
+    @shop.app.task
+    async def slow_failure():
+        shop.started.append("once")
+        await asyncio.sleep(1.5)
+        raise ValueError
+
+    async with shop.app.connect(shared_url, workers=2) as cluster:
+        await cluster.submit(shop.hold, "filler")
+        twice = asyncio.gather(*(cluster.submit(slow_failure, id="order") for _ in "ab"))
+        await asyncio.sleep(0.1)
+        shop.go.set()
+        await twice
+        await cluster.run(shop.mark, "last")
+    assert shop.started == ["filler", "once", "last"]
+
+
+async def test_a_job_that_waits_for_its_rate_holds_up_no_other_lane(url):
+    shop = Shop(lanes={"default": Lane(), "paced": Lane(rate=Rate(1, burst=500, weighted=True))})
+    async with shop.app.connect(url, workers=1) as cluster:
+        await cluster.run(shop.mark, "first", lane="paced", cost=500)
+        costly = await cluster.submit(shop.mark, "costly", lane="paced", cost=500)
+        await asyncio.sleep(0.1)
+        assert await cluster.run(shop.mark, "other") == "other"
+        assert await costly.cancel()

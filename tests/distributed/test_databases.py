@@ -17,7 +17,7 @@ import pytest
 from asyncpool import JobState, Lane
 from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
 from tests.distributed.conftest import command, eventually, until
-from tests.distributed.mail import Receipt, app, inflate, notes, plain, send, wait_for_file
+from tests.distributed.mail import Receipt, app, inflate, note, notes, plain, send, wait_for_file
 from tests.distributed.test_control import Shop
 from tests.helpers import ROOT, free_port, python
 from tests.rig.proxy import Proxy
@@ -28,6 +28,14 @@ pytestmark = pytest.mark.one_real_loop
 KEYED = "tests.distributed.test_databases:keyed"
 keyed = App("keyed", lanes={"default": Lane(key_limit=1)})
 keyed.task(wait_for_file)
+
+
+@keyed.task
+async def hog(path: str) -> None:
+    note(path)
+    for _ in range(13):
+        time.sleep(0.4)
+        await asyncio.sleep(0)
 
 
 async def sql(url, statement):
@@ -193,6 +201,52 @@ async def test_a_job_exists_only_if_the_callers_transaction_commits(postgres_url
         with pytest.raises(JobNotFound):
             await undone
     assert shop.started == ["beside", "first", "second", "alone"]
+
+
+async def test_a_submit_that_waits_for_a_transaction_holds_up_no_other(postgres_url):
+    async with (
+        app.connect(postgres_url) as cluster,
+        asyncpg.create_pool(postgres_url, min_size=2, max_size=2) as pool,
+        pool.acquire() as first,
+        pool.acquire() as second,
+    ):
+        async with first.transaction():
+            await cluster.submit(send, "a", id="x", connection=first)
+            same = asyncio.gather(
+                *(cluster.submit(send, "b", id="x", connection=c) for c in (second, None))
+            )
+            await asyncio.sleep(1.1)  # so that the lane's size is asked for again
+            async with asyncio.timeout(20):
+                await cluster.submit(send, "c", connection=first)
+                await cluster.submit(send, "d")
+        await same
+    assert await sql(postgres_url, "SELECT count(*) FROM asyncpool_jobs") == [(3,)]
+
+
+async def test_the_same_ids_in_opposite_orders_do_not_deadlock(shared_postgres, postgres_url):
+    shop, ids = Shop(queue_size=None), [str(n) for n in range(900)]
+    before = shared_postgres.log().count("deadlock detected")
+    async with shop.app.connect(postgres_url) as one, shop.app.connect(postgres_url) as other:
+        await asyncio.gather(
+            *(one.submit(shop.mark, x, id=x) for x in ids),
+            *(other.submit(shop.mark, x, id=x) for x in reversed(ids)),
+        )
+    async with shop.app.connect(postgres_url, workers=20):
+        await until(lambda: len(shop.started) == 900)
+    assert shop.started in (ids, ids[::-1])
+    assert shared_postgres.log().count("deadlock detected") == before
+
+
+async def test_a_loop_that_is_blocked_for_less_than_a_lease_keeps_its_job(
+    postgres_url, start_worker, path
+):
+    await start_worker(postgres_url, "--lease=3", "--workers=1", app=KEYED)
+    async with keyed.connect(postgres_url) as cluster:
+        job = await cluster.submit(hog, path)
+        await until(lambda: notes(path))
+    async with keyed.connect(postgres_url, workers=1) as cluster:
+        await cluster.job(job.id)
+    assert len(notes(path)) == 1
 
 
 async def test_the_example_in_the_docs_runs(postgres_url):

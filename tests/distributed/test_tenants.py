@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from uuid import UUID
 
 import pytest
@@ -168,3 +168,44 @@ async def test_a_task_lends_its_keys_place_to_the_jobs_that_it_awaits(sql_url):
         else:
             assert stack.pop() == event[1:]
     assert len(events) == 28
+
+
+async def test_a_loan_ends_with_its_wait(sql_url):
+    shop = Shop(lanes={"default": Lane(key_limit=1)})
+
+    @shop.app.task
+    async def parent():
+        same_key = shop.app.current_job().cluster.options(key="tenant")
+        for number in range(6):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(await same_key.submit(shop.hold, number), 0.1)
+
+    async with shop.app.connect(sql_url, workers=10) as cluster:
+        await cluster.run(parent, key="tenant")
+        await until(lambda: shop.started)
+        assert len(shop.started) == 1
+        shop.go.set()
+        await until(lambda: len(shop.stopped) == 6)
+
+
+async def test_a_loan_reaches_the_jobs_that_the_awaited_one_needs(sql_url):
+    shop = Shop(lanes={"default": Lane(key_limit=1)})
+
+    @shop.app.task
+    async def parent():
+        cluster = shop.app.current_job().cluster
+        parts = [await cluster.submit(shop.mark, "part", key="tenant") for _ in range(3)]
+        return await cluster.run(shop.mark, "total", after=parts)
+
+    async with shop.app.connect(sql_url, workers=10) as cluster:
+        assert await cluster.run(parent, key="tenant") == "total"
+
+
+async def test_a_rate_opens_sooner_once_a_costly_job_is_cancelled(memory_url):
+    shop = Shop(lanes={"default": Lane(rate=Rate(1, burst=50, weighted=True))})
+    async with asyncio.timeout(20), shop.app.connect(memory_url) as cluster:
+        await cluster.run(shop.mark, "first", cost=50)
+        costly = await cluster.submit(shop.mark, "costly", cost=50)
+        await asyncio.sleep(0.05)
+        await costly.cancel()
+        assert await cluster.run(shop.mark, "cheap", cost=0.1) == "cheap"

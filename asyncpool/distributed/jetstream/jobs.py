@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import starmap
@@ -31,6 +31,7 @@ STORE_FAILED: Final = 10077
 YIELD_TO_WORKERS: Final = 0.5  # seconds in which results have the space that a full store frees
 # Less than the two minutes in which a stream knows a repeated message id.
 RESERVED_FOR: Final = 60.0
+TRACE_AGAIN_AFTER: Final = 0.5  # a reservation also expires with the shortest result_ttl
 
 
 class Found(NamedTuple):
@@ -74,8 +75,11 @@ class Jobs:
             for stream in jobs, delayed:
                 self._unbounded[stream] = Room(lane, inf, False, partial(self._measure, stream))
 
-    async def submit(self, job: NewJob) -> None:
-        """The caller has looked for an earlier job with its id."""
+    async def submit(self, job: NewJob, trace: Callable[[str], Awaitable[object]]) -> None:
+        """`trace` finds an earlier job with its id, and a reservation any that comes after that."""
+        if job.name is not None and await trace(job.handle):
+            return
+        traced_at = time.monotonic()
         loop, is_delayed = asyncio.get_running_loop(), job.not_before is not None
         usual = _stream_for(self._layout.lanes[job.lane], is_delayed)
 
@@ -86,6 +90,8 @@ class Jobs:
                 await self._space.take(len(job.data))
                 stream, message_id = usual, uuid.uuid4().hex
                 if job.name is not None:
+                    if time.monotonic() > traced_at + TRACE_AGAIN_AFTER and await trace(job.handle):
+                        return 0
                     stream, message_id = await self._reserve(job.handle, job.lane, is_delayed)
                 seq = await self._put(stream, job.handle, job.data, message_id, False, PATIENCE)
                 return seq if stream == usual else 0

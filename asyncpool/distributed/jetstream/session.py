@@ -1,13 +1,12 @@
 """A worker process's dealings with NATS: its lanes, and the chores that keep them flowing."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from functools import partial
 from typing import Any, Final
 
 import msgspec
 
-from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.claims import Claims
 from asyncpool.distributed.jetstream.consumers import DELAYED_LEASE, Consumers
 from asyncpool.distributed.jetstream.delays import Delays
@@ -17,7 +16,7 @@ from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Stream
 from asyncpool.distributed.jetstream.rates import SharedRate
 from asyncpool.distributed.jetstream.sweeper import Sweeper
-from asyncpool.distributed.outages import Complaint
+from asyncpool.distributed.outages import keep_doing
 from asyncpool.distributed.waiting import wait_at_most
 
 CHECK_LAYOUT_EVERY: Final = 10.0
@@ -88,13 +87,14 @@ class NatsSession:
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         """To run for as long as this process holds jobs. None ends, but by failing."""
         served = [self._layout.lanes[lane] for lane in self.sources]
+        repeat = partial(keep_doing, rest=SHORTEST_REST, check_open=self._connection.check_open)
         return [
             self._keep_leases({streams.jobs for streams in served}, self._lease),
             self._keep_leases({streams.delayed for streams in served}, DELAYED_LEASE),
-            self._repeat(self._hand_back_spares, KEEP_SPARES_FOR / 2),
-            self._repeat(self._repair, CHECK_LAYOUT_EVERY, self._layout_in_doubt),
-            self._repeat(self._sweep, SWEEP_EVERY),
-            self._repeat(self._claims.call_off_the_ended, CHECK_RESULTS_EVERY, self._reconnected),
+            repeat(self._hand_back_spares, KEEP_SPARES_FOR / 2),
+            repeat(self._repair, CHECK_LAYOUT_EVERY, self._layout_in_doubt),
+            repeat(self._sweep, SWEEP_EVERY),
+            repeat(self._claims.call_off_the_ended, CHECK_RESULTS_EVERY, self._reconnected),
             self._claims.outcomes.run(),
             *(delays.run() for delays in self._delays),
         ]
@@ -110,25 +110,6 @@ class NatsSession:
             await wait_at_most(reconnected, lease / 3)
             reconnected.clear()
             await self._claims.renew(streams)
-
-    async def _repeat(
-        self,
-        chore: Callable[[], Awaitable[None]],
-        every: float,
-        sooner: asyncio.Event | None = None,
-    ) -> None:
-        sooner = sooner or asyncio.Event()
-        complaint = Complaint("cannot look after the app's streams")
-        while True:
-            sooner.clear()
-            try:
-                await chore()
-                complaint.drop()
-            except BrokerError as error:
-                self._connection.check_open()
-                complaint.make(error)
-            await asyncio.sleep(rest := min(every, SHORTEST_REST))
-            await wait_at_most(sooner, every - rest)
 
     async def _hand_back_spares(self) -> None:
         for source in self.sources.values():

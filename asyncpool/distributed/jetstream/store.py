@@ -100,8 +100,7 @@ class NatsStore:
         return time.time()
 
     async def submit(self, job: NewJob) -> None:
-        if job.name is None or await self._inquiries.trace(job.handle) is None:
-            await self._jobs.submit(job)
+        await self._jobs.submit(job, self._inquiries.trace)
 
     async def result(self, handle: str, known_to_exist: bool) -> bytes:
         is_kept = known_to_exist and wire.age_of(handle) < self._app.result_ttl

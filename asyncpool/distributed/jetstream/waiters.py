@@ -6,7 +6,6 @@ after an outage, since an announcement can be missed.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Final
@@ -16,6 +15,7 @@ from nats.aio.msg import Msg
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.records import Results
+from asyncpool.distributed.waiting import settle
 
 READERS: Final = 16
 LONGEST_POLL: Final = 30.0
@@ -154,13 +154,7 @@ class Waiters:
 
     def _settle(self, wait: _Wait, outcome: bytes | Exception) -> None:
         self._forget(wait)
-        for future in wait.futures:
-            if future.done():
-                continue
-            if isinstance(outcome, Exception):
-                future.set_exception(copy(outcome))
-            else:
-                future.set_result(outcome)
+        settle(wait.futures, outcome)
 
     def _forget(self, wait: _Wait) -> None:
         if wait.timer is not None:

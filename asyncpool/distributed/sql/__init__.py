@@ -4,6 +4,7 @@ database, sqlite, postgres        transactions and news; the two ways to make th
 schema                            the tables, and what their columns mean
 changes, adding, links, records   the statements, each set a function of a transaction
 turns, claiming                   which jobs start next; taking them
-batches, waiters, claims, lanes   many calls in one transaction; awaiting results; a worker's side
+batches, waiters                  many calls in one transaction; awaiting results
+loans, claims, lanes              a worker's side
 session, store                    put them together
 """

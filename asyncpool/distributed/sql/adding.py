@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any, Final
 
-from asyncpool.distributed.sql.changes import CHANGED, IN_APP, follow_up
+from asyncpool.distributed.sql.changes import CHANGED, IN_APP, IS_KEPT, follow_up
 from asyncpool.distributed.sql.database import LINKS, Transaction
 from asyncpool.distributed.store import NewJob
 
 DELETED_AT_ONCE: Final = 1000
 
 _INSERT: Final = f"""
-INSERT INTO asyncpool_jobs
-    (id, app, lane, task, name, key, state, priority, cost, ready_at, gives_up_at, message)
-SELECT id, :app, lane, task, name, key, state, priority, cost, coalesce(due_at, :now), gives_up_at,
-    message
-FROM {{jobs: id text, lane text, task text, name text, key text, state text, priority float8,
-    cost float8, due_at float8, gives_up_at float8, message bytea}}
+INSERT INTO asyncpool_jobs (id, app, lane, task, name, key, state, priority, own_priority, cost,
+    ready_at, gives_up_at, message)
+SELECT id, :app, lane, task, name, key, state, priority, priority, cost,
+    coalesce(due_at, :now + nudge), gives_up_at, message
+FROM {{jobs: id text, nudge float8, lane text, task text, name text, key text, state text,
+    priority float8, cost float8, due_at float8, gives_up_at float8, message bytea}}
 WHERE true ON CONFLICT DO NOTHING {CHANGED}
 """
 _LINK: Final = """
@@ -25,7 +25,7 @@ SELECT job || needs, job, needs, :app, true FROM {links: job text, needs text}
 """
 _KEPT: Final = f"""
 SELECT id FROM asyncpool_jobs
-WHERE id IN {{handles}} AND {IN_APP} AND coalesce(keep_until > :now, true)
+WHERE id IN {{handles}} AND {IN_APP} AND {IS_KEPT}
 """
 _HELD: Final = """
 SELECT (SELECT count(*) FROM asyncpool_jobs WHERE app = :app AND lane = :lane AND state = 'ready')
@@ -48,7 +48,12 @@ async def insert(tx: Transaction, jobs: Sequence[NewJob]) -> None:
     """A job whose handle is there already is left out, so this is safe to repeat."""
     if named := [job.handle for job in jobs if job.name is not None]:
         await _delete_if_old(tx, named)
-    added = await tx.rows(_INSERT, jobs=list(map(_row, jobs)))
+    if named and tx.dialect == "postgres":
+        # In one order, or two batches would deadlock. The nudge keeps them first in, first out.
+        rows = sorted(_row(job, number * 1e-6) for number, job in enumerate(jobs))
+    else:
+        rows = [_row(job, 0) for job in jobs]
+    added = await tx.rows(_INSERT, jobs=rows)
     await follow_up(tx, added)
     if blocked := {row[0] for row in added if row[3] == "blocked"}:
         first = {job.handle: job for job in reversed(jobs)}
@@ -57,9 +62,10 @@ async def insert(tx: Transaction, jobs: Sequence[NewJob]) -> None:
         tx.announce(LINKS)
 
 
-def _row(job: NewJob) -> tuple[Any, ...]:
+def _row(job: NewJob, nudge: float) -> tuple[Any, ...]:
     return (
         job.handle,
+        nudge,
         job.lane,
         job.task,
         job.name and job.name.replace("\0", "\\x00"),

@@ -4,11 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
-from copy import copy
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.outages import PATIENCE, NoAnswer
+from asyncpool.distributed.waiting import settle
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -86,6 +86,4 @@ class Batches(Generic[Item, Answer]):
 
 
 def _fail(calls: Sequence[_Call], error: Exception) -> None:
-    for call in calls:
-        if not call.answer.done():
-            call.answer.set_exception(copy(error))
+    settle([call.answer for call in calls], error)

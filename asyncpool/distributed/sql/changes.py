@@ -1,6 +1,10 @@
-"""The ways that a job leaves a worker or ends, and what must follow any change of its state."""
+"""The ways that a job leaves a worker or ends, and what must follow any change of its state.
+
+Every batch is sorted by handle, so that two transactions cannot each hold what the other needs.
+"""
 
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -11,6 +15,7 @@ from asyncpool.distributed.sql.database import CALLED_OFF, ENDED, LINKS, WORK, T
 # `|| ''` keeps a planner from an index that begins with the app, and would scan all its jobs.
 IN_APP: Final = "app || '' = :app"
 IS_HELD: Final = f"id = handle AND {IN_APP} AND state || '' = 'running' AND claim = token"
+IS_KEPT: Final = "coalesce(keep_until > :now, true)"
 CHANGED: Final = "RETURNING id, lane, key, state, outcome, is_needed"
 
 _LET_GO: Final = f"""
@@ -67,7 +72,8 @@ class Departure(NamedTuple):
 
 async def let_go(tx: Transaction, departures: Sequence[Departure], ttl: float) -> None:
     """Only the holder of a job's present claim can, and only once."""
-    await follow_up(tx, await tx.rows(_LET_GO, departures=departures, ttl=ttl))
+    in_order = sorted(departures, key=itemgetter(0))
+    await follow_up(tx, await tx.rows(_LET_GO, departures=in_order, ttl=ttl))
 
 
 async def end(
@@ -75,7 +81,7 @@ async def end(
 ) -> int:
     """Returns how many had no result yet. A running job keeps its key's place until let go."""
     endings = [(job, wire.outcome_of(each), msgspec.json.encode(each)) for job, each in results]
-    changed = await tx.rows(_END, endings=endings, ttl=ttl, even_if_running=even_if_running)
+    changed = await tx.rows(_END, endings=sorted(endings), ttl=ttl, even_if_running=even_if_running)
     await follow_up(tx, changed)
     return len(changed)
 

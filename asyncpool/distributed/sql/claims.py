@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from typing import Final
@@ -18,16 +17,13 @@ from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.outages import Complaint
 from asyncpool.distributed.sql.batches import Batches
 from asyncpool.distributed.sql.changes import (
-    CHANGED,
-    IN_APP,
     IS_HELD,
     Departure,
-    follow_up,
     let_go,
 )
 from asyncpool.distributed.sql.claiming import Taken
-from asyncpool.distributed.sql.database import Database, Transaction
-from asyncpool.distributed.sql.turns import ON_LOAN
+from asyncpool.distributed.sql.database import Database
+from asyncpool.distributed.sql.loans import Loans
 
 TRY_AGAIN_AFTER: Final = 1.0
 
@@ -39,22 +35,18 @@ _NOTE: Final = f"""
 UPDATE asyncpool_jobs SET progress = note FROM {{notes: handle text, token bigint, note bytea}}
 WHERE {IS_HELD}
 """
-_LINES: Final = f"SELECT id, lane, key FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP}"
-_LEND: Final = f"""
-UPDATE asyncpool_jobs SET priority = {ON_LOAN} WHERE id = :handle AND {IN_APP} AND outcome IS NULL
-{CHANGED}
-"""
 
 
 class Claims:
-    def __init__(self, database: Database, lease: float, result_ttl: float) -> None:
+    def __init__(self, database: Database, loans: Loans, lease: float, result_ttl: float) -> None:
         self.database = database
+        self.loans = loans
         self.held: dict[tuple[str, int], SqlClaim] = {}  # these are renewed
         self.notes: Batches[tuple[str, int, bytes], None] = Batches(self._write_notes)
-        self.lines: Batches[str, tuple[str, str] | None] = Batches(self._read_lines)
         self.unsaved = 0
         self.saved = Signal()
         self._departures: Batches[Departure, None] = Batches(self._save)
+        self._has_renewed = False
         self._lease = lease
         self._result_ttl = result_ttl
         self._complaint = Complaint("holding results until the store takes them")
@@ -66,18 +58,17 @@ class Claims:
 
     async def renew(self) -> None:
         """Also finds the jobs that were cancelled, or have gone to another worker."""
-        if not (claims := list(self.held)):
+        if not (claims := sorted(self.held)) and self._has_renewed:
             return
-        rows = await self.database.write(
-            lambda tx: tx.rows(_RENEW, claims=claims, lease=self._lease), inf
-        )
+        self._has_renewed = True  # the first time sets up what later ones need
+        rows = await self.database.write_urgently(_RENEW, claims=claims, lease=self._lease)
         ours = {(handle, token) for handle, token, outcome in rows if outcome is None}
         for each in claims:
             if each not in ours and each in self.held:
                 self.held[each].on_called_off()
 
     async def close(self) -> None:
-        for batches in self._departures, self.notes, self.lines:
+        for batches in self._departures, self.notes, self.loans:
             await batches.close()
 
     async def _save(self, departures: list[Departure]) -> None:
@@ -97,13 +88,8 @@ class Claims:
         self.saved.notify()
 
     async def _write_notes(self, notes: list[tuple[str, int, bytes]]) -> None:
-        latest = list({note[:2]: note for note in notes}.values())
+        latest = sorted({note[:2]: note for note in notes}.values())
         await self.database.write(lambda tx: tx.rows(_NOTE, notes=latest))
-
-    async def _read_lines(self, handles: list[str]) -> Sequence[tuple[str, str] | None]:
-        rows = await self.database.read(lambda tx: tx.rows(_LINES, handles=handles), inf)
-        lines = {handle: (lane, key) for handle, lane, key in rows}
-        return [lines.get(handle) for handle in handles]
 
 
 class SqlClaim:
@@ -123,7 +109,7 @@ class SqlClaim:
         self._claims = claims
         self._key = job.key
         self._token = token
-        self._loan: asyncio.Lock | None = None
+        self._place: asyncio.Lock | None = None
         self._has_departed = False
         claims.held[self.handle, token] = self
 
@@ -134,17 +120,8 @@ class SqlClaim:
         await self._claims.notes.add((self.handle, self._token, msgspec.json.encode(progress)))
 
     async def lend_key(self, handle: str) -> None:
-        """To one job at a time, so that no more of the key's jobs are at work than before."""
-
-        async def lend(tx: Transaction) -> None:
-            await follow_up(tx, await tx.rows(_LEND, handle=handle))
-
-        self._loan = self._loan or asyncio.Lock()
-        with suppress(BrokerError):
-            if await self._claims.lines.add(handle) == (self.lane, self._key):
-                async with self._loan:
-                    await self._claims.database.write(lend, inf)
-                    await asyncio.Future()
+        self._place = self._place or asyncio.Lock()
+        await self._claims.loans.lend(self.lane, self._key, self._place, handle)
 
     async def finish(self, result: bytes, outcome: wire.Outcome) -> None:
         self._depart(Departure(self.handle, self._token, outcome, result))

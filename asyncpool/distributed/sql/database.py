@@ -12,6 +12,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from math import inf
 from typing import Any, Final, Literal, TypeVar
 
 from asyncpool.distributed.errors import BrokerError
@@ -55,6 +56,7 @@ class Transaction(ABC):
 
 # It may run more than once, and in another thread. So it awaits nothing but its transaction.
 Work = Callable[[Transaction], Awaitable[T]]
+Mode = Literal["read", "write", "urgent"]
 
 
 class Database(ABC):
@@ -83,10 +85,19 @@ class Database(ABC):
             raise BrokerError(f"the connection to {self.name} is closed")
 
     async def read(self, work: Work[T], patience: float = PATIENCE) -> T:
-        return await self._persistence.ask(lambda: self._try(work, False), patience)
+        return await self._persistence.ask(lambda: self._try(work, "read"), patience)
 
     async def write(self, work: Work[T], patience: float = PATIENCE) -> T:
-        return await self._persistence.ask(lambda: self._try(work, True), patience)
+        return await self._persistence.ask(lambda: self._try(work, "write"), patience)
+
+    async def write_urgently(self, statement: str, /, **parameters: Any) -> Sequence[Any]:
+        """It waits for no other and needs few turns of the loop, so it gets through a busy one.
+
+        One at a time. It is tried until it succeeds.
+        """
+        return await self._persistence.ask(
+            lambda: self._try(lambda tx: tx.rows(statement, **parameters), "urgent"), inf
+        )
 
     async def write_within(self, connection: Any, work: Work[T]) -> T:
         """In a transaction of the caller's."""
@@ -98,9 +109,9 @@ class Database(ABC):
         if len(self._listeners) == 1:
             self._follow_others()
 
-    async def _try(self, work: Work[T], writes: bool) -> T:
+    async def _try(self, work: Work[T], mode: Mode) -> T:
         self.check_open()
-        value, news = await self._transact(work, writes)
+        value, news = await self._transact(work, mode)
         if news:
             self._tell(list(news))
         return value
@@ -115,7 +126,7 @@ class Database(ABC):
             self._tell(news)
 
     @abstractmethod
-    async def _transact(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
+    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
         """One try, which returns its news too. Raises `NotNow` if another is worth making."""
 
     @abstractmethod

@@ -18,6 +18,7 @@ FIRST_GUESS: Final = 4
 MOST_AT_ONCE: Final = 500
 MOST_BYTES: Final = 32 * 1024 * 1024  # in one claim, going by the size of the last one's jobs
 SHORTEST_PAUSE: Final = 0.001
+LONGEST_CLOSURE: Final = 1.0  # the job that the rate is closed to may be cancelled or overtaken
 AFTER_A_REFUSAL: Final = 0.25
 
 
@@ -38,7 +39,7 @@ class SqlLane:
     async def wait_for_work(self) -> None:
         loop, longest = asyncio.get_running_loop(), self._claims.database.poll_every
         if (closed_for := self._closed_until - loop.time()) > 0:
-            await asyncio.sleep(max(min(closed_for, longest), SHORTEST_PAUSE))
+            await asyncio.sleep(max(min(closed_for, LONGEST_CLOSURE), SHORTEST_PAUSE))
         else:
             wait = max(self._look_again_at - loop.time(), SHORTEST_PAUSE)
             await wait_at_most(self.sign_of_work, min(wait, longest))

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from hashlib import blake2s
@@ -12,35 +12,42 @@ from urllib.parse import urlsplit
 
 import asyncpg
 
+from asyncpool._base.nobody import nobody
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.outages import RETRY_EVERY, NotNow
+from asyncpool.distributed.outages import PATIENCE, RETRY_EVERY, NotNow
 from asyncpool.distributed.sql.database import (
     BATCH,
     LIST,
     MISSED,
     SKIP_LOCKED,
     Database,
+    Mode,
     Transaction,
     Work,
     columns_of,
 )
-from asyncpool.distributed.waiting import wait_at_most
+from asyncpool.distributed.waiting import silence_limit, wait_at_most
 
 T = TypeVar("T")
 
 OLDEST: Final = 13
-CONNECTIONS: Final = 4  # at most, and one more for news
+CONNECTIONS: Final = 3  # at most, and one each for news and for urgent writes
 LONGEST_SILENCE: Final = 10.0  # then a connection counts as dead
 SHORTEST_SILENCE: Final = 3.0
 CLOCK_FRESH_FOR: Final = 10.0
 LONGEST_NOTIFICATION: Final = 7000  # the server takes 8,000 bytes
 NOW: Final = "date_part('epoch', statement_timestamp())"
 # A queue swings between empty and huge faster than its statistics follow, so the planner is left
-# only the indexes. And a process that freezes in a transaction must not keep its locks.
+# only the indexes. A process that freezes in a transaction must not keep its locks. And the server
+# must give up on a lock before we do, or it would keep a connection that we have left.
 SETTINGS: Final = """
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off;
     SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
-    SET idle_in_transaction_session_timeout = '2s'
+    SET idle_in_transaction_session_timeout = {idle:.0f}; SET lock_timeout = {lock:.0f}
+"""
+# Every other worker may wait for this one, so it has less time.
+LOCK: Final = """
+SELECT set_config('idle_in_transaction_session_timeout', '2s', true), pg_advisory_xact_lock(:number)
 """
 # A lost connection, a deadlock, no connection free, a lock's timeout, a shutdown, a standby.
 PASSING_STATES: Final = ("08", "40", "53300", "55P03", "57", "25P03", "25006")
@@ -69,14 +76,18 @@ def _translate(statement: str, prefix: str) -> tuple[str, list[tuple[str, int | 
 class _Transaction(Transaction):
     dialect = "postgres"
 
-    def __init__(self, connection: Any, app: str, prefix: str = "") -> None:
+    def __init__(
+        self, connection: Any, app: str, prefix: str, on_statement: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._connection = connection
         self._app = app
         self._prefix = prefix
+        self._on_statement = on_statement
 
     async def rows(self, statement: str, /, **parameters: Any) -> Sequence[Any]:
         sql, order = _translate(statement, self._prefix)
+        self._on_statement()
         parameters["app"] = self._app
         values = [
             parameters[name] if column is None else [row[column] for row in parameters[name]]
@@ -86,7 +97,7 @@ class _Transaction(Transaction):
 
     async def lock(self, name: str) -> None:
         number = int.from_bytes(blake2s(f"asyncpool {name}".encode()).digest()[:8], signed=True)
-        await self.rows("SELECT pg_advisory_xact_lock(:number)", number=number)
+        await self.rows(LOCK, number=number)
 
     async def publish(self, channel: str, origin: str) -> None:
         if self.news:
@@ -106,10 +117,12 @@ class Postgres(Database):
         self._url = url
         self._app = app
         self._silence = max(SHORTEST_SILENCE, min(lease / 3, LONGEST_SILENCE))
+        self._settings = SETTINGS.format(idle=1000 * min(lease, PATIENCE), lock=700 * self._silence)
         self._turns = asyncio.Semaphore(CONNECTIONS)
         self._connections: set[Any] = set()
         self._handshakes: set[asyncio.Task[Any]] = set()
         self._idle: list[Any] = []
+        self._reserved: list[Any] = []
         self._following: asyncio.Task[None] | None = None
         self._schema = self._channel = ""
         self._offset, self._clock_read_at = 0.0, -inf  # of the server's clock from the loop's
@@ -161,31 +174,32 @@ class Postgres(Database):
         if not isinstance(connection, asyncpg.Connection):  # a pool's proxy passes
             raise TypeError(f"connection must be asyncpg's, not {type(connection).__name__}")
         self.check_open()
-        transaction = _Transaction(connection, self._app, f"{self._schema}.")
+        transaction = _Transaction(connection, self._app, f"{self._schema}.", nobody)
         async with nullcontext() if connection.is_in_transaction() else connection.transaction():
             value = await work(transaction)
             await transaction.publish(self._channel, "-")
         return value
 
-    async def _transact(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
-        async with self._turns:
+    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
+        idle = self._reserved if mode == "urgent" else self._idle
+        async with nullcontext() if mode == "urgent" else self._turns:
             self.check_open()
             connection = None
             try:
                 with self._explaining():
-                    async with asyncio.timeout(self._silence):
-                        connection = self._take_idle() or await self._connect()
-                        transaction = _Transaction(connection, self._app)
-                        if writes:
+                    async with silence_limit(self._silence) as start_afresh:
+                        connection = self._take(idle) or await self._connect()
+                        transaction = _Transaction(connection, self._app, "", start_afresh)
+                        if mode == "write":
                             await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
                         value = await work(transaction)
-                        if writes:
+                        if mode == "write":
                             await transaction.publish(self._channel, self._origin)
                             await connection.execute("COMMIT")
             except BaseException:
                 self._drop(connection)
                 raise
-            self._idle.append(connection)
+            idle.append(connection)
             return value, transaction.news
 
     @contextmanager
@@ -203,10 +217,10 @@ class Postgres(Database):
                 self._drop(self._idle.pop())
             raise NotNow(_text(error)) from None
 
-    def _take_idle(self) -> Any:
-        while self._idle and self._idle[-1].is_closed():
-            self._drop(self._idle.pop())
-        return self._idle.pop() if self._idle else None
+    def _take(self, idle: list[Any]) -> Any:
+        while idle and idle[-1].is_closed():
+            self._drop(idle.pop())
+        return idle.pop() if idle else None
 
     async def _connect(self) -> Any:
         """A cancelled handshake is left to finish, since asyncpg would log an unread error."""
@@ -219,7 +233,7 @@ class Postgres(Database):
             raise
         try:
             self.check_open()
-            await connection.execute(SETTINGS)
+            await connection.execute(self._settings)
         except BaseException:
             self._drop(connection)
             raise
@@ -242,13 +256,13 @@ class Postgres(Database):
     async def _listen_until_lost(self) -> None:
         connection, lost = None, asyncio.Event()
         try:
-            async with asyncio.timeout(self._silence):
+            async with silence_limit(self._silence):
                 connection = await self._connect()
                 connection.add_termination_listener(lambda _: lost.set())
                 await connection.add_listener(self._channel, lambda *what: self._hear(what[-1]))
             self._tell([MISSED])
             while not await wait_at_most(lost, self._silence):
-                async with asyncio.timeout(self._silence):
+                async with silence_limit(self._silence):
                     await connection.execute("SELECT")
         finally:
             self._drop(connection)

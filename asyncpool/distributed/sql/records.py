@@ -7,24 +7,23 @@ from typing import Final
 import msgspec
 
 from asyncpool.distributed import wire
-from asyncpool.distributed.sql.changes import CHANGED, IN_APP, follow_up
+from asyncpool.distributed.sql.changes import CHANGED, IN_APP, IS_KEPT, follow_up
 from asyncpool.distributed.sql.database import LINKS, Transaction
 from asyncpool.distributed.store import Counts, FailedJob, Unfinished
 
 FAILURES_AT_ONCE: Final = 100
-_IS_KEPT: Final = "coalesce(keep_until > :now, true)"
 _IS_LISTED: Final = "state = 'ended' AND keep_until IS NULL"
 _IS_THIS_FAILURE: Final = (
     f"id = :handle AND {IN_APP} AND state || '' = 'ended' AND keep_until IS NULL"
 )
 
 _RESULTS: Final = f"""
-SELECT id, result FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND {_IS_KEPT}
+SELECT id, result FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND {IS_KEPT}
 """
 _LOOK_UP: Final = f"""
 SELECT id, result, CASE WHEN result IS NULL THEN message END, progress, losses,
     state = 'running' AND lease_until >= :now
-FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND {_IS_KEPT}
+FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND {IS_KEPT}
 """
 _COUNTS: Final = " UNION ALL ".join(
     f"SELECT lane, '{kind}', count(*) FROM asyncpool_jobs WHERE app = :app AND {which}"

@@ -18,7 +18,8 @@ CREATE TABLE asyncpool_jobs (
     name text,                    -- the id that its submitter chose, to be shown
     key text NOT NULL,            -- as JSON, or empty
     state text NOT NULL,          -- blocked, delayed, ready, running or ended
-    priority float8 NOT NULL,
+    priority float8 NOT NULL,     -- its own, unless it has a place on loan
+    own_priority float8 NOT NULL,
     cost float8 NOT NULL,
     ready_at float8 NOT NULL,
     gives_up_at float8,           -- if it has not started by then

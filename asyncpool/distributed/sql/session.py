@@ -1,7 +1,7 @@
 """A worker process's dealings with the database: its lanes, and the chores that they need."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from functools import partial
 from math import inf
 from typing import Any, Final
@@ -9,8 +9,7 @@ from typing import Any, Final
 from asyncpool._base.log import log
 from asyncpool._base.settings import rate_list
 from asyncpool.distributed import wire
-from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.outages import Complaint
+from asyncpool.distributed.outages import keep_doing
 from asyncpool.distributed.sql import adding, links
 from asyncpool.distributed.sql.changes import Departure, let_go
 from asyncpool.distributed.sql.claiming import LaneRules
@@ -24,8 +23,9 @@ from asyncpool.distributed.sql.database import (
     Transaction,
 )
 from asyncpool.distributed.sql.lanes import SqlLane
+from asyncpool.distributed.sql.loans import Loans
+from asyncpool.distributed.sql.waiters import Waiters
 from asyncpool.distributed.store import StoreSettings
-from asyncpool.distributed.waiting import wait_at_most
 
 LONGEST_RENEWAL: Final = 5.0  # which is also how a cancellation is found if its news is lost
 SHORTEST_REST: Final = 0.005
@@ -41,6 +41,7 @@ class SqlSession:
         self,
         app: StoreSettings,
         database: Database,
+        waiters: Waiters,
         lanes: Sequence[str],
         workers: int,
         lease: float,
@@ -48,7 +49,7 @@ class SqlSession:
         self._app = app
         self._database = database
         self._lease = lease
-        self._claims = Claims(database, lease, app.result_ttl)
+        self._claims = Claims(database, Loans(database, waiters), lease, app.result_ttl)
         self._in_doubt = asyncio.Event()  # whether the jobs that we hold are still wanted
         self._links_stirred = asyncio.Event()
         self._heard_of_a_cancel = False
@@ -66,15 +67,19 @@ class SqlSession:
     def is_saving(self) -> bool:
         return self._claims.unsaved > 0
 
+    async def open(self) -> None:
+        await self._claims.renew()
+
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         every = self._database.poll_every
+        repeat = partial(keep_doing, rest=SHORTEST_REST, check_open=self._database.check_open)
         return [
-            self._repeat(
+            repeat(
                 self._claims.renew, min(self._lease / 3, LONGEST_RENEWAL * every), self._in_doubt
             ),
-            self._repeat(self._resolve_links, every, self._links_stirred),
-            self._repeat(self._take_back_lapsed, every, asyncio.Event()),
-            self._repeat(self._delete_old, every, asyncio.Event()),
+            repeat(self._resolve_links, every, self._links_stirred),
+            repeat(self._take_back_lapsed, every),
+            repeat(self._delete_old, every),
         ]
 
     async def close(self) -> None:
@@ -99,20 +104,6 @@ class SqlSession:
         if self._heard_of_a_cancel:
             self._heard_of_a_cancel = False
             self._in_doubt.set()
-
-    async def _repeat(
-        self, chore: Callable[[], Awaitable[None]], every: float, sooner: asyncio.Event
-    ) -> None:
-        complaint = Complaint("cannot look after the app's tables")
-        while True:
-            sooner.clear()
-            try:
-                await chore()
-                complaint.drop()
-            except BrokerError as error:
-                self._database.check_open()
-                complaint.make(error)
-            await wait_at_most(sooner, every)
 
     async def _resolve_links(self) -> None:
         resolve = partial(links.resolve, app=self._app.name, ttl=self._app.result_ttl)

@@ -21,6 +21,7 @@ from asyncpool.distributed.sql.database import (
     MISSED,
     SKIP_LOCKED,
     Database,
+    Mode,
     Transaction,
     Work,
     columns_of,
@@ -93,11 +94,11 @@ class _Sqlite(Database):
     async def now(self) -> float:
         return self._clock()
 
-    def _transact_here(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
+    def _transact_here(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
         connection = self._connection
         transaction = _Transaction(connection, self._app, self._clock)
         with connection:  # which commits, or rolls back
-            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
             value = _without_a_loop(work, transaction)
             if transaction.news:
                 self._publish(transaction.news)
@@ -137,10 +138,10 @@ class InMemory(_Sqlite):
         self._clock = lambda: offset + loop.time()
         self._connection = sqlite3.connect(":memory:", isolation_level=None)
 
-    async def _transact(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
+    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
         await asyncio.sleep(0)
         self.check_open()
-        return self._explaining(partial(self._transact_here, work, writes))
+        return self._explaining(partial(self._transact_here, work, mode))
 
     def _follow_others(self) -> None:
         """There are none."""
@@ -181,8 +182,8 @@ class SqliteFile(_Sqlite):
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._explaining, call)
 
-    async def _transact(self, work: Work[T], writes: bool) -> tuple[T, Iterable[str]]:
-        return await self._in_thread(partial(self._transact_here, work, writes))
+    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
+        return await self._in_thread(partial(self._transact_here, work, mode))
 
     def _publish(self, news: Iterable[str]) -> None:
         execute, text = self._connection.execute, " ".join((self._origin, *news))

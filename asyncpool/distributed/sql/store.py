@@ -66,18 +66,26 @@ class SqlStore:
 
     async def submit(self, job: NewJob) -> None:
         self._database.check_open()
-        if not job.needs_room or (room := self._rooms.get(job.lane)) is None:
-            await self._add(job)
-        elif job.name is None or not room.may_be_full() or not await self.look_up(job.handle):
+        room = self._rooms.get(job.lane) if job.needs_room else None
+        if room and job.name is not None and room.may_be_full() and await self.look_up(job.handle):
+            return
+        if job.connection is not None:
+            if room:  # first, as nothing bounds how long the caller's connection may wait
+                await room.admit(partial(self._count, job))
+            await self._database.write_within(job.connection, partial(_insert_checked, job=job))
+        elif room:
             await room.admit(partial(self._add, job))
+        else:
+            await self._add(job)
 
     async def _add(self, job: NewJob) -> int:
-        if job.connection is not None:
-            await self._database.write_within(job.connection, partial(_insert_checked, job=job))
-        elif job.after:
+        if job.after:
             await self._database.write(partial(_insert_checked, job=job))
         else:
             await (self._new if job.name is None else self._named).add(job, len(job.data))
+        return await self._count(job)
+
+    async def _count(self, job: NewJob) -> int:
         self._added[job.lane] += job.needs_room
         return self._added[job.lane]
 
@@ -139,7 +147,9 @@ class SqlStore:
         return await self._database.write(partial(records.discard, handle=handle, ttl=ttl))
 
     async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> SqlSession:
-        return SqlSession(self._app, self._database, lanes, workers, lease)
+        session = SqlSession(self._app, self._database, self._waiters, lanes, workers, lease)
+        await session.open()
+        return session
 
 
 async def _insert_checked(tx: Transaction, job: NewJob) -> None:

@@ -39,7 +39,7 @@ class Line:
 
     def opens_at(self) -> float:
         """When its next job may start."""
-        if not self.heads or (self.free <= 0 and self.heads[0].rank > -ON_LOAN):
+        if not self.heads or self.free < (self.heads[0].rank > -ON_LOAN):
             return inf
         return -inf if self.pace is None else self.pace.opens_at(self.heads[0].cost)
 

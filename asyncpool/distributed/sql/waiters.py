@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from contextvars import Context
-from copy import copy
 from functools import partial
 from itertools import islice
 from math import inf
@@ -12,7 +11,7 @@ from typing import Final
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.sql import records
 from asyncpool.distributed.sql.database import ENDED, MISSED, Database
-from asyncpool.distributed.waiting import wait_at_most
+from asyncpool.distributed.waiting import settle, wait_at_most
 
 READ_AT_ONCE: Final = 100
 POLLED_IN_A_SECOND: Final = 1000  # so that many waits are polled less often
@@ -55,7 +54,7 @@ class Waiters:
             serving.cancel()
             await asyncio.wait([serving])
         for futures in self._waits.values():
-            _settle(futures, BrokerError(f"the connection to {self._database.name} is closed"))
+            settle(futures, BrokerError(f"the connection to {self._database.name} is closed"))
 
     def _hear(self, news: Sequence[str]) -> None:
         if not self._waits:
@@ -91,20 +90,10 @@ class Waiters:
             found = await self._database.read(partial(records.results, handles=[*waits]), inf)
         except BrokerError as error:
             for futures in waits.values():
-                _settle(futures, error)
+                settle(futures, error)
             return
         for handle, futures in waits.items():
             if handle not in found:
-                _settle(futures, JobNotFound(handle))
+                settle(futures, JobNotFound(handle))
             elif (result := found[handle]) is not None:
-                _settle(futures, result)
-
-
-def _settle(futures: set[asyncio.Future[bytes]], outcome: bytes | Exception) -> None:
-    for future in futures:
-        if future.done():
-            continue
-        if isinstance(outcome, Exception):
-            future.set_exception(copy(outcome))
-        else:
-            future.set_result(outcome)
+                settle(futures, result)
