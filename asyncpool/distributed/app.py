@@ -187,10 +187,10 @@ class App:
         timeout: Any = settings.timeout if task.timeout is UNSET else task.timeout
         retry: Any = settings.retry if task.retry is UNSET else task.retry
         if message.timeout is not msgspec.UNSET:
-            timeout = message.timeout
+            timeout = checks.time_limit("timeout", message.timeout)
         if message.retry is not None:
             retry = Retry(**msgspec.structs.asdict(message.retry))
-        return checks.time_limit("timeout", timeout), retry
+        return timeout, retry
 
 
 def _check_name(what: str, name: str) -> str:

@@ -45,24 +45,32 @@ class Parameters:
         self, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]:
         """Also decodes them, so that what a worker would not get as it was sent is refused."""
-        given: dict[Any, object] = dict(enumerate(args)) | dict(kwargs)
-
-        def encode_as(fit: Fit) -> dict[Any, msgspec.Raw]:
-            return {place: self._encode(place, codec, given[place]) for place, codec in fit.items()}
-
-        encoded = _first_to_work(encode_as, self._fits(len(args), tuple(kwargs)))
-        return [encoded[index] for index in range(len(args))], {k: encoded[k] for k in kwargs}
+        return self._convert(self._encode, args, kwargs)
 
     def decode(
         self, args: Sequence[msgspec.Raw], kwargs: Mapping[str, msgspec.Raw]
     ) -> tuple[list[Any], dict[str, Any]]:
-        given: dict[Any, msgspec.Raw] = dict(enumerate(args)) | dict(kwargs)
+        return self._convert(self._decode, args, kwargs)
 
-        def decode_as(fit: Fit) -> dict[Any, Any]:
-            return {place: self._decode(place, codec, given[place]) for place, codec in fit.items()}
-
-        decoded = _first_to_work(decode_as, self._fits(len(args), tuple(kwargs)))
-        return [decoded[index] for index in range(len(args))], {k: decoded[k] for k in kwargs}
+    def _convert(
+        self,
+        convert: Callable[[Place, Codec, Any], Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """By the first of the best fits that works."""
+        for fit in (fits := self._fits(len(args), tuple(kwargs))):
+            positional, named = [], {}
+            try:
+                for index, value in enumerate(args):
+                    positional.append(convert(index, fit[index], value))
+                for name, value in kwargs.items():
+                    named[name] = convert(name, fit[name], value)
+                break
+            except TypeError:
+                if fit is fits[-1]:
+                    raise
+        return positional, named
 
     def _encode(self, place: Place, codec: Codec, value: object) -> msgspec.Raw:
         try:
@@ -155,15 +163,6 @@ class Parameters:
             raise TypeError(
                 f"task {self._task!r} has a type hint for {of_what} that JSON cannot meet: {error}"
             ) from None
-
-
-def _first_to_work(convert: Callable[[Fit], dict[Any, Any]], fits: list[Fit]) -> dict[Any, Any]:
-    for fit in fits[:-1]:
-        try:
-            return convert(fit)
-        except TypeError:
-            continue
-    return convert(fits[-1])
 
 
 def _score(fit: Fit) -> tuple[int, int]:

@@ -36,12 +36,15 @@ class Runner:
     def __init__(self, name: str, lanes: Collection[str]) -> None:
         settings = dict.fromkeys(lanes, Lane())
         self.pool = Pool(NO_LIMIT, None, lanes=settings, name=name, on_done=self._on_done)
-        self.pool.add_observer(self._on_attempt_end)
+        self._observes = False  # until there is a retry, as that doubles the cost of a short job
         self._attempts: dict[Job[Any], Attempt] = {}
         self._latest: dict[object, tuple[JobOptions, Callable[[TaskCall], Job[Any]]]] = {}
 
     def start(self, call: TaskCall, earlier: int, **options: Unpack[JobOptions]) -> Attempt:
         """The task gets a copy of the caller's context."""
+        if options["retry"] is not None and not self._observes:
+            self._observes = True
+            self.pool.add_observer(self._on_attempt_end)
         call.earlier_attempts, call.threads = earlier, []
         known, submit = self._latest.get(options["name"], (None, None))
         if submit is None or known != options:  # checking them takes longer than a short job

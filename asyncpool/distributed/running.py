@@ -13,7 +13,7 @@ from asyncpool.distributed.codec import UNFIT
 MAX_REPORT: Final = 16 * 1024
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RunningJob:
     """From `app.current_job()`. `attempt` counts from 1, and `cluster` submits further jobs."""
 

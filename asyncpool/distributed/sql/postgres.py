@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from hashlib import blake2s
 from math import inf
+from operator import itemgetter
 from typing import Any, Final, TypeVar
 from urllib.parse import urlsplit
 
@@ -90,7 +91,7 @@ class _Transaction(Transaction):
         self._on_statement()
         parameters["app"] = self._app
         values = [
-            parameters[name] if column is None else [row[column] for row in parameters[name]]
+            parameters[name] if column is None else list(map(itemgetter(column), parameters[name]))
             for name, column in order
         ]
         return await self._connection.fetch(sql, *values)  # type: ignore[no-any-return]
