@@ -40,7 +40,7 @@ class Persistence:
             except NotNow as error:
                 now = loop.time()
                 if now >= began + patience:
-                    text = f"{self._store} was not ready for {now - began:.0f} s: {error}"
+                    text = f"{self._store} was not ready for {PATIENCE:g} s: {error}"
                     raise NoAnswer(text) from None
                 if now >= max(began + WARN_AFTER, self._warned_at + PATIENCE):
                     self._warned_at = now

@@ -125,7 +125,7 @@ def permissions(publish, subscribe):
 
 
 async def test_the_documented_permissions_are_enough(start_server, start_worker):
-    manual = (ROOT / "docs" / "distributed.md").read_text().replace("APP", "mail")
+    manual = (ROOT / "docs" / "nats.md").read_text().replace("APP", "mail")
     publish, subscribe = (
         re.findall("`(.*?)`", re.search(rf"^\| {verb} .*", manual, re.MULTILINE)[0])
         for verb in ("Publish", "Subscribe")
