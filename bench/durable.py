@@ -2,13 +2,12 @@
 
 import asyncio
 import subprocess
-import sys
 import tempfile
 import time
-from contextlib import contextmanager
 
 from asyncpool.distributed import App
 from bench.harness import ROOT, measure, median, print_table
+from bench.workers import worker_process
 from tests.rig.released import released_code
 from tests.rig.servers import NATS_SERVER, Server, three_nodes
 
@@ -27,17 +26,8 @@ async def nap(seconds: float) -> float:
     return started
 
 
-@contextmanager
 def worker(app, url):
-    command = [sys.executable, "-P", "-m", "asyncpool", "worker", f"bench.durable:{app}"]
-    command += ["--url", url, f"--workers={WORKERS}"]
-    # Away from the checkout, which the command would put first on its path.
-    with tempfile.TemporaryDirectory() as folder:
-        with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
-            try:
-                yield
-            finally:
-                process.kill()
+    return worker_process(f"bench.durable:{app}", url, WORKERS)
 
 
 async def pace(url, count):

@@ -9,4 +9,5 @@ class CarriedCall(partial[Any]):
     """A job's function, for `options(...).submit`."""
 
     earlier_attempts: int  # made elsewhere. They count as the job's own.
-    threads: list[Future[Any]]  # the pool adds the outcome of each that the job leaves behind
+    # The pool adds each that the job leaves behind: its outcome, and whether that is the job's.
+    threads: list[tuple[Future[Any], bool]]

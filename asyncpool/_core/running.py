@@ -59,9 +59,10 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     job = CURRENT.get()
     if job is None or not RUNNING < job.phase < SUCCEEDED:
         return False
+    is_whole_job = is_the_whole_job(fn)
     if isinstance(job.fn, CarriedCall):
-        job.fn.threads.append(outcome)
-    control_of(job).lingering.add(job, Straggler(outcome, is_the_whole_job(fn), stack))
+        job.fn.threads.append((outcome, is_whole_job))
+    control_of(job).lingering.add(job, Straggler(outcome, is_whole_job, stack))
     return True
 
 

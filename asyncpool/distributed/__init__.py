@@ -1,10 +1,12 @@
 """Durable jobs, on SQLite, PostgreSQL or NATS JetStream.
 
-wire, codec, parameters, task, endings    what is stored, and how values get there
-store; sql, jetstream; urls               the interface; the stores; picking one
-place, job, options, cluster              the client
-runner, delivery, feeder, ticker, worker  the worker
-hosting, app, commands                    what puts them together
+wire, codec, parameters, unset, endings      what is stored, and how values get there
+schedules, task, catalog                     what an app declares
+store, outages, room, pacing                 the interface of a store, and what all stores share
+sql, jetstream, urls                         the stores, and picking one
+children, place, job, options, cluster       the client, which tasks use too
+running, runner, delivery, feeder, ticker    a worker's parts
+worker, hosting, app, supervisor, commands   what puts them together
 """
 
 from asyncpool._base.extras import needs_extra

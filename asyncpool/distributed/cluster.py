@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, Final, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._base.keywords import check_not_declared
@@ -70,11 +71,17 @@ class BoundCluster:
         app, store, _ = client = self._client
         client.check_loop()
         job = await make_job(app, store, app.task_for(fn), args, kwargs, self._options)
-        lane, place = app.lanes[job.lane], Place.of_caller()
-        if place is not None and job.needs_room and lane.overflow == "wait":
-            job.needs_room = not place.may_pass(job.lane, lane.queue_size)
+        children = None
+        if (place := Place.of_caller(app.name)) is not None:
+            job.parent = place.handle
+            children = place.children_in(job.lane, app.lanes[job.lane]) if job.needs_room else None
+        if children is not None:
+            job.needs_room = not children.take_a_pass()
+            job.instead_of_room = partial(children.one_has_ended, self._wait_for)
         async with while_waiting(None):
             await store.submit(job)
+        if children is not None:
+            children.add(job.handle)
         if job.name is not None:  # it may be an earlier job, with other limits
             return RemoteJob(client, self._options["id"])
         return RemoteJob(client, job.handle, job.gives_up_at)
@@ -82,3 +89,7 @@ class BoundCluster:
     async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result. Cancelling this leaves the job alone."""
         return await (await self.submit(fn, *args, **kwargs))
+
+    async def _wait_for(self, handle: str) -> None:
+        async with while_waiting(handle):
+            await self._client.store.result(handle, False)

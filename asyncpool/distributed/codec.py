@@ -53,7 +53,7 @@ class Codec:
             return sent.keys() == arrived.keys() and all(
                 self.are_equal(value, arrived[key]) for key, value in sent.items()
             )
-        fields = _field_names(kind)  # such a class need not define ==
+        fields = field_names(kind)  # such a class need not define ==
         return fields is not None and all(
             self.are_equal(getattr(sent, name), getattr(arrived, name)) for name in fields
         )
@@ -108,7 +108,7 @@ def _has_untyped_part(shape: object, seen: set[int]) -> bool:
     return type(shape) is tuple and any(_has_untyped_part(part, seen) for part in shape)
 
 
-def _field_names(kind: Any) -> list[str] | None:
+def field_names(kind: Any) -> list[str] | None:
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
     if hasattr(kind, "__attrs_attrs__"):

@@ -20,6 +20,7 @@ from asyncpool.distributed.place import CURRENT_PLACE, Overdraft, Place
 from asyncpool.distributed.runner import Attempt, Runner, TaskCall
 from asyncpool.distributed.running import CURRENT_JOB, RunningJob
 from asyncpool.distributed.store import Claim, Store
+from asyncpool.distributed.unset import restore_unset
 
 # A run that never reports back is a strike. Suspects run one at a time, so that a job that kills
 # its worker does not take those that were running beside it to the limit too.
@@ -48,7 +49,7 @@ class Desk:
         self.under_way: dict[asyncio.Task[None], Delivery] = {}
 
     def accept(self, lane: PoolLane, claim: Claim) -> Place:
-        delivery = Delivery(self, claim, place := Place(lane, claim, self.overdraft))
+        delivery = Delivery(self, claim, place := Place(self.app.name, lane, claim, self.overdraft))
         self.under_way[task := asyncio.create_task(delivery.run())] = delivery
         task.add_done_callback(self.under_way.pop)
         return place
@@ -127,6 +128,8 @@ class Delivery:
             raise NotUnderstood("UnknownTask", f"this worker has no task {message.task!r}")
         try:
             args, kwargs = task.parameters.decode(message.args, message.kwargs)
+            if message.unset:
+                restore_unset((args, kwargs), message.unset)
             self._timeout, self._retry = app.limits(message, claim.lane)
         except Exception as error:
             raise NotUnderstood("MalformedMessage", str(error)) from None
@@ -229,8 +232,11 @@ class Delivery:
             await self._fail(error, progress)
         if isinstance(error, JobTimeout) and error.__cause__ is not None:
             error.__cause__.__traceback__ = None  # its frames' timers refer to the job: a cycle
-        if attempt.threads:
-            await asyncio.wait(attempt.threads)
+        for thread, is_whole_job in attempt.threads:
+            await asyncio.wait([thread])
+            if is_whole_job and not (has_outcome or thread.cancelled() or thread.exception()):
+                await self._succeed(thread.result(), progress)  # rather than run it all again
+                has_outcome, error = True, None
         self._place.leave(has_outcome, error if isinstance(error, Exception) else None)
         return has_outcome
 

@@ -14,7 +14,7 @@ def describe(error: BaseException, limit: int) -> wire.Error:
     report = traceback.TracebackException.from_exception(error)  # copes with a broken __str__
     text = "".join(report.format())
     return wire.Error(
-        type(error).__qualname__,
+        (RemoteError if type(error) is RemoteJobExpired else type(error)).__qualname__,
         wire.storable(str(report))[: limit // 32],
         wire.storable(text)[-(limit // 12) :],
     )

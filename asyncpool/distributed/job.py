@@ -16,7 +16,7 @@ from asyncpool._base import checks
 from asyncpool.distributed import endings, wire
 from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.errors import BrokerError, JobNotFound
-from asyncpool.distributed.place import while_waiting
+from asyncpool.distributed.place import Place, while_waiting
 from asyncpool.distributed.store import Store, Unfinished
 
 T_co = TypeVar("T_co", covariant=True)
@@ -99,6 +99,8 @@ class RemoteJob(Generic[T_co]):
 
     async def _result(self) -> T_co:
         self._client.check_loop()
+        if (place := Place.of_caller(self._client.app.name)) and place.handle == self._handle:
+            raise RuntimeError(f"job {self.id!r} awaits itself, and so could never end")
         async with while_waiting(self._handle):
             result = wire.decode_result(await self._wait())
         if result.error is not None:

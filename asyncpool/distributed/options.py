@@ -16,6 +16,7 @@ from asyncpool.distributed.job import RemoteJob, check_id
 from asyncpool.distributed.schedules import seconds_in
 from asyncpool.distributed.store import NewJob, Store
 from asyncpool.distributed.task import Task
+from asyncpool.distributed.unset import find_unset
 
 MAX_KEY: Final = 1024  # bytes of JSON, which must fit in an index
 MAX_AFTER: Final = 100_000
@@ -27,12 +28,12 @@ class RemoteOptions(TypedDict, total=False):
 
     lane: str | None
     id: str | None
-    timeout: float | None
+    timeout: float | timedelta | None
     retry: Retry | None
     delay: float | timedelta
     at: datetime | None
-    expires: float | None
-    deadline: float | None
+    expires: float | timedelta | None
+    deadline: float | timedelta | None
     cost: float
     priority: float
     key: Hashable
@@ -46,7 +47,7 @@ def check_options(app: Catalog, store: Store, given: Mapping[str, Any]) -> dict[
     for name, value in given.items():
         refuse_unknown(name, RemoteOptions.__annotations__)
         if name in ("timeout", "expires", "deadline"):
-            checked[name] = checks.time_limit(name, value)
+            checked[name] = checks.time_limit(name, seconds_in(value))
         elif name == "retry":
             checked[name] = _as_data(check_retry(value) or Retry(attempts=1))
         elif value is not None:
@@ -84,6 +85,7 @@ async def make_job(
         options.get("timeout", msgspec.UNSET),
         options.get("retry"),
         id=job_id,
+        unset=find_unset((args, kwargs)) if args or kwargs else {},
         kwargs=encoded_kwargs,
         cost=options.get("cost"),
     )
@@ -139,6 +141,8 @@ def _check(app: Catalog, name: str, value: Any) -> object:
         case "at":
             if checks.instance(name, value, datetime, "a datetime").utcoffset() is None:
                 raise ValueError("at needs a time zone: write datetime(..., tzinfo=UTC)")
+            if value.year >= 9999:
+                raise ValueError(f"at must be before the year 9999, not {value}")
             return value.timestamp()
         case "cost":
             return checks.cost(value, ignores_cost(None, app.lanes))

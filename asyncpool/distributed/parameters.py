@@ -80,8 +80,8 @@ class Parameters:
         if not codec.are_equal(value, arrived := self._decode(place, codec, data)):
             raise TypeError(
                 f"{self._name(place)} would not arrive as it was sent: {reprlib.repr(value)} "
-                f"would become {reprlib.repr(arrived)}. Give the parameter a type hint that "
-                "names its class, or pass plain JSON"
+                f"would become {reprlib.repr(arrived)}. "
+                + ("Make it match its hint exactly" if codec.is_hinted else "Give it a type hint")
             )
         return data
 

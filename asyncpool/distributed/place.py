@@ -9,8 +9,9 @@ from contextvars import ContextVar
 from math import inf
 from typing import Final
 
-from asyncpool import Job, PoolLane
+from asyncpool import Job, Lane, PoolLane
 from asyncpool._base.waiting import Signal
+from asyncpool.distributed.children import Children
 from asyncpool.distributed.store import Claim
 from asyncpool.distributed.waiting import wait_at_most
 
@@ -46,7 +47,9 @@ class Overdraft:
 class Place:
     """It is held by a job of the pool that shares out the workers: see `feeder`."""
 
-    def __init__(self, lane: PoolLane, claim: Claim, overdraft: Overdraft) -> None:
+    def __init__(self, app: str, lane: PoolLane, claim: Claim, overdraft: Overdraft) -> None:
+        self.app = app
+        self.handle = claim.handle
         self._lane = lane
         self._claim = claim
         self._overdraft = overdraft
@@ -55,13 +58,15 @@ class Place:
         self._asking: Job[None] | None = None
         self._went_ahead_of: Job[None] | None = None
         self._changed = Signal()
-        self._waits = self._submissions = 0
+        self._children: Children | None = None
+        self._waits = 0
         self._is_over = False
 
     @staticmethod
-    def of_caller() -> Place | None:
+    def of_caller(app: str | None = None) -> Place | None:
+        """If the caller is a task, and of that app where one is given."""
         place = CURRENT_PLACE.get()
-        return place if place is not None and place.is_in_use_here() else None
+        return place if place and place.is_in_use_here() and app in (None, place.app) else None
 
     @property
     def is_waiting(self) -> bool:
@@ -86,12 +91,13 @@ class Place:
             self._held.set_result(error)
         self._vacate()
 
-    def may_pass(self, lane: str, queue_size: object) -> bool:
-        """As in a pool. Otherwise tasks that fill their own lane would wait there for ever."""
-        if lane != self._claim.lane or not isinstance(queue_size, int):
-            return False
-        self._submissions += 1
-        return self._submissions <= queue_size
+    def children_in(self, lane: str, settings: Lane) -> Children | None:
+        """None unless that is the task's own lane, and submitters wait there."""
+        size = settings.queue_size
+        if lane != self._claim.lane or not isinstance(size, int) or settings.overflow != "wait":
+            return None
+        self._children = self._children or Children(size)
+        return self._children
 
     @asynccontextmanager
     async def given_up(self, awaited: str | None) -> AsyncIterator[None]:

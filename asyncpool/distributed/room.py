@@ -10,11 +10,13 @@ number only our own jobs, we measure again after a tenth of the size.
 import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from copy import copy
 from math import ceil, inf
 from typing import Final
 
 from asyncpool import QueueFull
+from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.outages import PATIENCE, NoAnswer
 from asyncpool.distributed.waiting import wait_at_most
 
@@ -47,13 +49,15 @@ class Room:
         self._landed = asyncio.Event()
         self._usher: asyncio.Task[None] | None = None  # runs while there is a line
 
-    async def admit(self, publish: Callable[[], Awaitable[int]]) -> None:
-        """Wait for a place, then call `publish`, which returns a sequence number."""
+    async def admit(
+        self, publish: Callable[[], Awaitable[int]], instead: Callable[[], Awaitable[None]] | None
+    ) -> None:
+        """Wait for a place or for `instead`, then call `publish`, which returns its number."""
         loop = asyncio.get_running_loop()
         if not self._line and self._is_open(loop.time()):
             self._let_in()
         else:
-            await self._wait_in_line(loop)
+            await self._wait_in_line(loop, instead)
         try:
             seq = await publish()
             self._last_seq, self._answered_at = max(self._last_seq, seq), loop.time()
@@ -86,11 +90,21 @@ class Room:
         self._in_flight -= 1
         self._landed.set()
 
-    async def _wait_in_line(self, loop: asyncio.AbstractEventLoop) -> None:
+    async def _wait_in_line(
+        self, loop: asyncio.AbstractEventLoop, instead: Callable[[], Awaitable[None]] | None
+    ) -> None:
+        async def pass_the_line(allowed: Callable[[], Awaitable[None]]) -> None:
+            with suppress(BrokerError):  # the line will hear of that too
+                await allowed()
+                if self._line.pop(turn, None) is not None and not turn.done():
+                    self._let_in()
+                    turn.set_result(None)
+
         turn: asyncio.Future[None] = loop.create_future()
         self._line[turn] = loop.time()
         if self._usher is None or self._usher.done():
             self._usher = loop.create_task(self._serve_line(loop))
+        passing = instead and loop.create_task(pass_the_line(instead))
         try:
             await turn
         except asyncio.CancelledError:
@@ -98,6 +112,9 @@ class Room:
             if not turn.cancelled() and turn.exception() is None:
                 self._land()
             raise
+        finally:
+            if passing:
+                passing.cancel()
 
     async def _serve_line(self, loop: asyncio.AbstractEventLoop) -> None:
         pause = SHORTEST_POLL

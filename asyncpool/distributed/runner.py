@@ -28,7 +28,7 @@ class TaskCall(CarriedCall):
 class Attempt:
     job: Job[Any]
     ended: asyncio.Future[None]
-    threads: list[asyncio.Future[Any]]  # that it was interrupted in, and that go on
+    threads: list[tuple[asyncio.Future[Any], bool]]  # see `CarriedCall`
     retry: tuple[BaseException, float] | None = None  # after what, and when
 
 

@@ -3,7 +3,15 @@
 A store knows a job by its handle (see `wire.handle_of`), and its message and result as bytes.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple, Protocol
@@ -32,6 +40,8 @@ class NewJob:
     name: str | None = None  # the id that its submitter chose, so it may be there already
     not_before: float | None = None
     needs_room: bool = True
+    instead_of_room: Callable[[], Awaitable[None]] | None = None  # it may go in once this returns
+    parent: str | None = None  # the job whose task submits it
     # These are for stores that do not refuse them.
     priority: float = 0
     key: str = ""
@@ -88,7 +98,7 @@ class Claim(Protocol):
         """Store this, if there is space, for `look_up` and for whoever claims the job next."""
 
     async def lend_key(self, handle: str) -> None:
-        """Until cancelled, let that job run in this one's place, if they have the same key."""
+        """Until cancelled, lend this job's place to one with its key that the awaited job needs."""
 
     async def finish(self, result: bytes, outcome: wire.Outcome) -> None:
         """End the job with this result, unless it has one already. It may be stored later."""

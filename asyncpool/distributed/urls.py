@@ -1,5 +1,6 @@
 """Opens the store that a URL names."""
 
+import re
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from math import inf
@@ -21,13 +22,15 @@ def scheme_of(url: str) -> str:
         raise ValueError(f"the store's URL is {url!r}: pass one such as {EXAMPLES}")
     scheme, separator, _ = url.strip().partition("://")
     kind = scheme.lower().partition("+")[0] if separator else "nats"
-    if kind in ("nats", "tls", "ws", "wss") and not url.startswith(("sqlite:", "memory:")):
+    if not separator and re.search(r"^(sqlite|memory):|\.(db|sqlite3?)$", url):
+        raise ValueError(f"there is no store at such a URL: use {EXAMPLES}")
+    if kind in ("nats", "tls", "ws", "wss"):
         return "nats"
     if kind in ("postgres", "postgresql"):
         return "postgresql"
     if kind in ("memory", "sqlite"):
         return kind
-    named = f" for {kind}://" if separator and kind.isalnum() else " at such a URL"
+    named = f" for {kind}://" if kind.isalnum() else " at such a URL"
     raise ValueError(f"there is no store{named}: use {EXAMPLES}")
 
 

@@ -39,6 +39,7 @@ class Message(msgspec.Struct, omit_defaults=True):
     retry: Backoff | None = None
     not_before: float | None = None
     id: str | None = None  # if its submitter chose one
+    unset: dict[str, list[str]] = {}  # see `unset.py`
     # Version 2. A worker of 0.1.0 would run the job without these, so it must fail it.
     kwargs: dict[str, msgspec.Raw] = {}
     cost: float | None = None

@@ -1,12 +1,11 @@
 """Empty stores with their default durability, and the processes that use them."""
 
-import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 
 from bench.harness import measure
 from bench.stores.tasks import CONCURRENCY
+from bench.workers import worker_process
 from tests.rig.postgres import Postgres
 from tests.rig.servers import Server
 
@@ -38,17 +37,8 @@ def run(package, target, *args):
     return result
 
 
-@contextmanager
 def worker(app, url):
-    command = [sys.executable, "-P", "-m", "asyncpool", "worker", f"bench.stores.tasks:{app}"]
-    command += ["--url", url, f"--workers={CONCURRENCY}"]
-    # Away from the checkout, which the command would put first on its path.
-    with tempfile.TemporaryDirectory() as folder:
-        with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
-            try:
-                yield
-            finally:
-                process.kill()
+    return worker_process(f"bench.stores.tasks:{app}", url, CONCURRENCY)
 
 
 def repeats(scale):

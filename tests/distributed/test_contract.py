@@ -270,6 +270,8 @@ async def test_with_no_url_leaving_the_block_waits_for_every_job(path):
         (5, "must be a str"),
         ("redis://ann:secret@host", "no store for redis://"),
         ("sqlite:jobs.db", "no store at such a URL"),
+        ("jobs.db", "no store at such a URL"),
+        ("sqlite:///jobs.db?timeout=5", "takes no options"),
         ("sqlite://jobs.db", "write sqlite:///jobs.db"),
         ("sqlite:///", "write sqlite:///jobs.db"),
         ("sqlite:///:memory:", "memory:// for no file"),

@@ -359,3 +359,40 @@ async def test_a_job_that_waits_for_its_rate_holds_up_no_other_lane(url):
         await asyncio.sleep(0.1)
         assert await cluster.run(shop.mark, "other") == "other"
         assert await costly.cancel()
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_parents_that_fill_their_lane_can_submit_any_number_of_children(url, at_once):
+    shop = Shop(queue_size=2)
+
+    @shop.app.task
+    async def parent():
+        cluster = shop.app.current_job().cluster
+        if at_once:
+            return await asyncio.gather(*(cluster.run(shop.mark, n) for n in range(7)))
+        return [await job for job in [await cluster.submit(shop.mark, n) for n in range(7)]]
+
+    async with shop.app.connect(url, workers=2) as cluster:
+        assert await asyncio.gather(cluster.run(parent), cluster.run(parent)) == [[*range(7)]] * 2
+
+
+async def test_a_task_that_awaits_itself_fails(memory_url):
+    app = App("shop")
+
+    @app.task
+    async def again():
+        await app.current_job().cluster.run(again, id="same")
+
+    async with app.connect(memory_url) as cluster:
+        with pytest.raises(RemoteError, match="'same' awaits itself"):
+            await cluster.run(again, id="same", deadline=timedelta(minutes=1))
+    shop = Shop()
+    shop.app.name = "other"
+
+    @app.task
+    async def across():
+        async with shop.app.connect(memory_url) as other:
+            return await other.run(shop.mark, "a namesake", id="same")
+
+    async with app.connect(memory_url) as cluster:
+        assert await cluster.run(across, id="same") == "a namesake"

@@ -8,7 +8,7 @@ import pytest
 
 from asyncpool import JobState
 from asyncpool.distributed import App, DependencyFailed, JobNotFound
-from tests.distributed.conftest import command, counts, status, until
+from tests.distributed.conftest import command, counts, eventually, status, until
 from tests.distributed.mail import app as mail
 from tests.distributed.mail import flaky, send
 from tests.distributed.test_control import Shop
@@ -40,7 +40,7 @@ async def test_a_job_fails_if_one_does_not_succeed_and_so_do_those_after_it(sql_
         causes = {
             "failed": await cluster.submit(shop.fail, "bad", id="bad"),
             "was cancelled": await cluster.submit(shop.mark, "", delay=500),
-            "expired": await cluster.submit(shop.mark, "", delay=0.1, deadline=0.05),
+            "expired": await cluster.submit(shop.mark, "", delay=500, deadline=0.05),
         }
         children = [await cluster.submit(shop.mark, "", after=[slow, x]) for x in causes.values()]
         grandchild = await cluster.submit(shop.mark, "", after=children[:1])
@@ -91,3 +91,20 @@ async def test_a_graph_that_grows_while_it_runs_keeps_its_order(shared_sql_url, 
         ]
         await asyncio.gather(*map(grow, clusters, "abc"))
     assert len(done) == 120
+
+
+async def test_a_result_is_kept_while_a_job_that_needs_it_may_run(sql_url):
+    shop = Shop(result_ttl=1)
+
+    @shop.app.task
+    async def total():
+        return await shop.app.current_job().cluster.job("early")
+
+    async def is_gone():
+        return isinstance(*await asyncio.gather(early, return_exceptions=True), JobNotFound)
+
+    async with shop.app.connect(sql_url, workers=5) as cluster:
+        early = await cluster.submit(shop.mark, "its value", id="early")
+        late = await cluster.submit(shop.mark, "", delay=2.2)
+        assert await cluster.run(total, after=[early, late]) == "its value"
+        await eventually(is_gone)

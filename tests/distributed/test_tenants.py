@@ -209,3 +209,21 @@ async def test_a_rate_opens_sooner_once_a_costly_job_is_cancelled(memory_url):
         await asyncio.sleep(0.05)
         await costly.cancel()
         assert await cluster.run(shop.mark, "cheap", cost=0.1) == "cheap"
+
+
+async def test_a_loan_passes_through_a_job_that_has_no_key(sql_url):
+    shop = Shop(lanes={"default": Lane(key_limit=1, queue_size=3)})
+
+    @shop.app.task
+    async def top():
+        cluster = shop.app.current_job().cluster
+        for number in range(6):  # more than the lane holds, and none can start by itself
+            await cluster.submit(shop.mark, number, key="tenant")
+        return await cluster.run(middle)
+
+    @shop.app.task
+    async def middle():
+        return await shop.app.current_job().cluster.run(shop.mark, "leaf", key="tenant")
+
+    async with shop.app.connect(sql_url, workers=10) as cluster:
+        assert await cluster.run(top, key="tenant") == "leaf"

@@ -172,6 +172,18 @@ async def test_a_model_that_a_task_returns_without_a_hint_arrives_as_json():
         assert await cluster.run(make) == {"number": str(invoice.number), "total": "1.10"}
 
 
+async def test_a_model_keeps_which_fields_were_set():
+    app = App("values")
+
+    @app.task
+    async def patch(letter: Letter, *, more: list[Invoice]):
+        return [sorted(each.model_fields_set) for each in (letter.invoice, *more)]
+
+    async with app.connect() as cluster:
+        sent = cluster.options().run(patch, Letter(Invoice(sum=2)), more=[Invoice()])
+        assert await sent == [["total"], []]
+
+
 def supplying(*first, **named):
     def decorate(fn):
         @functools.wraps(fn)

@@ -22,7 +22,7 @@ async def cluster(sqlite_url):
         yield cluster
 
 
-async def test_a_job_is_not_handed_back_while_its_thread_runs(
+async def test_a_thread_that_returns_as_its_worker_stops_is_not_run_again(
     sqlite_url, cluster, start_worker, path
 ):
     first = await start_worker(sqlite_url, "--grace=0")
@@ -31,7 +31,10 @@ async def test_a_job_is_not_handed_back_while_its_thread_runs(
     await start_worker(sqlite_url)
     first.terminate()
     await job
-    assert [label for label, _, _ in notes(path)][:2] == ["began", "ended"]
+    assert [(label, pid) for label, pid, _ in notes(path)] == [
+        ("began", first.pid),
+        ("ended", first.pid),
+    ]
 
 
 async def test_workers_stop_when_their_supervisor_is_killed(sqlite_url, start_worker):

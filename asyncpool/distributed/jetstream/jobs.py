@@ -99,7 +99,8 @@ class Jobs:
                 self._quiet_until = loop.time() + YIELD_TO_WORKERS
                 raise
 
-        await (self.rooms[job.lane] if job.needs_room else self._unbounded[usual]).admit(publish)
+        room = self.rooms[job.lane] if job.needs_room else self._unbounded[usual]
+        await room.admit(publish, job.instead_of_room)
 
     async def copy(self, lane: str, handle: str, data: bytes, source: Stream, seq: object) -> None:
         """Store a job again where its time says, full lane or not. The caller removes the first.

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any, Final
 
-from asyncpool.distributed.sql.changes import CHANGED, IN_APP, IS_KEPT, follow_up
+from asyncpool.distributed.sql.changes import CHANGED, IN_APP, IS_KEPT, UNLINK, follow_up
 from asyncpool.distributed.sql.database import LINKS, Transaction
 from asyncpool.distributed.store import NewJob
 
 DELETED_AT_ONCE: Final = 1000
 
 _INSERT: Final = f"""
-INSERT INTO asyncpool_jobs (id, app, lane, task, name, key, state, priority, own_priority, cost,
-    ready_at, gives_up_at, message)
-SELECT id, :app, lane, task, name, key, state, priority, priority, cost,
+INSERT INTO asyncpool_jobs (id, app, lane, task, name, parent, key, state, has_links, priority,
+    own_priority, cost, ready_at, gives_up_at, message)
+SELECT id, :app, lane, task, name, parent, key, state, state = 'blocked', priority, priority, cost,
     coalesce(due_at, :now + nudge), gives_up_at, message
-FROM {{jobs: id text, nudge float8, lane text, task text, name text, key text, state text,
-    priority float8, cost float8, due_at float8, gives_up_at float8, message bytea}}
+FROM {{jobs: id text, nudge float8, lane text, task text, name text, parent text, key text,
+    state text, priority float8, cost float8, due_at float8, gives_up_at float8, message bytea}}
 WHERE true ON CONFLICT DO NOTHING {CHANGED}
 """
 _LINK: Final = """
@@ -32,16 +32,16 @@ SELECT (SELECT count(*) FROM asyncpool_jobs WHERE app = :app AND lane = :lane AN
     + (SELECT count(*) FROM asyncpool_jobs WHERE app = :app AND lane = :lane AND state = 'running')
 """
 _OLD: Final = f"""
-SELECT id FROM asyncpool_jobs AS old WHERE app = :app AND keep_until <= :now
-    AND 0 = (SELECT count(CASE WHEN is_stirred THEN 1 END) FROM asyncpool_links
-        WHERE needs = old.id)
+SELECT id FROM asyncpool_jobs WHERE app = :app AND keep_until <= :now
 LIMIT {DELETED_AT_ONCE} {{skip locked}}
 """
 _DELETE: Final = f"""
-DELETE FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND keep_until + 0 <= :now
-RETURNING id, outcome
+DELETE FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND NOT {IS_KEPT}
+RETURNING id, has_links
 """
-_UNLINK: Final = f"DELETE FROM asyncpool_links WHERE job IN {{handles}} AND {IN_APP}"
+_KEEP_LONGER: Final = f"""
+UPDATE asyncpool_jobs SET keep_until = :now + :ttl WHERE id IN {{handles}} AND {IN_APP}
+"""
 
 
 async def insert(tx: Transaction, jobs: Sequence[NewJob]) -> None:
@@ -69,11 +69,12 @@ def _row(job: NewJob, nudge: float) -> tuple[Any, ...]:
         job.lane,
         job.task,
         job.name and job.name.replace("\0", "\\x00"),
+        job.parent,
         job.key,
         "blocked" if job.after else "ready" if job.not_before is None else "delayed",
         job.priority,
         job.cost,
-        job.not_before,
+        job.not_before and min(job.not_before, job.gives_up_at),  # so that a worker ends it then
         None if job.gives_up_at == inf else job.gives_up_at,
         job.data,
     )
@@ -88,14 +89,16 @@ async def places_taken(tx: Transaction, lane: str) -> int:
     return int((await tx.rows(_HELD, lane=lane))[0][0])
 
 
-async def delete_old(tx: Transaction) -> bool:
-    """True if there may be more. A result stays until the jobs that need it have seen it."""
-    if old := [handle for (handle,) in await tx.rows(_OLD)]:
-        await _delete_if_old(tx, old)
+async def delete_old(tx: Transaction, ttl: float) -> bool:
+    """True if there may be more."""
+    old = [handle for (handle,) in await tx.rows(_OLD)]
+    if old and await _delete_if_old(tx, old) < len(old):
+        await tx.rows(_KEEP_LONGER, handles=old, ttl=ttl)  # those that other jobs still need
     return len(old) == DELETED_AT_ONCE
 
 
-async def _delete_if_old(tx: Transaction, handles: Sequence[str]) -> None:
+async def _delete_if_old(tx: Transaction, handles: Sequence[str]) -> int:
     deleted = await tx.rows(_DELETE, handles=handles)
-    if may_have_links := [handle for handle, outcome in deleted if outcome != "succeeded"]:
-        await tx.rows(_UNLINK, handles=may_have_links)
+    if linked := [handle for handle, has_links in deleted if has_links]:
+        await tx.rows(UNLINK, handles=linked)
+    return len(deleted)

@@ -15,8 +15,11 @@ from asyncpool.distributed.sql.database import CALLED_OFF, ENDED, LINKS, WORK, T
 # `|| ''` keeps a planner from an index that begins with the app, and would scan all its jobs.
 IN_APP: Final = "app || '' = :app"
 IS_HELD: Final = f"id = handle AND {IN_APP} AND state || '' = 'running' AND claim = token"
-IS_KEPT: Final = "coalesce(keep_until > :now, true)"
-CHANGED: Final = "RETURNING id, lane, key, state, outcome, is_needed"
+IS_KEPT: Final = f"""(
+    coalesce(keep_until > :now, true) OR
+    (SELECT 1 FROM asyncpool_links WHERE needs = asyncpool_jobs.id AND {IN_APP} LIMIT 1) IS NOT NULL
+)"""
+CHANGED: Final = "RETURNING id, lane, key, state, outcome, is_needed, has_links"
 
 _LET_GO: Final = f"""
 UPDATE asyncpool_jobs SET
@@ -56,6 +59,7 @@ SELECT :app, lane, key FROM {keys: lane text, key text} WHERE true ON CONFLICT D
 _STIR_LINKS: Final = f"""
 UPDATE asyncpool_links SET is_stirred = true WHERE needs IN {{handles}} AND {IN_APP}
 """
+UNLINK: Final = f"DELETE FROM asyncpool_links WHERE job IN {{handles}} AND {IN_APP}"
 
 
 class Departure(NamedTuple):
@@ -88,8 +92,8 @@ async def end(
 
 async def follow_up(tx: Transaction, changed: Sequence[Any]) -> None:
     """For rows of `CHANGED`. It takes no lock that a worker needs, so any transaction may."""
-    keys, lanes, ended, needed = set(), set(), [], []
-    for handle, lane, key, state, outcome, is_needed in changed:
+    keys, lanes, ended, needed, unlinked = set(), set(), [], [], []
+    for handle, lane, key, state, outcome, is_needed, has_links in changed:
         if key:
             keys.add((lane, key))
         if key or outcome is None:
@@ -98,10 +102,14 @@ async def follow_up(tx: Transaction, changed: Sequence[Any]) -> None:
             ended.append(handle)
             if is_needed:
                 needed.append(handle)
+            if has_links and outcome != "failed":
+                unlinked.append(handle)
             if state == "running":
                 tx.announce(CALLED_OFF)
     if keys:
         await tx.rows(_STIR_KEYS, keys=list(keys))
+    if unlinked:
+        await tx.rows(UNLINK, handles=unlinked)
     if needed:
         await tx.rows(_STIR_LINKS, handles=needed)
         tx.announce(LINKS)

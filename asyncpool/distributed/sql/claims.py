@@ -23,7 +23,8 @@ from asyncpool.distributed.sql.changes import (
 )
 from asyncpool.distributed.sql.claiming import Taken
 from asyncpool.distributed.sql.database import Database
-from asyncpool.distributed.sql.loans import Loans
+from asyncpool.distributed.sql.loans import Lender
+from asyncpool.distributed.sql.waiters import Waiters
 
 TRY_AGAIN_AFTER: Final = 1.0
 
@@ -38,9 +39,11 @@ WHERE {IS_HELD}
 
 
 class Claims:
-    def __init__(self, database: Database, loans: Loans, lease: float, result_ttl: float) -> None:
+    def __init__(
+        self, database: Database, waiters: Waiters, lease: float, result_ttl: float
+    ) -> None:
         self.database = database
-        self.loans = loans
+        self.waiters = waiters
         self.held: dict[tuple[str, int], SqlClaim] = {}  # these are renewed
         self.notes: Batches[tuple[str, int, bytes], None] = Batches(self._write_notes)
         self.unsaved = 0
@@ -68,7 +71,7 @@ class Claims:
                 self.held[each].on_called_off()
 
     async def close(self) -> None:
-        for batches in self._departures, self.notes, self.loans:
+        for batches in self._departures, self.notes:
             await batches.close()
 
     async def _save(self, departures: list[Departure]) -> None:
@@ -109,7 +112,7 @@ class SqlClaim:
         self._claims = claims
         self._key = job.key
         self._token = token
-        self._place: asyncio.Lock | None = None
+        self._lender: Lender | None = None
         self._has_departed = False
         claims.held[self.handle, token] = self
 
@@ -120,8 +123,9 @@ class SqlClaim:
         await self._claims.notes.add((self.handle, self._token, msgspec.json.encode(progress)))
 
     async def lend_key(self, handle: str) -> None:
-        self._place = self._place or asyncio.Lock()
-        await self._claims.loans.lend(self.lane, self._key, self._place, handle)
+        database, waiters = self._claims.database, self._claims.waiters
+        self._lender = self._lender or Lender(database, waiters, self.lane, self._key)
+        await self._lender.lend_for(handle)
 
     async def finish(self, result: bytes, outcome: wire.Outcome) -> None:
         self._depart(Departure(self.handle, self._token, outcome, result))

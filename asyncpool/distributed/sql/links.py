@@ -21,14 +21,16 @@ SELECT id, outcome, coalesce(name, id), task FROM asyncpool_jobs
 WHERE id IN {{handles}} AND {IN_APP}
 """
 _MARK: Final = f"UPDATE asyncpool_jobs SET is_needed = true WHERE id IN {{handles}} AND {IN_APP}"
-_DROP: Final = f"DELETE FROM asyncpool_links WHERE id IN {{links}} AND {IN_APP}"
-_SEEN: Final = f"UPDATE asyncpool_links SET is_stirred = false WHERE id IN {{links}} AND {IN_APP}"
+_SEEN: Final = f"""
+UPDATE asyncpool_links SET is_stirred = false, is_met = :is_met WHERE id IN {{links}} AND {IN_APP}
+"""
 _UNBLOCK: Final = f"""
 UPDATE asyncpool_jobs SET
     state = CASE WHEN ready_at > :now THEN 'delayed' ELSE 'ready' END,
     ready_at = CASE WHEN ready_at > :now THEN ready_at ELSE :now END
 WHERE id IN {{handles}} AND {IN_APP} AND state || '' = 'blocked'
-    AND (SELECT 1 FROM asyncpool_links WHERE job = asyncpool_jobs.id AND {IN_APP} LIMIT 1) IS NULL
+    AND (SELECT 1 FROM asyncpool_links
+        WHERE job = asyncpool_jobs.id AND is_met = false AND {IN_APP} LIMIT 1) IS NULL
 {CHANGED}
 """
 _WORDS: Final = {"failed": "failed", "cancelled": "was cancelled", "expired": "expired"}
@@ -38,8 +40,8 @@ async def any_stirred(tx: Transaction) -> bool:
     return bool(await tx.rows(_STIRRED, n=1))
 
 
-async def resolve(tx: Transaction, app: str, ttl: float) -> None:
-    """A link that is not met stays, so that a job which is retried waits for it again."""
+async def resolve(tx: Transaction, app: str, ttl: float) -> bool:
+    """False if it got nowhere. A failed job keeps its links, to wait again if it is retried."""
     await tx.lock(f"links {app}")
     links = await tx.rows(_STIRRED, n=AT_ONCE)
     jobs = {row[0]: row for row in await tx.rows(_JOBS, handles=[h for x in links for h in x[1:]])}
@@ -58,7 +60,8 @@ async def resolve(tx: Transaction, app: str, ttl: float) -> None:
             name = jobs[needs][2] if needs in jobs else needs
             why = f"it needs job {name!r}, which {_WORDS.get(outcome, 'is no longer kept')}"
             failures[job] = endings.dependency_failed(jobs[job][3], why)
-    await tx.rows(_DROP, links=list(met))
-    await tx.rows(_SEEN, links=seen)
+    await tx.rows(_SEEN, links=list(met), is_met=True)
+    await tx.rows(_SEEN, links=seen, is_met=False)
     await follow_up(tx, await tx.rows(_UNBLOCK, handles=list(set(met.values()))))
     await end(tx, failures.items(), ttl, even_if_running=False)
+    return bool(met or seen)

@@ -1,37 +1,39 @@
-"""A task that awaits a job with its own key lends it its place, or neither would ever go on.
+"""A task that awaits a job lends its key's place, if that job cannot end without one.
 
-A job on loan goes first in its lane, and does not count against `key_limit`. Once the loan is
-taken back it counts again, and no further job of that key starts while they are too many.
+The borrower is the awaited job, or one that this needs or has submitted, at any remove. It goes
+first in its lane, and does not count against `key_limit`. Once the loan is taken back it counts
+again, and no further job of that key starts while they are too many.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from math import inf
 from typing import Final
 
 from asyncpool.distributed.errors import BrokerError, JobNotFound
-from asyncpool.distributed.sql.batches import Batches
 from asyncpool.distributed.sql.changes import CHANGED, IN_APP, follow_up
 from asyncpool.distributed.sql.database import Database, Transaction
 from asyncpool.distributed.sql.turns import ON_LOAN
 from asyncpool.distributed.sql.waiters import Waiters
 
-LOOK_EVERY: Final = 1.0
+AT_ONCE: Final = 500
+SHORTEST_LOOK: Final = 0.02
+LONGEST_LOOK: Final = 1.0
 
-_LINES: Final = f"""
-SELECT id, lane, key, state FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP}
-"""
-# The awaited job, or one that it needs.
 _BORROWER: Final = f"""
-WITH RECURSIVE needed(handle) AS (
-    SELECT CAST(:handle AS text)
-    UNION SELECT needs FROM needed CROSS JOIN asyncpool_links WHERE job = handle AND {IN_APP}
-)
-SELECT id FROM needed CROSS JOIN asyncpool_jobs
-WHERE id = handle AND {IN_APP} AND lane = :lane AND key = :key AND outcome IS NULL
+SELECT id FROM asyncpool_jobs
+WHERE id IN {{handles}} AND {IN_APP} AND lane = :lane AND key = :key AND outcome IS NULL
     AND state || '' IN ('ready', 'running')
 LIMIT 1
+"""
+_NEEDED: Final = f"""
+SELECT job, needs FROM asyncpool_links WHERE job IN {{handles}} AND is_met = false AND {IN_APP}
+UNION ALL SELECT parent, id FROM asyncpool_jobs
+WHERE parent IN {{handles}} AND parent IS NOT NULL AND outcome IS NULL AND {IN_APP}
+LIMIT {AT_ONCE}
 """
 _SET: Final = f"""
 UPDATE asyncpool_jobs SET priority = CASE WHEN :is_lent THEN {ON_LOAN} ELSE own_priority END
@@ -39,49 +41,73 @@ WHERE id = :handle AND {IN_APP} AND (priority = {ON_LOAN}) <> :is_lent {CHANGED}
 """
 
 
-class Loans:
-    def __init__(self, database: Database, waiters: Waiters) -> None:
+class Lender:
+    """One running job's place, which it lends to one job at a time."""
+
+    def __init__(self, database: Database, waiters: Waiters, lane: str, key: str) -> None:
         self._database = database
         self._waiters = waiters
-        self._lines: Batches[str, tuple[str, str, str] | None] = Batches(self._read_lines)
+        self._lane = lane
+        self._key = key
+        self._awaited: Counter[str] = Counter()
+        self._place = asyncio.Lock()
+        self._lending: asyncio.Task[None] | None = None
+        self._on_behalf_of: str | None = None
 
-    async def lend(self, lane: str, key: str, place: asyncio.Lock, awaited: str) -> None:
-        """Until cancelled. Holding `place` keeps a task's loans to one at a time."""
-        with suppress(BrokerError, JobNotFound):
-            line = await self._lines.add(awaited)
-            if line is None or not (line[:2] == (lane, key) or line[2] == "blocked"):
-                return
-            while True:
-                async with place:
-                    found = await self._database.read(
-                        lambda tx: tx.rows(_BORROWER, handle=awaited, lane=lane, key=key), inf
-                    )
-                    if found:
-                        await self._lend_to(found[0][0])
-                if not found:
-                    await asyncio.sleep(LOOK_EVERY)
+    async def lend_for(self, awaited: str) -> None:
+        """Until cancelled."""
+        self._awaited[awaited] += 1
+        self._lending = self._lending or asyncio.create_task(self._lend())
+        try:
+            await asyncio.Future()
+        finally:
+            self._awaited[awaited] -= 1
+            if not self._awaited[awaited]:
+                del self._awaited[awaited]
+                if self._lending and (awaited == self._on_behalf_of or not self._awaited):
+                    self._lending.cancel()
+                    self._on_behalf_of = None
+                    self._lending = asyncio.create_task(self._lend()) if self._awaited else None
 
-    async def close(self) -> None:
-        await self._lines.close()
+    async def _lend(self) -> None:
+        pause = SHORTEST_LOOK
+        async with self._place:  # the last loan may still be on its way back
+            with suppress(BrokerError):
+                while True:
+                    find = partial(self._find, awaited=list(islice(self._awaited, AT_ONCE)))
+                    if (found := await self._database.read(find, inf)) is None:
+                        await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
+                    elif found[0] in self._awaited:
+                        pause, self._on_behalf_of = SHORTEST_LOOK, found[0]
+                        await self._lend_to(found[1])
+
+    async def _find(self, tx: Transaction, awaited: list[str]) -> tuple[str, str] | None:
+        """An awaited job, and the nearest borrower on its behalf."""
+        roots, level = {handle: handle for handle in awaited}, awaited
+        while level:
+            if found := await tx.rows(_BORROWER, handles=level, lane=self._lane, key=self._key):
+                return roots[found[0][0]], found[0][0]
+            needed = await tx.rows(_NEEDED, handles=level)
+            further = {job: roots[above] for above, job in needed if job not in roots}
+            roots, level = roots | further, list(further)
+        return None
 
     async def _lend_to(self, borrower: str) -> None:
         try:
             while True:
                 await self._set(borrower, is_lent=True)  # again, as another lender may take it back
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(LOOK_EVERY):
-                        await self._waiters.result(borrower)
+                    async with asyncio.timeout(LONGEST_LOOK):
+                        with suppress(JobNotFound):
+                            await self._waiters.result(borrower)
                         return
         finally:
-            await self._set(borrower, is_lent=False)
+            taking_back = asyncio.ensure_future(self._set(borrower, is_lent=False))
+            taking_back.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.shield(taking_back)  # the wait may end just as the borrower has
 
     async def _set(self, handle: str, is_lent: bool) -> None:
         async def work(tx: Transaction) -> None:
             await follow_up(tx, await tx.rows(_SET, handle=handle, is_lent=is_lent))
 
         await self._database.write(work, inf)
-
-    async def _read_lines(self, handles: list[str]) -> Sequence[tuple[str, str, str] | None]:
-        rows = await self._database.read(lambda tx: tx.rows(_LINES, handles=handles), inf)
-        lines = {handle: (lane, key, state) for handle, lane, key, state in rows}
-        return [lines.get(handle) for handle in handles]

@@ -16,6 +16,7 @@ CREATE TABLE asyncpool_jobs (
     lane text NOT NULL,
     task text NOT NULL,
     name text,                    -- the id that its submitter chose, to be shown
+    parent text,                  -- the job whose task submitted it
     key text NOT NULL,            -- as JSON, or empty
     state text NOT NULL,          -- blocked, delayed, ready, running or ended
     priority float8 NOT NULL,     -- its own, unless it has a place on loan
@@ -27,6 +28,7 @@ CREATE TABLE asyncpool_jobs (
     lease_until float8,
     losses integer NOT NULL DEFAULT 0,          -- leases that ran out
     is_needed boolean NOT NULL DEFAULT false,   -- some link waits for it
+    has_links boolean NOT NULL DEFAULT false,   -- it has an `after`
     outcome text,                 -- a cancelled job has one while it still runs
     ended_at float8,
     keep_until float8,            -- none while it is on the list of failed jobs
@@ -40,6 +42,8 @@ CREATE INDEX asyncpool_ready ON asyncpool_jobs (app, lane, key, priority DESC, r
 CREATE INDEX asyncpool_running ON asyncpool_jobs (app, lane, key) WHERE state = 'running';
 CREATE INDEX asyncpool_delayed ON asyncpool_jobs (app, lane, ready_at) WHERE state = 'delayed';
 CREATE INDEX asyncpool_blocked ON asyncpool_jobs (app, lane) WHERE state = 'blocked';
+CREATE INDEX asyncpool_children ON asyncpool_jobs (parent)
+    WHERE parent IS NOT NULL AND outcome IS NULL;
 CREATE INDEX asyncpool_kept ON asyncpool_jobs (app, keep_until) WHERE keep_until IS NOT NULL;
 CREATE INDEX asyncpool_failed ON asyncpool_jobs (app, lane, ended_at, id)
     WHERE state = 'ended' AND keep_until IS NULL;
@@ -68,16 +72,17 @@ CREATE TABLE asyncpool_stirs (
 ) {vacuumed};
 CREATE {unique} INDEX asyncpool_stirred ON asyncpool_stirs (app, lane, key);
 
--- A job that another must succeed before.
+-- A job, and one that must succeed before it. That one is kept while the first may still run.
 CREATE TABLE asyncpool_links (
     id text NOT NULL,             -- the two handles that follow
     job text NOT NULL,
     needs text NOT NULL,
     app text NOT NULL,
     is_stirred boolean NOT NULL,  -- a worker has yet to look at what it needs
+    is_met boolean NOT NULL DEFAULT false,
     PRIMARY KEY (id, app)
 ) {vacuumed};
-CREATE INDEX asyncpool_needing ON asyncpool_links (job);
+CREATE INDEX asyncpool_needing ON asyncpool_links (job, is_met);
 CREATE INDEX asyncpool_needed ON asyncpool_links (needs);
 CREATE INDEX asyncpool_unseen ON asyncpool_links (app) WHERE is_stirred;
 

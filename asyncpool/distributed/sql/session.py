@@ -23,7 +23,6 @@ from asyncpool.distributed.sql.database import (
     Transaction,
 )
 from asyncpool.distributed.sql.lanes import SqlLane
-from asyncpool.distributed.sql.loans import Loans
 from asyncpool.distributed.sql.waiters import Waiters
 from asyncpool.distributed.store import StoreSettings
 
@@ -49,7 +48,7 @@ class SqlSession:
         self._app = app
         self._database = database
         self._lease = lease
-        self._claims = Claims(database, Loans(database, waiters), lease, app.result_ttl)
+        self._claims = Claims(database, waiters, lease, app.result_ttl)
         self._in_doubt = asyncio.Event()  # whether the jobs that we hold are still wanted
         self._links_stirred = asyncio.Event()
         self._heard_of_a_cancel = False
@@ -108,8 +107,8 @@ class SqlSession:
     async def _resolve_links(self) -> None:
         resolve = partial(links.resolve, app=self._app.name, ttl=self._app.result_ttl)
         while await self._database.read(links.any_stirred, inf):
-            await self._database.write(resolve, inf)
-            await asyncio.sleep(SHORTEST_REST)
+            if not await self._database.write(resolve, inf):
+                await asyncio.sleep(SHORTEST_REST)
 
     async def _take_back_lapsed(self) -> None:
         """Only leases that had run out at the last look. After an outage, all need that moment."""
@@ -125,5 +124,5 @@ class SqlSession:
             log.warning("took back jobs whose worker was lost", jobs=count)
 
     async def _delete_old(self) -> None:
-        while await self._database.write(adding.delete_old, inf):
+        while await self._database.write(partial(adding.delete_old, ttl=self._app.result_ttl), inf):
             await asyncio.sleep(SHORTEST_REST)

@@ -159,6 +159,8 @@ class SqliteFile(_Sqlite):
                 "write sqlite:///jobs.db for a file in this directory, "
                 "sqlite:////var/lib/jobs.db for an absolute path, or memory:// for no file"
             )
+        if "?" in location:
+            raise ValueError("a sqlite:// URL takes no options: it is only a path")
         self._path = Path(location[1:]).absolute()
         super().__init__(f"SQLite at {str(self._path)!r}", app)
         self._thread = ThreadPoolExecutor(1, "asyncpool sqlite")

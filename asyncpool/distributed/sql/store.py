@@ -71,10 +71,10 @@ class SqlStore:
             return
         if job.connection is not None:
             if room:  # first, as nothing bounds how long the caller's connection may wait
-                await room.admit(partial(self._count, job))
+                await room.admit(partial(self._count, job), job.instead_of_room)
             await self._database.write_within(job.connection, partial(_insert_checked, job=job))
         elif room:
-            await room.admit(partial(self._add, job))
+            await room.admit(partial(self._add, job), job.instead_of_room)
         else:
             await self._add(job)
 
