@@ -176,7 +176,9 @@ class SqliteFile(_Sqlite):
                 "An absolute path takes four slashes: sqlite:////var/lib/jobs.db"
             )
         if not hasattr(self, "_connection"):
-            self._connection = sqlite3.connect(self._path, BUSY_TIMEOUT, isolation_level=None)
+            self._connection = sqlite3.connect(
+                self._path, timeout=BUSY_TIMEOUT, isolation_level=None
+            )
         for pragma in PRAGMAS:
             self._connection.execute(f"PRAGMA {pragma}").fetchall()
 
