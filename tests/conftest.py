@@ -14,14 +14,6 @@ def pytest_asyncio_loop_factories(config, item):
     return loops.REAL if item.get_closest_marker("real_time") else loops.VIRTUAL
 
 
-def pytest_collection_modifyitems(items):
-    """Spread the tests that wait for servers among those that compute, so that the two overlap."""
-    waiting = [item for item in items if item.path.parent.name == "distributed"]
-    computing = [item for item in items if item.path.parent.name != "distributed"]
-    share = {item: n / len(kind) for kind in (waiting, computing) for n, item in enumerate(kind)}
-    items.sort(key=share.get)
-
-
 @pytest.fixture(autouse=True)
 def loop_stays_quiet(caplog):
     """Fail on whatever asyncio only logs, such as an error in a callback or a lost task."""

@@ -72,7 +72,7 @@ def nodes(servers, tmp_path):
     return servers
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")  # other tests count the processes that they leave
 def shared_postgres():
     needs(POSTGRES_BIN, "postgresql")
     server = Postgres(fsync="off")

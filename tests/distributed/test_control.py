@@ -97,7 +97,7 @@ async def test_status_follows_a_job(url):
         first = await cluster.submit(shop.hold, "first")
         await until(lambda: shop.started)
         second = await cluster.submit(
-            shop.fail, "second", retry=Retry(2, backoff=0.7, jitter=False)
+            shop.fail, "second", retry=Retry(2, backoff=1.5, jitter=False)
         )
         status = await first.status()
         assert (status.state, status.attempts) == (JobState.RUNNING, 1)

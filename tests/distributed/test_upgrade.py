@@ -25,7 +25,7 @@ from tests.rig.released import released_code
 pytestmark = pytest.mark.one_real_loop
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def released(tmp_path_factory):
     return {"PYTHONPATH": str(released_code(tmp_path_factory.mktemp("released")))}
 

@@ -1,8 +1,10 @@
 """What became of a job, and how many there are. Only the workers know which of them are running."""
 
+import asyncio
 import time
 from collections import Counter
 from dataclasses import dataclass
+from typing import Final
 
 import msgspec
 
@@ -16,6 +18,8 @@ from asyncpool.distributed.jetstream.names import Names, Stream
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
 from asyncpool.distributed.jetstream.rollcall import RollCall
 from asyncpool.distributed.store import Counts, Unfinished
+
+LOOK_AGAIN_AFTER: Final = 0.05
 
 
 @dataclass
@@ -48,11 +52,21 @@ class Inquiries:
             return Unfinished(b"", wire.Progress(1), True) if late is True else late or None
         if isinstance(found, bytes):
             return found
-        progress, _ = await self.notes.read(handle)
-        may_run = (progress.due_at or 0) < time.time() and await self._was_delivered(found)
-        if may_run and await self.roll_call.anyone(self.names.to_workers("running"), handle):
-            return Unfinished(found.message.data, progress, True)
-        return await self.results.read(handle) or Unfinished(found.message.data, progress, False)
+        asking: asyncio.Task[bool] | None = None
+        try:
+            while True:  # no worker answers for a job that has just ended or been put off
+                is_denied = asking is not None and asking.done() and not asking.result()
+                progress, _ = await self.notes.read(handle)
+                if result := await self.results.read(handle):
+                    return result
+                if (progress.due_at or 0) > time.time() or is_denied:
+                    return Unfinished(found.message.data, progress, False)
+                asking = asking or asyncio.create_task(self._is_running(handle, found))
+                if (await asyncio.wait([asking], timeout=LOOK_AGAIN_AFTER))[0] and asking.result():
+                    return Unfinished(found.message.data, progress, True)
+        finally:
+            if asking is not None:
+                asking.cancel()
 
     async def counts(self) -> dict[str, Counts]:
         lanes, delivered = {}, 0
@@ -76,11 +90,13 @@ class Inquiries:
     async def _ending(self, handle: str) -> bytes | None:
         return await self.results.read(handle) or await self.failed.result_of(handle)
 
-    async def _was_delivered(self, found: Found) -> bool:
+    async def _is_running(self, handle: str, found: Found) -> bool:
         if found.stream != self.names.lane(found.lane).jobs:
             return False
         consumer = await self.js.consumer(found.stream, CONSUMER)
-        return consumer is not None and consumer.delivered.stream_seq >= found.message.seq
+        if consumer is None or consumer.delivered.stream_seq < found.message.seq:
+            return False
+        return await self.roll_call.anyone(self.names.to_workers("running"), handle)
 
     async def _census(self, expected: int) -> Counter[str]:
         def total(answers: list[bytes]) -> Counter[str]:
