@@ -166,8 +166,7 @@ class Delivery:
         if claim.unexplained or (self._noted.began and not progress.has_started):
             await self._note()
         if not (desk.stopping or self._is_called_off):
-            self._start(call, deadline)
-            assert self._attempt is not None
+            self._attempt = self._start(call, deadline)
             await self._attempt.ended
             if await self._record(self._attempt):
                 return
@@ -183,7 +182,7 @@ class Delivery:
             async with self._place.given_up(None):  # a costly job's turn may be far off
                 await asyncio.wait([self._turn], timeout=wait)
 
-    def _start(self, call: TaskCall, deadline: float | None) -> None:
+    def _start(self, call: TaskCall, deadline: float | None) -> Attempt:
         desk, claim = self._desk, self._claim
         earlier = claim.progress.attempts
         CURRENT_PLACE.set(self._place)
@@ -191,7 +190,7 @@ class Delivery:
             RunningJob(self._id, earlier + 1, desk.cluster, self._report, desk.store.size_limit)
         )
         claim.is_running = True
-        self._attempt = desk.runner.start(
+        return desk.runner.start(
             call,
             earlier,
             name=desk.app.tasks[self._task_name].name,

@@ -11,14 +11,13 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from copy import copy
 from math import ceil, inf
 from typing import Final
 
 from asyncpool import QueueFull
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.outages import PATIENCE, NoAnswer
-from asyncpool.distributed.waiting import wait_at_most
+from asyncpool.distributed.waiting import settle, wait_at_most
 
 MOST_IN_FLIGHT: Final = 256
 FRESH_FOR: Final = 1.0
@@ -153,8 +152,7 @@ class Room:
             for turn, joined_at in self._line.items():
                 if isinstance(error, NoAnswer) and max(joined_at, self._answered_at) > too_long:
                     break
-                if not turn.done():
-                    turn.set_exception(copy(error))
+                settle([turn], error)
         else:
             # The last number may fall, if the stream was made anew, but not behind a newer answer.
             overtaken = self._answered_at >= began

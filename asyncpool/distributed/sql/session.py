@@ -52,7 +52,7 @@ class SqlSession:
         self._in_doubt = asyncio.Event()  # whether the jobs that we hold are still wanted
         self._links_stirred = asyncio.Event()
         self._heard_of_a_cancel = False
-        self._last_look = -inf
+        self._last_look = 0.0
         self.sources = {
             lane: SqlLane(self._rules(lane), self._claims, workers, self._on_claimed)
             for lane in lanes
@@ -115,7 +115,7 @@ class SqlSession:
         before, ttl = self._last_look, self._app.result_ttl
 
         async def take_back(tx: Transaction) -> tuple[float, int]:
-            if lapsed := await tx.rows(_LAPSED, before=max(before, 0)):
+            if lapsed := await tx.rows(_LAPSED, before=before):
                 await let_go(tx, [Departure(job, token, lost=1) for job, token in lapsed], ttl)
             return (await tx.rows("SELECT :now"))[0][0], len(lapsed)
 

@@ -103,18 +103,18 @@ class SqlStore:
         return await self._look_ups.add(handle)
 
     async def end(self, handle: str, result: wire.Result, even_if_running: bool) -> bool:
-        ended = 0  # by any try, as the answer to a commit can be lost
+        ended = False  # by any try, as the answer to a commit can be lost
 
         async def work(tx: Transaction) -> None:
             nonlocal ended
             ttl = self._app.result_ttl
             if await changes.end(tx, [(handle, result)], ttl, even_if_running):
-                ended = 1
+                ended = True
             elif ended and (stored := (await records.results(tx, [handle])).get(handle)):
                 ended = wire.decode_result(stored).cause == result.cause
 
         await self._database.write(work)
-        return bool(ended)
+        return ended
 
     async def last_tick(self, schedule: str, otherwise: float) -> float:
         return await self._database.write(lambda tx: records.tick(tx, schedule, otherwise, False))
