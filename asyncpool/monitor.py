@@ -27,7 +27,10 @@ _WAITS: Final = ("wait p50", "p99", "oldest", "target")
 
 @asynccontextmanager
 async def live(pool: ObservablePool, *, every: float = 0.5) -> AsyncIterator[None]:
-    """Show every lane on stderr for the length of the block, redrawn `every` so many seconds."""
+    """Show every lane on stderr for the length of the block, redrawn `every` so many seconds.
+
+    Cancelling the block closes the display, and leaves the pool alone.
+    """
     view = View(_LaneTable(pool).render, checks.positive("every", every))
     view.open()
     try:

@@ -1,4 +1,8 @@
-"""The Python in the README and the docs runs, and their links lead somewhere."""
+"""The Python in the README and the docs runs, and their links lead somewhere.
+
+A whole program runs as a file, and must print what follows it under "It prints:". Any other block
+runs on a virtual clock, with the names that the guide says to assume.
+"""
 
 import ast
 import asyncio
@@ -13,13 +17,45 @@ import pytest
 
 import asyncpool
 from tests import loops
-from tests.helpers import ROOT, logged, python, script
+from tests.helpers import ROOT, logged, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, EXAMPLES = ROOT / "README.md", ROOT / "examples" / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md")), EXAMPLES]
+TASKS = "quickstart", "rate-limited-api", "crawling", "pipeline", "web-service", "sync", "stuck-job"
+
+BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\nIt prints:\n\n```text\n(.*?)^```)?", re.M | re.S)
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    """Each block of Python, with the output that the page promises for it, or ""."""
+    return BLOCK.findall(page.read_text())
+
+
+def is_program(source):
+    """Whether it starts a loop or has a main guard, outside its functions and classes."""
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    try:
+        top = [ast.unparse(x) for x in ast.parse(source).body if not isinstance(x, definitions)]
+    except SyntaxError:
+        return False  # so that it fails its own test, and not the collection of them all
+    return any(re.search(r"\b(asyncpool|asyncio)\.run\(|__main__", line) for line in top)
+
+
+def cases(*, programs):
+    return [
+        pytest.param(*block[: 1 + programs], id=f"{page.stem}-{number}")
+        for page in PAGES
+        if page.stem != "sql-stores"  # it runs beside its server
+        for number, block in enumerate(blocks(page))
+        if is_program(block[0]) == programs
+    ]
+
+
+def run_as_file(source, folder):
+    (folder / "main.py").write_text(source)
+    result = python("main.py", cwd=folder)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
 
 
 async def fetch(url, verify=True):
@@ -27,29 +63,40 @@ async def fetch(url, verify=True):
     return url
 
 
-def test_the_readme_is_a_whole_program():
-    (source,) = blocks(PAGES[0])
-    result = script(source)
-    assert result.stdout.splitlines() == [f"page {n}" for n in (*range(1000), 2)]
-    assert result.stderr == ""
+@pytest.mark.parametrize(("source", "promised"), cases(programs=True))
+def test_a_program_runs_as_a_file(source, promised, tmp_path):
+    printed = run_as_file(source, tmp_path)
+    if promised:
+        assert printed == promised
 
 
-def test_the_page_on_processes_has_a_whole_program(tmp_path):
-    (source,) = blocks(ROOT / "docs" / "processes.md")
-    (tmp_path / "main.py").write_text(source)
-    result = python(tmp_path / "main.py")
-    assert (result.returncode, result.stderr) == (0, "")
+@pytest.mark.parametrize("name", TASKS)
+def test_a_task_page_opens_with_a_whole_program(name):
+    page = ROOT / "docs" / f"{name}.md"
+    assert is_program(blocks(page)[0][0])
+    assert "```python" in page.read_text().partition("\n## ")[0]
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        pytest.param(source, id=f"{page.stem}-{number}")
-        for page in PAGES[1:]
-        for number, source in enumerate(blocks(page))
-        if page.stem not in ("processes", "sql-stores")  # the latter runs beside its server
-    ],
-)
+def test_the_readme_runs_one_job_in_three_places(tmp_path):
+    text = README.read_text()
+    rows = re.findall(r"^\|.*\| `(async with .*)` \| `(await .*)` \|$", text, re.M)
+    job = next(x for x in ast.parse(blocks(README)[0][0]).body if getattr(x, "name", "") == "fetch")
+    lines = [
+        "import asyncio",
+        "from asyncpool import Pool, in_process",
+        "from asyncpool.distributed import App",
+        re.search(r"`(app = App.*?)`", text)[1],
+        "url = " + repr(re.search(r"`(sqlite:.*?)`", text)[1]),
+        "@app.task",
+        ast.unparse(job),
+        "async def main():",
+        *(f"    {opening} print({call})" for opening, call in rows),
+        "if __name__ == '__main__': asyncio.run(main())",
+    ]
+    assert run_as_file("\n".join(lines), tmp_path) == "page 1\n" * 3
+
+
+@pytest.mark.parametrize("source", cases(programs=False))
 def test_a_block_runs_and_leaves_no_failure(source, caplog):
     names = {name: getattr(asyncpool, name) for name in asyncpool.__all__}
     names |= {
@@ -65,16 +112,24 @@ def test_a_block_runs_and_leaves_no_failure(source, caplog):
     assert not logged(caplog)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        assert target.exists()
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in anchors, path
 
 
-def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in asyncpool.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+def test_the_readme_lists_every_page():
+    listed = README.read_text().partition("## Documentation")[2]
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in listed] == []
+
+
+def test_every_example_is_listed():
+    files = {path.name for kind in ("py", "jsonl") for path in EXAMPLES.parent.glob(f"*.{kind}")}
+    listed = set(re.findall(r"`(?:python examples/)?(\w+\.(?:py|jsonl))`", EXAMPLES.read_text()))
+    assert files - listed == set()
+    assert {name for name in listed if name.endswith(".py")} <= files

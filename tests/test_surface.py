@@ -1,6 +1,7 @@
 """What the public objects show, which must be the same in the pure and the compiled build."""
 
 import enum
+import importlib
 import inspect
 import pickle
 import re
@@ -14,6 +15,66 @@ from asyncpool import Adaptive, Job, JobTimeout, Lane, Pool, Rate, Retry, curren
 from tests.helpers import ROOT, boom, echo, forever, nap
 
 WRITABLE = {"name", "priority", "cost"}
+
+REFERENCES = [
+    ("asyncpool", "docs/api.md"),
+    ("asyncpool.prometheus", "docs/api.md"),
+    ("asyncpool.otel", "docs/api.md"),
+    ("asyncpool.monitor", "docs/api.md"),
+    ("asyncpool.distributed", "docs/durable-api.md"),
+]
+
+
+def public_names(module_name):
+    """Those in `__all__`, or else those that the module defines with no underscore."""
+    module = importlib.import_module(module_name)
+    own = [name for name, x in vars(module).items() if getattr(x, "__module__", "") == module_name]
+    names = getattr(module, "__all__", [name for name in own if not name.startswith("_")])
+    assert names
+    return {name: getattr(module, name) for name in names}
+
+
+def public_members(thing):
+    """What a class and its bases in this package define. A field with no default gives None."""
+    members = {}
+    for base in reversed(getattr(thing, "__mro__", ())):
+        if base.__module__.partition(".")[0] == "asyncpool":
+            members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
+    return {name: member for name, member in members.items() if not name.startswith("_")}
+
+
+def names_in_code(markdown):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", markdown, re.DOTALL))))
+
+
+def has_own_docstring(thing):
+    """`inspect.getdoc` would accept a base's, and a dataclass makes one from its signature."""
+    if inspect.isclass(thing):
+        text = vars(thing).get("__doc__")
+        return bool(text) and not text.startswith(f"{thing.__name__}(")
+    return bool(thing.__doc__)
+
+
+@pytest.mark.parametrize(("module", "page"), REFERENCES)
+def test_the_reference_has_every_public_name_and_member(module, page):
+    sections = [names_in_code(text) for text in (ROOT / page).read_text().split("\n## ")]
+    missing = []
+    for name, thing in public_names(module).items():
+        beside_it = set().union(*(section for section in sections if name in section))
+        if not beside_it:
+            missing.append(name)
+        missing += [f"{name}.{each}" for each in public_members(thing) if each not in beside_it]
+    assert missing == []
+
+
+@pytest.mark.parametrize("module", [module for module, _ in REFERENCES])
+def test_every_public_name_method_and_property_has_its_own_docstring(module):
+    things = public_names(module)
+    for name, thing in things.copy().items():
+        for each, member in public_members(thing).items():
+            if inspect.isroutine(member) or isinstance(member, property):
+                things[f"{name}.{each}"] = member
+    assert [name for name, thing in things.items() if not has_own_docstring(thing)] == []
 
 
 def documented_job_members():

@@ -33,9 +33,11 @@ class PoolLane(Submitter):
 
     @property
     def name(self) -> str:
+        """Its name in `pool.lanes`, which jobs give as `lane=`."""
         return self._state.name
 
     def stats(self) -> LaneStats:
+        """A frozen snapshot of this lane. Any thread may call this."""
         return self._snapshot().lanes[self.name]
 
     def resize(

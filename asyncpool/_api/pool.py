@@ -229,6 +229,7 @@ class Pool(Submitter):
 
     @property
     def lanes(self) -> Mapping[str, PoolLane]:
+        """Each lane by its name. A pool made without `lanes` has one, "default"."""
         return self._lanes
 
     @property
@@ -248,6 +249,7 @@ class Pool(Submitter):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        """Finish every job. An error or a cancellation cancels them, running ones after `grace`."""
         if error is None:
             await self._close(None, drain=True, if_cancelled=self._grace)
         elif kind is not GeneratorExit or asyncio._get_running_loop() is not None:

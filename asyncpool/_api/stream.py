@@ -19,7 +19,8 @@ class Stream(Generic[T]):
     """Enter it with `async with` and read it with `async for`, or await it for a list.
 
     Cancelling one read loses nothing. Leaving the block cancels what is outstanding, waits for
-    that, and closes the input if it is a generator.
+    that, and closes the input if it is a generator. Cancelling the block, or the wait for the
+    list, does the same after the pool's `grace`.
     """
 
     def __init__(self, method: Method, feeder: Feeder, feed: Feed, scope: Scope) -> None:

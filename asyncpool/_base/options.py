@@ -29,7 +29,7 @@ class JobOptions(_CommonOptions, total=False):
 
 
 class MapOptions(_CommonOptions, total=False):
-    """The options of `map`, `as_completed` and `for_each`. A function is called with each item."""
+    """The options of `map`, `as_completed`, `for_each` and `first`. A function gets each item."""
 
     name: str | Callable[[Any], str] | None
     priority: float | Callable[[Any], float]

@@ -48,10 +48,14 @@ class Stats:
 
 @dataclass(frozen=True, slots=True)
 class LaneStats(Stats):
+    """A snapshot of one lane. `workers` is the most it may use, and `idle` what it could take."""
+
     target: float | None
     paused: bool
 
 
 @dataclass(frozen=True, slots=True)
 class PoolStats(Stats):
+    """A snapshot of a pool, from `pool.stats()`. Timings cover about the last minute."""
+
     lanes: Mapping[str, LaneStats]
