@@ -5,8 +5,11 @@ import math
 import os
 import sys
 from collections.abc import Callable
+from typing import Final
 
 from asyncpool import PoolError
+
+_LEVELS: Final = ("debug", "info", "warning", "error")
 
 
 def main() -> None:
@@ -16,11 +19,11 @@ def main() -> None:
     if not options.url:
         parser.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")
     try:
-        from asyncpool.distributed import commands
+        from asyncpool.distributed import command
     except ModuleNotFoundError as error:
         sys.exit(f"asyncpool: {error}")
     try:
-        commands.run(options)
+        command.run(options)
     except PoolError as error:
         sys.exit(f"asyncpool: {error}")
     except KeyboardInterrupt:
@@ -30,13 +33,15 @@ def main() -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="asyncpool", description="Run and inspect durable jobs.")
+    parser = argparse.ArgumentParser(prog="asyncpool", description="Run and steer durable jobs.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
+    def command(name: str, text: str, asks: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
         sub.add_argument("app", help="the App, as module:name")
         sub.add_argument("--url", help="the store (default: $ASYNCPOOL_URL, then $NATS_URL)")
+        if asks:
+            sub.add_argument("--yes", "-y", action="store_true", help="do not ask first")
         return sub
 
     add = command("worker", "run jobs until SIGTERM or Ctrl-C").add_argument
@@ -50,19 +55,43 @@ def _parser() -> argparse.ArgumentParser:
         default=30,
         help="seconds to finish jobs on a stop (30)",
     )
+    add("--max-jobs", type=_at_least(1, int), help="replace each process after this many jobs")
+    add("--metrics-port", type=_port, metavar="PORT", help="serve /metrics and /healthz")
+    add("--metrics-host", metavar="HOST", help="the address for that (127.0.0.1)")
+    add("--log-format", choices=("text", "json"), help="default: as the app sets it, or text")
+    add("--log-level", type=str.lower, choices=_LEVELS, help="default: as the app sets it, or info")
 
-    add = command("status", "count each lane's jobs").add_argument
+    add = command("status", "count each lane's jobs, and list the live workers").add_argument
     add("--watch", action="store_true", help="repeat every second")
     add("--json", action="store_true", help="one JSON object a line")
 
-    add = (
-        command("failed", "list failed jobs, or act on some")
-        .add_mutually_exclusive_group()
-        .add_argument
-    )
-    add("--retry", metavar="ID", nargs="+", action="extend", help="run these jobs again")
-    add("--discard", metavar="ID", nargs="+", action="extend", help="take these jobs off the list")
+    add = command("show", "print what is known of one job").add_argument
+    add("id", metavar="ID")
+    add("--json", action="store_true", help="as one JSON object")
+
+    add = command("cancel", "cancel jobs, waiting or running", asks=True).add_argument
+    add("ids", metavar="ID", nargs="+")
+
+    command("pause", "start no more of a lane's jobs").add_argument("lane")
+    command("resume", "end a lane's pause").add_argument("lane")
+    command("purge", "cancel every job that waits in a lane", asks=True).add_argument("lane")
+
+    failed = command("failed", "list failed jobs, or act on some", asks=True)
+    add = failed.add_mutually_exclusive_group().add_argument
+    add("--retry", metavar="ID", nargs="*", action="extend", help="run these jobs again")
+    add("--discard", metavar="ID", nargs="*", action="extend", help="take these jobs off the list")
+    add = failed.add_argument
+    add("--all", action="store_true", help="act on every job that would be listed")
+    add("--lane", help="only this lane's")
+    add("--task", help="only this task's")
+    add("--error", metavar="TYPE", help="only those that ended in this, such as ValueError")
     return parser
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 65_536):
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to 65535, not {text}")
+    return int(text)
 
 
 def _at_least(least: int, kind: type[float]) -> Callable[[str], float]:

@@ -1,19 +1,23 @@
 """One OpenTelemetry span for each attempt."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
+from asyncpool._base.carried import JOB_ID
 from asyncpool._base.extras import needs_extra
-from asyncpool._base.hooks import Attempt, ObservablePool, outcome_of
+from asyncpool._base.hooks import Attempt, ObservablePool, PropagatingApp, outcome_of
 
 with needs_extra("otel", "asyncpool.otel"):
-    from opentelemetry import trace
+    from opentelemetry import context, propagate, trace
 
 
 def instrument(
-    pool: ObservablePool, *, tracer_provider: trace.TracerProvider | None = None
+    pool: ObservablePool | PropagatingApp, *, tracer_provider: trace.TracerProvider | None = None
 ) -> Callable[[], None]:
-    """Trace the pool's attempts as children of their submitters' spans. Returns an undo."""
+    """Trace the attempts of a `Pool` or an `App` as children of their submitters' spans.
+
+    An app needs this where it submits as well as where it works. Returns an undo.
+    """
     tracer = trace.get_tracer("asyncpool", tracer_provider=tracer_provider)
 
     @contextmanager
@@ -28,6 +32,8 @@ def instrument(
                 "asyncpool.wait": attempt.wait,
             },
         ) as span:
+            if (job_id := JOB_ID.get()) is not None:
+                span.set_attribute("asyncpool.job_id", job_id)
             try:
                 yield
             except BaseException as error:
@@ -38,7 +44,27 @@ def instrument(
             else:
                 span.set_attribute("asyncpool.outcome", outcome_of(None))
 
-    return pool.add_wrapper(traced)
+    undo = ExitStack()
+    undo.callback(pool.add_wrapper(traced))
+    if isinstance(pool, PropagatingApp):
+        undo.callback(pool.add_propagator(_save_context, _restored_context))
+    return undo.close
+
+
+def _save_context() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    return headers
+
+
+@contextmanager
+def _restored_context(headers: Mapping[str, str]) -> Iterator[None]:
+    """A job that brings no trace begins one, and does not join its worker's."""
+    token = context.attach(propagate.extract(headers, context.Context()))
+    try:
+        yield
+    finally:
+        context.detach(token)
 
 
 def _full_name(kind: type) -> str:

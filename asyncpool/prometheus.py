@@ -81,6 +81,7 @@ class PoolCollector(Collector):
         self._pools = (*self._pools, (pool, lanes))
 
     def collect(self) -> Iterator[Metric]:
+        """The metrics as they stand, for the registry."""
         series = [
             (family(f"asyncpool_{name}", text, labels=_LABELS), field)
             for family, name, field, text in _SERIES

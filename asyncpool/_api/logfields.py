@@ -3,6 +3,7 @@
 from collections.abc import MutableMapping
 from typing import Any
 
+from asyncpool._base.carried import JOB_ID
 from asyncpool._core.running import current_job
 
 
@@ -14,4 +15,6 @@ def add_job_fields(
         event.setdefault("job", job.name)
         event.setdefault("lane", job.lane)
         event.setdefault("attempt", job.attempts)
+    if (job_id := JOB_ID.get()) is not None:
+        event.setdefault("job_id", job_id)
     return event

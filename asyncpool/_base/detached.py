@@ -30,10 +30,15 @@ def log_late_error(name: str, ended: asyncio.Future[Any]) -> None:
         log.error("work failed after it was given up", job=name, exc_info=error)
 
 
+def keep_for_ever(thing: object) -> None:
+    """Not even the interpreter's exit finalises it."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 @atexit.register
 def _spare_from_finalisation() -> None:
     """Python would throw GeneratorExit into each, and one with a bare `except` would spin."""
     if _tasks:
-        import ctypes
-
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_tasks))
+        keep_for_ever(_tasks)

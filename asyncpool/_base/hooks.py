@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Final, Literal, Protocol, TypeAlias, TypeVar
+from typing import Final, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.stats import PoolStats
@@ -63,6 +63,19 @@ class ObservablePool(Protocol):
     def add_observer(self, observer: Callable[[AttemptEnd], object]) -> Callable[[], None]: ...
 
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]: ...
+
+
+@runtime_checkable
+class PropagatingApp(Protocol):
+    """The part of an `App` that tracing uses."""
+
+    def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]: ...
+
+    def add_propagator(
+        self,
+        save: Callable[[], Mapping[str, str]],
+        restore: Callable[[Mapping[str, str]], AbstractContextManager[object]],
+    ) -> Callable[[], None]: ...
 
 
 def with_own_error(error: BaseException | None, call: Callable[[], T]) -> T:

@@ -38,7 +38,7 @@ def _emit(level: str, event: str, fields: dict[str, Any]) -> None:
         raise
     except BaseException as trouble:
         trouble.__context__ = trouble.__context__ or fields.get("exc_info")
-        _report_elsewhere(f"asyncpool could not log: {_as_text(event, fields)}", trouble)
+        _report_elsewhere(f"asyncpool could not log: {as_text(event, fields)}", trouble)
 
 
 def _report_elsewhere(message: str, trouble: BaseException) -> None:
@@ -65,10 +65,10 @@ def _logger() -> Any:
 
 
 def _to_standard_logging(_logger: Any, _level: str, fields: Any) -> Any:
-    return (_as_text(fields["event"], fields),), {"exc_info": fields.get("exc_info")}
+    return (as_text(fields["event"], fields),), {"exc_info": fields.get("exc_info")}
 
 
-def _as_text(event: str, fields: dict[str, Any]) -> str:
+def as_text(event: str, fields: dict[str, Any]) -> str:
     # repr keeps a user's newlines and escape codes from posing as log lines.
     shown = (name for name in fields if name not in ("event", "exc_info", "stack"))
     text = event + "".join(f" {name}={fields[name]!r}" for name in shown)

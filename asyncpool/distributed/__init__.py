@@ -1,12 +1,14 @@
 """Durable jobs, on SQLite, PostgreSQL or NATS JetStream.
 
 wire, codec, parameters, unset, endings      what is stored, and how values get there
-schedules, task, catalog                     what an app declares
+schedules, task, hooks, catalog              what an app declares
 store, outages, room, pacing                 the interface of a store, and what all stores share
 sql, jetstream, urls                         the stores, and picking one
-children, place, job, options, cluster       the client, which tasks use too
-running, runner, delivery, feeder, ticker    a worker's parts
-worker, hosting, app, supervisor, commands   what puts them together
+children, place, job, options, stats         the client, which tasks use too
+cluster, background, sync                    its two faces
+running, runner, desk, recorder, delivery    one job in a worker
+feeder, ticker, worker, hosting, app         what puts them together
+command                                      the `asyncpool` command
 """
 
 from asyncpool._base.extras import needs_extra
@@ -15,20 +17,32 @@ with needs_extra("durable", "asyncpool.distributed"):
     from asyncpool.distributed.app import App
     from asyncpool.distributed.cluster import BoundCluster, Cluster
     from asyncpool.distributed.errors import BrokerError, DependencyFailed, JobNotFound, RemoteError
-    from asyncpool.distributed.job import JobStatus, RemoteJob
+    from asyncpool.distributed.hooks import Submission
+    from asyncpool.distributed.job import JobDetails, JobStatus, RemoteJob
     from asyncpool.distributed.options import RemoteOptions
     from asyncpool.distributed.running import RunningJob
+    from asyncpool.distributed.stats import ClusterStats, FailedJob, LaneBacklog, WorkerInfo
+    from asyncpool.distributed.sync import BoundSyncCluster, SyncCluster, SyncJob
 
 __all__ = [
     "App",
     "BoundCluster",
+    "BoundSyncCluster",
     "BrokerError",
     "Cluster",
+    "ClusterStats",
     "DependencyFailed",
+    "FailedJob",
+    "JobDetails",
     "JobNotFound",
     "JobStatus",
+    "LaneBacklog",
     "RemoteError",
     "RemoteJob",
     "RemoteOptions",
     "RunningJob",
+    "Submission",
+    "SyncCluster",
+    "SyncJob",
+    "WorkerInfo",
 ]

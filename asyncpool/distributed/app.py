@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from datetime import timedelta, tzinfo
 from functools import partial
 from typing import Any, Final, TypedDict, TypeVar, Unpack, overload
 
-import msgspec
-
-from asyncpool import Lane, Retry
+from asyncpool import AttemptReport, Lane, Retry
 from asyncpool._base import checks
-from asyncpool._base.names import name_of
+from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import UNSET, Overflow, check_retry, with_defaults
 from asyncpool.distributed import wire
+from asyncpool.distributed.background import Background
+from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.hooks import Propagator, Submission
 from asyncpool.distributed.hosting import hosted
 from asyncpool.distributed.options import refuse_unknown
 from asyncpool.distributed.running import CURRENT_JOB, RunningJob
 from asyncpool.distributed.schedules import schedule_for
+from asyncpool.distributed.sync import SyncCluster
 from asyncpool.distributed.task import Task
 from asyncpool.distributed.urls import MEMORY, open_store, scheme_of
 from asyncpool.distributed.worker import LEASE, Worker
@@ -88,8 +96,8 @@ class App:
         self.replicas = checks.count("replicas", replicas)
         self.lifespan = lifespan
         self.nats_options = dict(nats_options or {})
-        self.tasks: dict[str, Task] = {}  # by name, and by alias
-        self._by_function: dict[object, Task] = {}
+        self._catalog = Catalog(self)
+        self._sync_clusters: dict[tuple[str, int | None], SyncCluster] = {}
 
     @overload
     def task(self, fn: F, /) -> F: ...
@@ -107,7 +115,7 @@ class App:
         lane, timeout = options.get("lane"), options.get("timeout", UNSET)
         schedule = schedule_for(*map(options.get, ("cron", "timezone", "every")))
         if lane is not None or schedule is not None:
-            self.lane_named(lane)
+            self._catalog.lane_named(lane)
         if timeout is not UNSET:
             timeout = checks.time_limit("timeout", timeout)
         if (retry := options.get("retry", UNSET)) is not UNSET:
@@ -119,11 +127,7 @@ class App:
             if not inspect.iscoroutinefunction(fn):
                 raise TypeError("a task is an async def: wrap a plain one in asyncpool.in_thread")
             names = [options.get("name") or fn.__name__, *aliases]
-            for name in names:
-                if checks.instance("a task's name", name, str, "a str") in self.tasks:
-                    raise ValueError(f"two tasks are named {name!r}: give one a name=")
-            self._by_function[fn] = task = Task(names[0], fn, lane, timeout, retry, schedule)
-            self.tasks |= dict.fromkeys(names, task)
+            self._catalog.add(Task(names[0], fn, lane, timeout, retry, schedule), names)
             return fn
 
         return register if fn is None else register(fn)
@@ -146,51 +150,68 @@ class App:
             checks.unknown_option(min(nats_options), ["workers"], "only NATS takes options here")
         if workers is None:
             workers = 100 if scheme == "memory" else 0
-        self.check_tasks()
-        worker = Worker(self, workers) if checks.count("workers", workers, least=0) else None
+        (catalog := self._catalog).check_tasks()
+        worker = Worker(catalog, workers) if checks.count("workers", workers, least=0) else None
         async with open_store(self, url, self.nats_options | nats_options, LEASE) as store:
             await store.prepare()
-            cluster = Cluster(self, store)
+            cluster = Cluster(catalog, store)
             if worker is None:
                 yield cluster
                 return
             async with self.lifespan(cluster):
-                async with hosted(worker, store, cluster, is_volatile=scheme == "memory"):
+                async with hosted(catalog, worker, store, cluster, is_volatile=scheme == "memory"):
                     yield cluster
 
-    def check_tasks(self) -> None:
-        """Raise now what would otherwise fail a job after it has run, or at its tick."""
-        for task in self.tasks.values():
-            _ = task.parameters.result
-            if task.schedule is not None:
-                task.parameters.encode((), {})
+    def connect_sync(self, url: str = MEMORY, *, workers: int | None = None) -> SyncCluster:
+        """`connect`, for synchronous code in any thread. Nothing happens until its first use.
 
-    def task_for(self, fn: Callable[..., object]) -> Task:
-        checks.job_function(fn)
-        if isinstance(fn, partial):
-            raise TypeError("a partial cannot be sent: pass the task and its arguments")
-        if (task := self._by_function.get(fn)) is None:
-            raise ValueError(
-                f"{name_of(fn)} is no task of {self.name!r}: decorate it with @app.task"
-            )
-        return task
+        The same arguments give the same cluster, so this costs nothing to call for each request.
+        """
+        if (known := self._sync_clusters.get((url, workers))) is not None:
+            return known
+        scheme_of(url)
+        cluster = SyncCluster(Background(partial(self.connect, url, workers=workers)))
+        return self._sync_clusters.setdefault((url, workers), cluster)
 
-    def lane_named(self, name: str | None) -> str:
-        if (name or "default") not in self.lanes:
-            problem = "this app has no default lane" if name is None else f"no lane {name!r}"
-            raise ValueError(f"{problem}: pass lane= one of {list(self.lanes)}")
-        return name or "default"
+    @contextmanager
+    def testing(self) -> Iterator[list[Submission]]:
+        """A list of what this process submits during the block, from any thread, to any store.
 
-    def limits(self, message: wire.Message, lane: str) -> tuple[float | None, Retry | None]:
-        """A job's timeout and retry: its own, or else its task's, or else its lane's."""
-        task, settings = self.tasks[message.task], self.lanes[lane]
-        timeout: Any = settings.timeout if task.timeout is UNSET else task.timeout
-        retry: Any = settings.retry if task.retry is UNSET else task.retry
-        if message.timeout is not msgspec.UNSET:
-            timeout = checks.time_limit("timeout", message.timeout)
-        if message.retry is not None:
-            retry = Retry(**msgspec.structs.asdict(message.retry))
-        return timeout, retry
+        A connection to `memory://` then waits only for the jobs that are due within a second.
+        """
+        submitted: list[Submission] = []
+        stop_recording = self._catalog.hooks.recordings.add(submitted)
+        try:
+            yield submitted
+        finally:
+            stop_recording()
+
+    def add_observer(self, observer: Callable[[AttemptReport], object]) -> Callable[[], None]:
+        """Have workers call `observer(report)` as each attempt ends. Returns an undo."""
+        checks.plain_function("a hook", observer)
+        return self._catalog.hooks.observers.add(observer)
+
+    def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]:
+        """Have workers run each attempt inside `with wrapper(attempt):`. Returns an undo."""
+        checks.plain_function("a hook", wrapper)
+        return self._catalog.hooks.wrappers.add(wrapper)
+
+    def add_propagator(
+        self,
+        save: Callable[[], Mapping[str, str]],
+        restore: Callable[[Mapping[str, str]], AbstractContextManager[object]],
+    ) -> Callable[[], None]:
+        """Carry text, such as a request's id, from submitters to tasks. Returns an undo.
+
+        Each submit stores what `save()` returns. Each attempt runs inside `with restore(saved):`.
+        """
+        checks.plain_function("save", save)
+        checks.plain_function("restore", restore)
+        return self._catalog.hooks.propagators.add(Propagator(save, restore))
+
+
+def catalog_of(app: App) -> Catalog:
+    return app._catalog  # noqa: SLF001
 
 
 def _check_name(what: str, name: str) -> str:

@@ -1,21 +1,78 @@
-"""What clients and workers need of an `App`. The app makes them, so they cannot import it."""
+"""All that an `App` has declared, for its clients and workers."""
 
 from collections.abc import Callable
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
+
+import msgspec
 
 from asyncpool import Lane, Retry
+from asyncpool._base import checks
+from asyncpool._base.names import name_of
+from asyncpool._base.settings import UNSET
 from asyncpool.distributed import wire
+from asyncpool.distributed.hooks import Hooks
 from asyncpool.distributed.task import Task
 
 
-class Catalog(Protocol):
+class AppSettings(Protocol):
     name: str
     lanes: dict[str, Lane]
-    tasks: dict[str, Task]  # by name, and by alias
     unknown_after: float
 
-    def task_for(self, fn: Callable[..., object]) -> Task: ...
 
-    def lane_named(self, name: str | None) -> str: ...
+class Catalog:
+    def __init__(self, settings: AppSettings) -> None:
+        self.settings = settings
+        self.tasks: dict[str, Task] = {}  # by name, and by alias
+        self.hooks = Hooks()
+        self._by_function: dict[object, Task] = {}
 
-    def limits(self, message: wire.Message, lane: str) -> tuple[float | None, Retry | None]: ...
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def lanes(self) -> dict[str, Lane]:
+        return self.settings.lanes
+
+    def add(self, task: Task, names: list[str]) -> None:
+        for name in names:
+            if checks.instance("a task's name", name, str, "a str") in self.tasks:
+                raise ValueError(f"two tasks are named {name!r}: give one a name=")
+        self._by_function[task.fn] = task
+        self.tasks |= dict.fromkeys(names, task)
+
+    def check_tasks(self) -> None:
+        """Raise now what would otherwise fail a job after it has run, or at its tick."""
+        for task in self.tasks.values():
+            _ = task.parameters.result
+            if task.schedule is not None:
+                task.parameters.encode((), {})
+
+    def task_for(self, fn: Callable[..., object]) -> Task:
+        checks.job_function(fn)
+        if isinstance(fn, partial):
+            raise TypeError("a partial cannot be sent: pass the task and its arguments")
+        if (task := self._by_function.get(fn)) is None:
+            raise ValueError(
+                f"{name_of(fn)} is no task of {self.name!r}: decorate it with @app.task"
+            )
+        return task
+
+    def lane_named(self, name: str | None) -> str:
+        if (name or "default") not in self.lanes:
+            problem = "this app has no default lane" if name is None else f"no lane {name!r}"
+            raise ValueError(f"{problem}: pass lane= one of {list(self.lanes)}")
+        return name or "default"
+
+    def limits(self, message: wire.Message, lane: str) -> tuple[float | None, Retry | None]:
+        """A job's timeout and retry: its own, or else its task's, or else its lane's."""
+        task, settings = self.tasks[message.task], self.lanes[lane]
+        timeout: Any = settings.timeout if task.timeout is UNSET else task.timeout
+        retry: Any = settings.retry if task.retry is UNSET else task.retry
+        if message.timeout is not msgspec.UNSET:
+            timeout = checks.time_limit("timeout", message.timeout)
+        if message.retry is not None:
+            retry = Retry(**msgspec.structs.asdict(message.retry))
+        return timeout, retry

@@ -1,4 +1,4 @@
-"""What `app.connect()` gives: the ways to submit a job, and to find one."""
+"""What `app.connect()` gives: the ways to submit jobs, to find them and to steer them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Final, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
+from asyncpool._base import checks
 from asyncpool._base.keywords import check_not_declared
 from asyncpool.distributed.catalog import Catalog
+from asyncpool.distributed.hooks import Submission
 from asyncpool.distributed.job import Client, RemoteJob, check_id
 from asyncpool.distributed.options import RemoteOptions, check_options, make_job
 from asyncpool.distributed.place import Place, while_waiting
+from asyncpool.distributed.stats import ClusterStats, FailedJob, entry_for, stats_of
 from asyncpool.distributed.store import Store
 
 T = TypeVar("T")
@@ -56,6 +59,71 @@ class Cluster:
         """The handle of a job that any process submitted."""
         return RemoteJob(self._client, check_id(job_id))
 
+    async def stats(self) -> ClusterStats:
+        """Each lane's jobs, and the workers that are alive. Cancelling this changes nothing."""
+        return stats_of(await self._store.census())
+
+    async def pause(self, lane: str) -> None:
+        """Start no more of the lane's jobs, on any worker, until `resume`. Running jobs finish.
+
+        If this is cancelled, the lane may or may not be paused.
+        """
+        await self._store.set_paused(await self._known(lane), True)
+
+    async def resume(self, lane: str) -> None:
+        """End the lane's pause. If this is cancelled, the lane may or may not be paused."""
+        await self._store.set_paused(await self._known(lane), False)
+
+    async def purge(self, lane: str) -> int:
+        """Cancel every job that waits in the lane, and return how many. Running jobs finish.
+
+        If this is cancelled, some of the jobs may be left.
+        """
+        return await self._store.purge(await self._known(lane))
+
+    async def failed(
+        self, *, lane: str | None = None, task: str | None = None, error: str | None = None
+    ) -> list[FailedJob]:
+        """The list of failed jobs, oldest first in each lane. Cancelling this changes nothing.
+
+        It can be narrowed by lane, by the name of a task, and by the name of an error's class.
+        """
+        for name, text in ("lane", lane), ("task", task), ("error", error):
+            if text is not None:
+                checks.instance(name, text, str, "a name, as a str")
+        if lane is not None:
+            await self._known(lane)
+        found = []
+        async for failure in self._store.failures():
+            job = entry_for(failure)
+            if (
+                lane in (None, job.lane)
+                and (task is None or self._name_now(task) == self._name_now(job.task))
+                and (error is None or _class_in(error[:64]) == _class_in(job.type))
+            ):
+                found.append(job)
+        return found
+
+    @property
+    def _store(self) -> Store:
+        self._client.check_loop()
+        return self._client.store
+
+    def _name_now(self, task: str) -> str:
+        return known.name if (known := self._client.app.tasks.get(task)) else task
+
+    async def _known(self, lane: str) -> str:
+        """A lane that has left the code will do, while it has jobs."""
+        if checks.instance("lane", lane, str, "a str") in self._client.app.lanes:
+            return lane
+        if lane not in (lanes := (await self._store.census()).lanes):
+            raise ValueError(f"no lane {lane!r}: the lanes are {list(lanes)}")
+        return lane
+
+
+def _class_in(name: str) -> str:
+    return name.rpartition(".")[2]
+
 
 class BoundCluster:
     """Submits with these options, and passes every keyword to the task. It can be reused."""
@@ -63,6 +131,7 @@ class BoundCluster:
     def __init__(self, client: Client, options: Mapping[str, Any]) -> None:
         self._client = client
         self._options = check_options(client.app, client.store, options)
+        self._given = options
 
     async def submit(
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -82,9 +151,11 @@ class BoundCluster:
             await store.submit(job)
         if children is not None:
             children.add(job.handle)
-        if job.name is not None:  # it may be an earlier job, with other limits
-            return RemoteJob(client, self._options["id"])
-        return RemoteJob(client, job.handle, job.gives_up_at)
+        job_id = job.name or job.handle
+        for recording in app.hooks.recordings:
+            recording.append(Submission(job_id, fn, args, kwargs, job.lane, self._given))
+        # With an id, it may be an earlier job that has other limits.
+        return RemoteJob(client, job_id, None if job.name else job.gives_up_at)
 
     async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result. Cancelling this leaves the job alone."""

@@ -9,17 +9,17 @@ from typing import Any, Final
 import msgspec
 from msgspec.structs import replace
 
-from asyncpool import JobState, JobTimeout, PoolLane
+from asyncpool import JobState, JobTimeout
 from asyncpool._base.log import log
 from asyncpool._base.nobody import nobody
-from asyncpool.distributed import endings, wire
-from asyncpool.distributed.catalog import Catalog
-from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed import wire
+from asyncpool.distributed.desk import Desk
 from asyncpool.distributed.errors import BrokerError, NotUnderstood, Verdict
-from asyncpool.distributed.place import CURRENT_PLACE, Overdraft, Place
-from asyncpool.distributed.runner import Attempt, Runner, TaskCall
-from asyncpool.distributed.running import CURRENT_JOB, RunningJob
-from asyncpool.distributed.store import Claim, Store
+from asyncpool.distributed.place import CURRENT_PLACE, Place
+from asyncpool.distributed.recorder import Recorder
+from asyncpool.distributed.runner import Origin, Run, TaskCall
+from asyncpool.distributed.running import CURRENT_JOB, RunningJob, name_in_logs
+from asyncpool.distributed.store import Claim
 from asyncpool.distributed.unset import restore_unset
 
 # A run that never reports back is a strike. Suspects run one at a time, so that a job that kills
@@ -27,7 +27,6 @@ from asyncpool.distributed.unset import restore_unset
 SUSPECT_FROM: Final = 2
 MAX_STRIKES: Final = 4
 NOTE_PATIENCE: Final = 5.0
-BRIEF_ERROR: Final = 16 * 1024  # what `describe` is allowed for a job that will run again
 # A job that this worker does not understand is put off by a tenth of the time since that began.
 SHORTEST_DEFERRAL: Final = 0.1
 LONGEST_DEFERRAL: Final = 30.0
@@ -35,39 +34,13 @@ LONGEST_DEFERRAL: Final = 30.0
 _decode_message: Final = msgspec.json.Decoder(wire.Message).decode
 
 
-class Desk:
-    """What the deliveries of one process share."""
-
-    def __init__(self, app: Catalog, store: Store, cluster: Cluster, runner: Runner) -> None:
-        self.app = app
-        self.store = store
-        self.cluster = cluster
-        self.runner = runner
-        self.suspects: set[Place] = set()
-        self.overdraft = Overdraft()
-        self.stopping = False
-        self.under_way: dict[asyncio.Task[None], Delivery] = {}
-
-    def accept(self, lane: PoolLane, claim: Claim) -> Place:
-        delivery = Delivery(self, claim, place := Place(self.app.name, lane, claim, self.overdraft))
-        self.under_way[task := asyncio.create_task(delivery.run())] = delivery
-        task.add_done_callback(self.under_way.pop)
-        return place
-
-    def stop(self) -> None:
-        """Start no more tasks."""
-        self.stopping = True
-        for delivery in self.under_way.values():
-            delivery.stop_waiting()
-
-
 class Delivery:
     def __init__(self, desk: Desk, claim: Claim, place: Place) -> None:
         self._desk = desk
         self._claim = claim
-        self._place = place
-        self._id, self._task_name = claim.handle, ""
-        self._attempt: Attempt | None = None
+        self.place = place
+        self._recorder = Recorder(desk, claim)
+        self._attempt: Run | None = None
         self._turn: asyncio.Future[None] | None = None
         self._noted = claim.progress
         self._is_called_off = self._is_over = False
@@ -78,12 +51,12 @@ class Delivery:
         try:
             await self._process()
         except Exception as error:
-            log.error("cannot handle a job", id=self._id, exc_info=error)
+            log.error("cannot handle a job", **self._recorder.log_fields, exc_info=error)
             await claim.release(5)
         finally:
             self._is_over, self._attempt = True, None
             claim.on_called_off = nobody  # which ends a cycle that would keep its arguments
-            self._place.leave(False, None)
+            self.place.leave(False, None)
             await claim.release()
 
     def call_off(self) -> None:
@@ -105,16 +78,16 @@ class Delivery:
         except NotUnderstood as verdict:
             return await self._leave_to_others(verdict)
         except Verdict as verdict:
-            return await self._fail(verdict, claim.progress)
+            return await self._recorder.fail(verdict, claim.progress)
         if claim.progress.strikes < SUSPECT_FROM:
             return await self._deliver(message, call)
         if not all(suspect.is_waiting for suspect in desk.suspects):
             return await claim.release(random.uniform(1, 5))
-        desk.suspects.add(self._place)
+        desk.suspects.add(self.place)
         try:
             await self._deliver(message, call)
         finally:
-            desk.suspects.remove(self._place)
+            desk.suspects.remove(self.place)
 
     def _decode(self) -> tuple[wire.Message, TaskCall]:
         app, claim = self._desk.app, self._claim
@@ -123,7 +96,7 @@ class Delivery:
         except wire.UNREADABLE as error:
             is_json = isinstance(error, msgspec.ValidationError)  # perhaps of a newer version
             raise (NotUnderstood if is_json else Verdict)("MalformedMessage", str(error)) from None
-        self._id, self._task_name = message.id or claim.handle, message.task
+        self._recorder.job_id, self._recorder.task_name = message.id or claim.handle, message.task
         if (task := app.tasks.get(message.task)) is None:
             raise NotUnderstood("UnknownTask", f"this worker has no task {message.task!r}")
         try:
@@ -141,22 +114,21 @@ class Delivery:
         """During a deploy, workers with newer or older code run beside this one."""
         progress, now = self._claim.progress, await self._desk.store.now()
         since = progress.unknown_since or now
-        if (left := since + self._desk.app.unknown_after - now) <= 0:
-            return await self._fail(verdict, progress)
+        if (left := since + self._desk.app.settings.unknown_after - now) <= 0:
+            return await self._recorder.fail(verdict, progress)
         if progress.unknown_since is None:
-            log.warning("leaving a job to other workers", **self._fields(), why=str(verdict)[:500])
+            fields = self._recorder.log_fields
+            log.warning("leaving a job to other workers", **fields, why=str(verdict)[:500])
         wait = min(max((now - since) / 10, SHORTEST_DEFERRAL), LONGEST_DEFERRAL)
         progress = replace(progress, unknown_since=since)
-        await self._put_off(verdict, progress, min(wait * random.uniform(0.5, 1), left))
+        await self._recorder.put_off(verdict, progress, min(wait * random.uniform(0.5, 1), left))
 
     async def _deliver(self, message: wire.Message, call: TaskCall) -> None:
         claim, desk, progress = self._claim, self._desk, self._claim.progress
         await self._wait_for_turn()
-        deadline = None
-        if (limit := wire.gives_up_at(message, progress.has_started)) < inf:
-            if (now := await desk.store.now()) >= limit:
-                return await self._give_up(progress)
-            deadline = message.end_by and message.end_by - now
+        now = await desk.store.now()
+        if now >= (limit := wire.gives_up_at(message, progress.has_started)):
+            return await self._recorder.give_up(progress)
         self._noted = replace(
             progress,
             strikes=progress.strikes + claim.unexplained,
@@ -165,9 +137,9 @@ class Delivery:
         )
         if claim.unexplained or (self._noted.began and not progress.has_started):
             await self._note()
-        if not (desk.stopping or self._is_called_off):
-            self._attempt = self._start(call, deadline)
-            await self._attempt.ended
+        if not (desk.is_stopping or self._is_called_off):
+            self._attempt = self._start(message, call, now)
+            await desk.runner.end_of(self._attempt)
             if await self._record(self._attempt):
                 return
         if claim.unexplained:  # a hand-back is no crash
@@ -177,27 +149,29 @@ class Delivery:
     async def _wait_for_turn(self) -> None:
         loop = asyncio.get_running_loop()
         wait = self._claim.starts_at - loop.time()
-        if wait > 0 and not (self._desk.stopping or self._is_called_off):
+        if wait > 0 and not (self._desk.is_stopping or self._is_called_off):
             self._turn = loop.create_future()
-            async with self._place.given_up(None):  # a costly job's turn may be far off
+            async with self.place.given_up(None):  # a costly job's turn may be far off
                 await asyncio.wait([self._turn], timeout=wait)
 
-    def _start(self, call: TaskCall, deadline: float | None) -> Attempt:
-        desk, claim = self._desk, self._claim
+    def _start(self, message: wire.Message, call: TaskCall, now: float) -> Run:
+        desk, claim, job_id = self._desk, self._claim, self._recorder.job_id
         earlier = claim.progress.attempts
-        CURRENT_PLACE.set(self._place)
+        CURRENT_PLACE.set(self.place)
         CURRENT_JOB.set(
-            RunningJob(self._id, earlier + 1, desk.cluster, self._report, desk.store.size_limit)
+            RunningJob(job_id, earlier + 1, desk.cluster, self._report, desk.store.size_limit)
         )
+        name_in_logs(job_id)
         claim.is_running = True
         return desk.runner.start(
             call,
             earlier,
-            name=desk.app.tasks[self._task_name].name,
+            Origin(claim.priority, max(now - claim.ready_at, 0), message.headers),
+            name=desk.app.tasks[message.task].name,
             lane=claim.lane,
             timeout=self._timeout,
             retry=self._retry,
-            deadline=deadline,
+            deadline=message.end_by and message.end_by - now,
         )
 
     async def _report(self, value: Any) -> None:
@@ -210,63 +184,38 @@ class Delivery:
             async with asyncio.timeout(NOTE_PATIENCE):
                 await self._claim.note(self._noted)
 
-    async def _record(self, attempt: Attempt) -> bool:
+    async def _record(self, attempt: Run) -> bool:
         """False if the job is to be handed back. It keeps its place while its threads run."""
         self._is_over = True
-        job, before = attempt.job, self._claim.progress
+        job, before, recorder = attempt.job, self._claim.progress, self._recorder
         progress = replace(self._noted, attempts=before.attempts + 1, strikes=before.strikes)
         error = job.exception() if attempt.retry is None else attempt.retry[0]
-        has_outcome = error is None or not self._is_called_off
+        has_outcome, verdict = error is None or not self._is_called_off, None
         if error is None:
-            await self._succeed(job.result(), progress)
-        elif not has_outcome:
-            pass
-        elif attempt.retry is not None:
-            await self._put_off(error, progress, attempt.retry[1])
-        elif job.state is JobState.EXPIRED:
-            await self._give_up(before)
-        elif job.cancelled():
-            await self._fail(RuntimeError("the task cancelled itself"), progress)
-        else:
-            await self._fail(error, progress)
+            verdict = await recorder.succeed(job.result(), progress)
+        elif has_outcome:
+            await self._record_error(attempt, error, progress)
+        elif not self._desk.is_stopping:
+            recorder.count("cancelled")
+        self._desk.runner.tell_observers(attempt, verdict)
         if isinstance(error, JobTimeout) and error.__cause__ is not None:
             error.__cause__.__traceback__ = None  # its frames' timers refer to the job: a cycle
         for thread, is_whole_job in attempt.threads:
             await asyncio.wait([thread])
             if is_whole_job and not (has_outcome or thread.cancelled() or thread.exception()):
-                await self._succeed(thread.result(), progress)  # rather than run it all again
+                await recorder.succeed(thread.result(), progress)  # rather than run it all again
                 has_outcome, error = True, None
-        self._place.leave(has_outcome, error if isinstance(error, Exception) else None)
+        self.place.leave(has_outcome, error if isinstance(error, Exception) else None)
         return has_outcome
 
-    async def _succeed(self, value: object, progress: wire.Progress) -> None:
-        task = self._desk.app.tasks[self._task_name]
-        try:
-            result = task.encode_result(
-                self._task_name, value, progress, self._desk.store.size_limit
-            )
-        except Verdict as verdict:
-            return await self._fail(verdict, progress)
-        await self._claim.finish(result, "succeeded")
-
-    async def _put_off(self, error: BaseException, progress: wire.Progress, wait: float) -> None:
-        why = replace(endings.describe(error, BRIEF_ERROR), traceback="")
-        due_at = await self._desk.store.now() + wait
-        await self._claim.retry(replace(progress, error=why, due_at=due_at), wait)
-
-    async def _fail(self, error: BaseException, progress: wire.Progress) -> None:
-        if isinstance(error, Verdict):
-            log.error("job failed", **self._fields(), error=str(error)[:500])
+    async def _record_error(
+        self, attempt: Run, error: BaseException, progress: wire.Progress
+    ) -> None:
+        if attempt.retry is not None:
+            await self._recorder.retry(error, progress, attempt.retry[1])
+        elif attempt.job.state is JobState.EXPIRED:
+            await self._recorder.give_up(self._claim.progress)
+        elif attempt.job.cancelled():
+            await self._recorder.fail(RuntimeError("the task cancelled itself"), progress)
         else:
-            log.error("job failed", **self._fields(), exc_info=error)
-        described = endings.describe(error, self._desk.store.size_limit)
-        result = endings.failure(self._task_name, described, progress)
-        await self._claim.finish(msgspec.json.encode(result), "failed")
-
-    async def _give_up(self, progress: wire.Progress) -> None:
-        result = endings.too_late(self._task_name, progress)
-        log.warning("job waited for too long", **self._fields())
-        await self._claim.finish(msgspec.json.encode(result), wire.outcome_of(result))
-
-    def _fields(self) -> dict[str, Any]:
-        return {"job": self._task_name[:256], "id": self._id, "lane": self._claim.lane}
+            await self._recorder.fail(error, progress)

@@ -28,9 +28,13 @@ def failure(
     )
 
 
-def cancelled(task: str, progress: wire.Progress) -> wire.Result:
-    error = wire.Error("JobCancelled", f"job {task[:256]!r} was cancelled")
+def cancelled(task: str, progress: wire.Progress, how: str = "cancelled") -> wire.Result:
+    error = wire.Error("JobCancelled", f"job {task[:256]!r} was {how}")
     return failure(task, error, progress, "cancelled")
+
+
+def purged(task: str, progress: wire.Progress) -> wire.Result:
+    return cancelled(task, progress, "purged from its lane")
 
 
 def too_late(task: str, progress: wire.Progress) -> wire.Result:

@@ -7,15 +7,37 @@ When the pool starts one, by the lanes' weights and limits, the slot asks for a 
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from asyncpool import Job, PoolLane, current_job
+from asyncpool._base.waiting import wake
 from asyncpool.distributed.place import Place
 from asyncpool.distributed.store import Claim, LaneSource
 from asyncpool.distributed.waiting import wait_at_most
 
 RECONSIDER_EVERY: Final = 0.25
+QUOTA_IN_USE_FOR: Final = 0.005  # while another lane's claim may or may not use up the rest
+
+
+class Quota:
+    """The jobs that a worker may still claim, in all its lanes."""
+
+    def __init__(self, jobs: float) -> None:
+        self.used_up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._unclaimed = self._unasked = jobs
+
+    async def claim(self, source: LaneSource, count: int) -> Sequence[Claim]:
+        if not (count := int(min(count, self._unasked))):
+            await asyncio.sleep(QUOTA_IN_USE_FOR)
+            return ()
+        self._unasked -= count
+        claims = await source.claim(count)
+        self._unasked += count - len(claims)
+        self._unclaimed -= len(claims)
+        if not self._unclaimed:
+            wake(self.used_up)
+        return claims
 
 
 class Feeder:
@@ -24,11 +46,13 @@ class Feeder:
         source: LaneSource,
         lane: PoolLane,
         workers: int,
+        quota: Quota,
         accept: Callable[[PoolLane, Claim], Place],
     ) -> None:
         self._source = source
         self._lane = lane
         self._workers = workers
+        self._quota = quota
         self._accept = accept
         self._queued: dict[Job[Any] | None, None] = {}  # slots that have no worker yet
         self._hungry: deque[asyncio.Future[Place]] = deque()  # slots that have one
@@ -63,7 +87,7 @@ class Feeder:
         if not self._hungry:
             await wait_at_most(self._changed, RECONSIDER_EVERY)
             return
-        for claim in await self._source.claim(len(self._hungry)):
+        for claim in await self._quota.claim(self._source, len(self._hungry)):
             place = self._accept(self._lane, claim)
             if not (slot := self._hungry.popleft()).done():
                 slot.set_result(place)

@@ -3,24 +3,29 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from math import inf
 from typing import Final
 
 from asyncpool._base.log import log
 from asyncpool._base.waiting import Signal
+from asyncpool.distributed.catalog import Catalog
 from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.sql.store import SqlStore
 from asyncpool.distributed.store import Store
 from asyncpool.distributed.worker import Worker
 
 SHORTEST_POLL: Final = 0.005
+TESTS_WAIT_FOR: Final = 1.0  # seconds, for a job to fall due
 
 
 @asynccontextmanager
 async def hosted(
-    worker: Worker, store: Store, cluster: Cluster, *, is_volatile: bool
+    app: Catalog, worker: Worker, store: Store, cluster: Cluster, *, is_volatile: bool
 ) -> AsyncIterator[None]:
     """Leaving the block stops the worker: as SIGTERM does or, on an exception, at once."""
     session, ended = await worker.open(store), Signal()
     working = asyncio.create_task(worker.work(store, session, cluster))
+    began_in_a_test = bool(app.hooks.recordings)
 
     def on_end(_: object) -> None:
         if not (working.cancelled() or worker.is_stopping):
@@ -32,8 +37,10 @@ async def hosted(
         await asyncio.sleep(0)  # so that it has begun
         yield
         if is_volatile:
+            assert isinstance(store, SqlStore)
             worker.stop_ticking()
-            await _drain(store, working)
+            patience = TESTS_WAIT_FOR if began_in_a_test or app.hooks.recordings else inf
+            await _drain(worker, store, working, patience)
     except BaseException:
         worker.stop()
         raise
@@ -43,11 +50,22 @@ async def hosted(
     working.result()
 
 
-async def _drain(store: Store, working: asyncio.Task[None]) -> None:
+async def _drain(
+    worker: Worker, store: SqlStore, working: asyncio.Task[None], patience: float
+) -> None:
     """What is left would be lost with the store."""
     loop = asyncio.get_running_loop()
-    began = loop.time()
+    began = moved_at = loop.time()
     while not working.done():
-        if not any(n.ready or n.delayed or n.running for n in (await store.counts()).values()):
-            return
+        is_due, is_running = await store.outlook(within=patience)
+        if is_due or worker.is_busy:
+            moved_at = loop.time()
+        elif not is_running:
+            break
+        elif loop.time() > moved_at + patience:  # they await jobs that are not due
+            worker.stop()
+            break
         await asyncio.sleep(SHORTEST_POLL + (loop.time() - began) / 50)
+    lanes = (await store.census()).lanes.values()
+    if patience == inf and (left := sum(lane.ready + lane.delayed for lane in lanes)):
+        log.warning("jobs in memory were dropped, as a lane was paused", jobs=left)

@@ -54,8 +54,32 @@ class JobStatus:
     error: Exception | None
 
 
+@dataclass(frozen=True, slots=True)
+class JobDetails:
+    """What the store keeps of a job. `args`, `kwargs` and `result` are plain JSON values.
+
+    The arguments are None once the job can never run again, and so is the `lane` on NATS.
+    """
+
+    id: str
+    task: str
+    lane: str | None
+    args: list[Any] | None
+    kwargs: dict[str, Any] | None
+    result: Any
+    status: JobStatus
+
+
+class _Call(msgspec.Struct):
+    args: list[Any] | None = None
+    kwargs: dict[str, Any] = {}
+
+
 class RemoteJob(Generic[T_co]):
-    """Await it for the result. Cancelling that wait leaves the job alone."""
+    """A durable job, which its `id` finds again from any process.
+
+    Await it for the result. Cancelling that wait leaves the job alone.
+    """
 
     def __init__(self, client: Client, job_id: str, gives_up_at: float | None = None) -> None:
         self.id = job_id
@@ -70,20 +94,27 @@ class RemoteJob(Generic[T_co]):
         return self._result().__await__()
 
     async def status(self) -> JobStatus:
-        """How the job is doing, without waiting for it. Raises `JobNotFound` if there is none."""
+        """How the job is doing, without waiting for it. Raises `JobNotFound` if there is none.
+
+        Cancelling this leaves the job alone.
+        """
+        return _status_of(await self._look_up())
+
+    async def details(self) -> JobDetails:
+        """What the store keeps of the job, for a person. Cancelling this changes nothing."""
         found = await self._look_up()
-        if not isinstance(found, Unfinished):
+        lane, message = await self._client.store.locate(self._handle) or (None, None)
+        try:
+            call = msgspec.json.decode(message or b"{}", type=_Call)
+        except wire.UNREADABLE:
+            call = _Call()
+        if isinstance(found, Unfinished):
+            task, value = wire.envelope_of(found.data).task, None
+        else:
             result = wire.decode_result(found)
-            error = endings.exception_for(result.error, result.cause) if result.error else None
-            state = JobState(wire.outcome_of(result))
-            return JobStatus(state, result.attempts, result.report, None, error)
-        progress = found.progress
-        error = endings.exception_for(progress.error) if progress.error else None
-        if found.is_running:
-            return JobStatus(JobState.RUNNING, progress.attempts + 1, progress.report, None, error)
-        due_at = progress.due_at or wire.envelope_of(found.data).not_before
-        ready_at = None if due_at is None else datetime.fromtimestamp(due_at, UTC)
-        return JobStatus(JobState.QUEUED, progress.attempts, progress.report, ready_at, error)
+            task, value = result.task, msgspec.json.decode(result.value)
+        kwargs = None if call.args is None else call.kwargs
+        return JobDetails(self.id, task, lane, call.args, kwargs, value, _status_of(found))
 
     async def cancel(self) -> bool:
         """End the job as cancelled, and cancel its task if it runs. False if it had ended.
@@ -96,6 +127,23 @@ class RemoteJob(Generic[T_co]):
         result = endings.cancelled(wire.envelope_of(found.data).task, found.progress)
         result.attempts += found.is_running
         return await self._client.store.end(self._handle, result, even_if_running=True)
+
+    async def retry(self) -> bool:
+        """Queue a failed job again. False if it is not on the list of failed jobs.
+
+        Raises `QueueFull` if its lane is. If this is cancelled, the job is queued or still listed.
+        """
+        self._client.check_loop()
+        self._gives_up_at = None
+        return await self._client.store.retry(self._handle)
+
+    async def discard(self) -> bool:
+        """Take a failed job off the list, for good. False if it was not on it.
+
+        If this is cancelled, the job may or may not be.
+        """
+        self._client.check_loop()
+        return await self._client.store.discard(self._handle)
 
     async def _result(self) -> T_co:
         self._client.check_loop()
@@ -154,6 +202,21 @@ class RemoteJob(Generic[T_co]):
 
     def _not_found(self) -> JobNotFound:
         return JobNotFound(f"no job {self.id!r}: the id is wrong, or its result has expired")
+
+
+def _status_of(found: bytes | Unfinished) -> JobStatus:
+    if not isinstance(found, Unfinished):
+        result = wire.decode_result(found)
+        error = endings.exception_for(result.error, result.cause) if result.error else None
+        state = JobState(wire.outcome_of(result))
+        return JobStatus(state, result.attempts, result.report, None, error)
+    progress = found.progress
+    error = endings.exception_for(progress.error) if progress.error else None
+    if found.is_running:
+        return JobStatus(JobState.RUNNING, progress.attempts + 1, progress.report, None, error)
+    due_at = progress.due_at or wire.envelope_of(found.data).not_before
+    ready_at = None if due_at is None else datetime.fromtimestamp(due_at, UTC)
+    return JobStatus(JobState.QUEUED, progress.attempts, progress.report, ready_at, error)
 
 
 def check_id(job_id: str) -> str:

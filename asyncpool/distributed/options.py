@@ -86,6 +86,7 @@ async def make_job(
         options.get("retry"),
         id=job_id,
         unset=find_unset((args, kwargs)) if args or kwargs else {},
+        headers=app.hooks.headers() if app.hooks.propagators else {},
         kwargs=encoded_kwargs,
         cost=options.get("cost"),
     )

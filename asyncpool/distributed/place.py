@@ -50,6 +50,7 @@ class Place:
     def __init__(self, app: str, lane: PoolLane, claim: Claim, overdraft: Overdraft) -> None:
         self.app = app
         self.handle = claim.handle
+        self.lane = claim.lane
         self._lane = lane
         self._claim = claim
         self._overdraft = overdraft
@@ -71,6 +72,10 @@ class Place:
     @property
     def is_waiting(self) -> bool:
         return self._waits > 0
+
+    @property
+    def is_held(self) -> bool:
+        return self._held is not None
 
     def is_in_use_here(self) -> bool:
         return not self._is_over and self._loop is asyncio.get_running_loop()
@@ -94,7 +99,7 @@ class Place:
     def children_in(self, lane: str, settings: Lane) -> Children | None:
         """None unless that is the task's own lane, and submitters wait there."""
         size = settings.queue_size
-        if lane != self._claim.lane or not isinstance(size, int) or settings.overflow != "wait":
+        if lane != self.lane or not isinstance(size, int) or settings.overflow != "wait":
             return None
         self._children = self._children or Children(size)
         return self._children

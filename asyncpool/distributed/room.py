@@ -40,6 +40,7 @@ class Room:
         self._measure = measure  # takes its patience, and returns the last number and the count
         self._sees_others = sees_others
         self._credit = inf  # jobs that may be let in before the next measurement
+        self._spare_places, self._spare_until = 0.0, -inf  # see `check_for_a_place`
         self._effort = 0.0  # seconds that the last one took
         self._window = ceil(min(size / 10, MOST_IN_FLIGHT))  # which bounds the overshoot
         self._in_flight = self._last_seq = self._gone = 0
@@ -70,10 +71,19 @@ class Room:
         return bool(self._line) or not self._is_open(asyncio.get_running_loop().time())
 
     async def check_for_a_place(self) -> None:
-        if (await self._measure(PATIENCE))[1] >= self._size:
+        """For a job that comes back. Many in a row share a measurement."""
+        loop = asyncio.get_running_loop()
+        if self._spare_places < 1 or loop.time() > self._spare_until:
+            free = self._size - (await self._measure(PATIENCE))[1]
+            self._spare_places = min(free, max(self._size / 10, 1))
+            self._spare_until = loop.time() + FRESH_FOR
+        if self._spare_places < 1:
             raise QueueFull(f"lane {self._lane!r} is full: try again later")
+        self._spare_places -= 1
+        self._fresh_until = -inf
 
     def _let_in(self) -> None:
+        self._spare_places -= 1
         self._in_flight += 1
         self._credit -= 1
         if self._credit <= 0:

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import msgspec
 
+from asyncpool._base.carried import JOB_ID
 from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.codec import UNFIT
 
@@ -38,3 +39,10 @@ class RunningJob:
 
 
 CURRENT_JOB: Final[ContextVar[RunningJob | None]] = ContextVar("asyncpool.durable", default=None)
+
+
+def name_in_logs(job_id: str) -> None:
+    import structlog.contextvars  # late, as a process that only submits may never log
+
+    JOB_ID.set(job_id)
+    structlog.contextvars.bind_contextvars(job_id=job_id)

@@ -58,7 +58,12 @@ class Unfinished(NamedTuple):
     is_running: bool
 
 
-class FailedJob(NamedTuple):
+class Located(NamedTuple):
+    lane: str
+    data: bytes | None  # its message, unless it can never run again
+
+
+class Failure(NamedTuple):
     id: str
     lane: str
     task: str
@@ -72,6 +77,13 @@ class Counts:
     delayed: int = 0  # until a time, a retry or other jobs
     running: int = 0
     failed: int = 0
+    oldest_wait: float = 0.0
+    paused: bool = False
+
+
+class Census(NamedTuple):
+    lanes: dict[str, Counts]  # the app's, and then any other that has jobs or is paused
+    workers: list[wire.Presence]
 
 
 class Claim(Protocol):
@@ -83,6 +95,14 @@ class Claim(Protocol):
     progress: wire.Progress
     starts_at: float  # on the loop's clock: its turn under the rates
     holds_a_key: bool  # a place under `key_limit`
+
+    @property
+    def priority(self) -> float: ...
+
+    @property
+    def ready_at(self) -> float:
+        """Since when it could have started, on the store's clock."""
+
     # The worker sets these.
     is_running: bool
     on_called_off: Callable[[], None]  # the job was cancelled, or is another worker's now
@@ -171,10 +191,22 @@ class Store(Protocol):
     async def note_tick(self, schedule: str, tick: float) -> None:
         """The last tick never goes back."""
 
-    async def counts(self) -> dict[str, Counts]:
-        """For the app's lanes, and then for any other that has jobs."""
+    async def locate(self, handle: str) -> Located | None:
+        """None if the store no longer knows the job's lane."""
 
-    def failures(self) -> AsyncIterator[FailedJob]: ...
+    async def ping(self) -> None:
+        """Return once the store has shown that it is in reach."""
+
+    async def census(self) -> Census: ...
+
+    async def set_paused(self, lane: str, is_paused: bool) -> None:
+        """Workers claim no job of a paused lane."""
+
+    async def purge(self, lane: str) -> int:
+        """End as purged the jobs that wait in the lane now, and return how many."""
+
+    def failures(self) -> AsyncIterator[Failure]:
+        """Oldest first in each lane."""
 
     async def retry(self, handle: str) -> bool:
         """Queue a failed job again. False if it is not on the list."""
@@ -182,4 +214,4 @@ class Store(Protocol):
     async def discard(self, handle: str) -> bool:
         """Take a failed job off the list. False if it was not on it."""
 
-    async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> Session: ...
+    async def open_session(self, worker: wire.Presence, lease: float) -> Session: ...

@@ -4,7 +4,6 @@ import asyncio
 from datetime import UTC, datetime
 from typing import Final
 
-from asyncpool import PoolError
 from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.outages import Complaint
 from asyncpool.distributed.schedules import Schedule
@@ -29,7 +28,7 @@ async def keep_ticking(task: Task, schedule: Schedule, cluster: Cluster, store: 
                 await cluster.options(id=_id_of(task, tick)).submit(task.fn)
                 await store.note_tick(name, tick)
             complaint.drop()
-        except PoolError as error:
+        except Exception as error:
             complaint.make(error)
             await asyncio.sleep(TRY_AGAIN_AFTER)
 

@@ -40,6 +40,7 @@ class Message(msgspec.Struct, omit_defaults=True):
     not_before: float | None = None
     id: str | None = None  # if its submitter chose one
     unset: dict[str, list[str]] = {}  # see `unset.py`
+    headers: dict[str, str] = {}  # what the app's propagators saved, such as a trace's context
     # Version 2. A worker of 0.1.0 would run the job without these, so it must fail it.
     kwargs: dict[str, msgspec.Raw] = {}
     cost: float | None = None
@@ -112,6 +113,16 @@ class Progress(msgspec.Struct, omit_defaults=True):
     @property
     def has_started(self) -> bool:
         return self.began or self.attempts > 0 or self.strikes > 0
+
+
+class Presence(msgspec.Struct):
+    """What a worker process says of itself."""
+
+    host: str
+    pid: int
+    lanes: list[str]
+    workers: int
+    started_at: float
 
 
 Cause = Literal["cancelled", "expired", "dependency"]

@@ -182,15 +182,16 @@ def start_worker(tmp_path):
         print(worker.log.read_text()[-5000:])
 
 
-async def command(name, url, *arguments, app=APP):
+async def command(name, url, *arguments, app=APP, typed=""):
     environment = {**os.environ, "ASYNCPOOL_URL": url}
     return await asyncio.to_thread(
-        python, "-m", "asyncpool", name, app, *arguments, env=environment
+        python, "-m", "asyncpool", name, app, *arguments, env=environment, input=typed
     )
 
 
 async def status(url, lane="default", **options):
-    return json.loads((await command("status", url, "--json", **options)).stdout)[lane]
+    lanes = json.loads((await command("status", url, "--json", **options)).stdout)["lanes"]
+    return {name: lanes[lane][name] for name in counts()}
 
 
 def counts(ready=0, delayed=0, running=0, failed=0):

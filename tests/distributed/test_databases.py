@@ -56,7 +56,7 @@ async def test_many_can_connect_to_an_empty_database_at_once(shared_sql_url):
             await cluster.submit(send, "a")
 
     await asyncio.gather(*(submit() for _ in range(12)))
-    assert await sql(shared_sql_url, "SELECT version FROM asyncpool_schema") == [(1,)]
+    assert await sql(shared_sql_url, "SELECT version FROM asyncpool_schema") == [(2,)]
     assert await sql(shared_sql_url, "SELECT count(*) FROM asyncpool_jobs") == [(12,)]
 
 
@@ -137,6 +137,7 @@ async def test_schema_1_opens(shared_sql_url):
         await sql(shared_sql_url, statement)
     assert "failed  " in (await command("failed", shared_sql_url)).stdout
     async with app.connect(shared_sql_url, workers=5) as cluster:
+        assert len((await cluster.stats()).workers) == 1
         for name in "done", "ready", "delayed", "blocked", "running":
             assert await cluster.job(name) == Receipt(name, 2)
         assert (await cluster.job("cancelled").status()).state is JobState.CANCELLED
@@ -250,7 +251,7 @@ async def test_a_loop_that_is_blocked_for_less_than_a_lease_keeps_its_job(
 
 
 async def test_the_example_in_the_docs_runs(postgres_url):
-    (source,) = blocks(ROOT / "docs" / "sql-stores.md")
+    ((source, _),) = blocks(ROOT / "docs" / "sql-stores.md")
     await sql(postgres_url, "CREATE TABLE orders (email text)")
     names = {"app": app, "send": send, "url": postgres_url}
     await eval(compile(source, "docs", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)

@@ -7,6 +7,7 @@ import signal
 import nats
 import pytest
 
+from asyncpool import JobCancelled
 from asyncpool.distributed import BrokerError, RemoteError
 from tests.distributed.conftest import LANE, ROOMY, command, emptied, stored, until
 from tests.distributed.mail import flaky, inflate, notes, roomy
@@ -52,6 +53,18 @@ async def test_the_backlog_drains_and_no_job_runs_twice(server, js, start_worker
         assert await cluster.run(inflate, os.devnull, 1) == "x"
     assert len(notes(path)) == len(jobs)
     assert "holding results" in worker.log.read_text()
+
+
+async def test_a_full_store_can_be_purged(server, js, path):
+    async with roomy.connect(server.url) as cluster:
+        jobs = await fill(cluster, path)
+        await fill_with_other_data(js)
+        waiter = asyncio.ensure_future(jobs[0])
+        await asyncio.sleep(0.1)
+        assert await cluster.purge("default") == len(jobs)
+        with pytest.raises(JobCancelled, match="purged"):
+            await waiter
+        assert (await cluster.stats()).lanes["default"].ready == 0
 
 
 @pytest.mark.parametrize("server", [{"config": ACCOUNT}], indirect=True)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -44,13 +45,13 @@ async def test_failed_jobs_are_listed_retried_and_discarded(
     assert [line.split()[0] for line in listed] == [job.id for job in jobs]
     assert listed[1].endswith(r"premium  misbehave  ValueError: no such\nuser \x1b[31m")
     table = (await command("status", shared_url)).stdout.splitlines()
-    assert [line.split() for line in table[1:3]] == [
+    assert [line.split()[:5] for line in table[1:3]] == [
         [x, "0", "0", "0", "1"] for x in ("default", "premium")
     ]
 
     await command("failed", shared_url, "--retry", jobs[0].id)
     assert await shared_cluster.job(jobs[0].id) == 5  # with a fresh set of attempts
-    await command("failed", shared_url, "--discard", jobs[1].id)
+    await command("failed", shared_url, "--discard", jobs[1].id, "--yes")
     assert (await command("failed", shared_url)).stdout == ""
     again = await command("failed", shared_url, "--retry", jobs[1].id)
     assert (again.returncode, "not on the list" in again.stderr) == (1, True)
@@ -100,8 +101,8 @@ async def test_the_jobs_of_a_renamed_lane_are_shown_and_found(shared_url):
         assert (await cluster.job(jobs[0].id).status()).state is JobState.QUEUED
         assert await cluster.job(jobs[1].id).cancel()
     table = (await command("status", shared_url)).stdout.splitlines()
-    assert " ".join(table[-1].split()) == "old-näme 2 0 0 1 (no longer in the app)"
-    assert len(table) == 2 + len(app.lanes)
+    assert re.fullmatch(r"old-näme +2 +0 +0 +1 +\S+s +no +\(no longer in the app\)", table[-3])
+    assert (len(table), table[-1]) == (4 + len(app.lanes), "No worker is alive.")
     assert (await command("failed", shared_url, "--retry", "bad")).stdout == "queued bad again\n"
 
 
@@ -263,6 +264,9 @@ async def test_connection_errors_are_clear_and_show_no_credentials(
         (["worker", "--workers=0"], APP, "at least 1"),
         (["worker", "--processes=2"], APP, "cannot connect"),
         (["failed", "--retry", ""], APP, "1 to 200"),
+        (["failed", "--retry"], APP, "or pass --all"),
+        (["failed", "--all", "--discard", "x"], APP, "give ids, or else"),
+        (["worker", "--metrics-host=::1"], APP, "needs --metrics-port"),
         (["status", "--url=redis://x"], APP, "no store for redis://"),
         (["worker", "--url=memory://"], APP, "no other process"),
         (["worker", "--url=sqlite:///no/such/place.db"], APP, "four slashes"),
@@ -284,7 +288,8 @@ def test_status_watches_until_ctrl_c(server):
     ) as watch:
         lines = [json.loads(watch.stdout.readline()) for _ in range(2)]
         watch.send_signal(signal.SIGINT)
-    assert lines[0]["default"] == lines[1]["default"] == counts()
+    assert lines[0] == lines[1]
+    assert lines[0]["lanes"]["default"] == counts() | {"oldest_wait": 0, "paused": False}
     assert watch.returncode == 130
 
 

@@ -7,8 +7,9 @@ operator's, and they cannot bound or repeat a request.
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from datetime import datetime
 from functools import partial
 from math import inf
 from typing import Any, Final, TypeVar
@@ -52,6 +53,11 @@ class Stored(msgspec.Struct):
     seq: int
     data: bytes = b""
     hdrs: bytes = b""
+    time: str = ""
+
+    @property
+    def stored_at(self) -> float:
+        return datetime.fromisoformat(self.time).timestamp()
 
     @property
     def headers(self) -> dict[str, str]:
@@ -151,16 +157,18 @@ class JetStream:
     ) -> int:
         return await self._connection.ask(partial(self.publish_once, subject, data, headers), inf)
 
-    async def last(self, stream: Stream, handle: str, size: float = inf) -> Stored | None:
+    async def last(
+        self, stream: Stream, handle: str, size: float = inf, patience: float = inf
+    ) -> Stored | None:
         """`size` is the most bytes that the message is expected to have."""
-        return await self._get(stream, {"last_by_subj": stream.subject(handle)}, size)
+        return await self._get(stream, {"last_by_subj": stream.subject(handle)}, size, patience)
 
     async def at(self, stream: Stream, seq: int, size: float = inf) -> Stored | None:
         return await self._get(stream, {"seq": seq}, size)
 
     async def walk(
         self, stream: Stream, after: int = 0, patience: float = inf
-    ) -> AsyncIterator[Stored]:
+    ) -> AsyncGenerator[Stored, None]:
         query = {"seq": after + 1, "next_by_subj": ">"}
         while found := await self._get(stream, query, inf, patience):
             query["seq"] = found.seq + 1

@@ -1,6 +1,7 @@
 """Small values in a bucket, which many processes change by compare-and-swap."""
 
 from hashlib import blake2s
+from math import inf
 from typing import Final
 
 from asyncpool.distributed.jetstream.api import JetStream, Refused
@@ -17,14 +18,19 @@ class Cells:
         self._bucket = bucket
         self._kind = kind
 
-    async def read(self, name: str) -> tuple[bytes | None, int]:
+    async def read(self, name: str, patience: float = inf) -> tuple[bytes | None, int]:
         """With its revision, which is 0 if there is none."""
-        found = await self._js.last(self._bucket, self._key(name), size=1000)
+        found = await self._js.last(self._bucket, self._key(name), 1000, patience)
         return (None, 0) if found is None else (found.data, found.seq)
 
     async def swap(self, name: str, revision: int, value: bytes) -> int:
         """Returns the new revision, or 0 if another process was quicker."""
         return await swap(self._js, self._bucket.subject(self._key(name)), revision, value)
+
+    async def delete(self, name: str) -> None:
+        """This needs no space, and works on the bucket as format 1 made it."""
+        which = {"filter": self._bucket.subject(self._key(name))}
+        await self._js.call(f"STREAM.PURGE.{self._bucket.name}", which)
 
     def _key(self, name: str) -> str:
         return f"{self._kind}.{blake2s(name.encode(), digest_size=16).hexdigest()}"

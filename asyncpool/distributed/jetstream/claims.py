@@ -80,6 +80,7 @@ class Claims:
 
 class NatsClaim:
     holds_a_key = False
+    priority = 0
 
     def __init__(self, claims: Claims, lane: str, stream: Stream, message: Msg, due: bool) -> None:
         self.handle = handle_in(message.subject)
@@ -95,10 +96,15 @@ class NatsClaim:
         self.arrived_at = asyncio.get_running_loop().time()
         self._claims = claims
         self._subject = message.subject
+        self._stored_at = message.metadata.timestamp
         self._deliveries: int = message.metadata.num_delivered
         self._is_copy = due or COPY in (message.headers or ())
         self._note_seq = 0
         self._has_outcome = False
+
+    @property
+    def ready_at(self) -> float:
+        return max(self._stored_at.timestamp(), self.progress.due_at or 0)
 
     @property
     def unexplained(self) -> bool:

@@ -14,7 +14,7 @@ from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Names, handle_in
 from asyncpool.distributed.outages import PATIENCE
-from asyncpool.distributed.store import FailedJob
+from asyncpool.distributed.store import Failure
 
 SUMMARY: Final = "Asyncpool-Failure"
 
@@ -47,7 +47,7 @@ class FailedJobs:
         body = data[: self._connection.size_limit]
         await self._js.publish(self._names.lane(lane).failed.subject(handle), body, headers)
 
-    async def list(self) -> AsyncIterator[FailedJob]:
+    async def list(self) -> AsyncIterator[Failure]:
         """Oldest first in each lane."""
         for lane, streams in (await self._layout.every_lane()).items():
             async for record in self._js.walk(streams.failed, patience=PATIENCE):
@@ -70,8 +70,9 @@ class FailedJobs:
         await self._js.delete(self._names.lane(lane).failed, record.seq)
 
 
-def _read(lane: str, record: Stored) -> FailedJob:
+def _read(lane: str, record: Stored) -> Failure:
     summary = msgspec.json.decode(record.headers[SUMMARY], type=Summary)
-    job_id = wire.envelope_of(record.data).id or handle_in(record.subject)
+    job = wire.envelope_of(record.data)
+    job_id = job.id or handle_in(record.subject)
     error = wire.Error(summary.type, summary.message)
-    return FailedJob(job_id, lane, summary.task, error, summary.failed_at)
+    return Failure(job_id, lane, job.task[:256] or summary.task, error, summary.failed_at)

@@ -35,6 +35,7 @@ class NatsLane:
         make_fetcher: MakeFetcher,
         rate: SharedRate | None,
     ) -> None:
+        self.is_paused = False
         self._lane = lane
         self._stream = stream
         self._connection = connection
@@ -50,7 +51,7 @@ class NatsLane:
 
     @property
     def backlog(self) -> int:
-        if self._closed_for() > 0:
+        if self.is_paused or self._closed_for() > 0:
             return 0
         return len(self._arrived) + (self._on_server if self._may_fetch() else 0)
 
@@ -61,7 +62,7 @@ class NatsLane:
             await asyncio.sleep(max(min(closed_for, POLL_EVERY), 0.001))
             self._on_server = max(self._on_server, 1)
             return
-        if self._listening or not self._may_fetch():
+        if self.is_paused or self._listening or not self._may_fetch():
             await wait_at_most(self._sign_of_work, POLL_EVERY)
         else:
             # For one message only: a busy lane would send us every job twice.
@@ -112,6 +113,8 @@ class NatsLane:
             # The server's count leaves out redeliveries, so guess that as many again will follow.
             guess = max(self._last_pending, 2 * len(self._arrived), 1)
             self._on_server = guess if may_be_more else 0
+        if self.is_paused:  # what has just come goes back as spares
+            return []
         return [self._arrived.popleft() for _ in range(min(count, len(self._arrived)))]
 
     async def offer(self, stream: Stream, message: Msg, due: bool) -> None:

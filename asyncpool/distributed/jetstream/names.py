@@ -1,9 +1,11 @@
-"""The streams and subjects of storage format 3."""
+"""The streams and subjects of storage format 4."""
 
 from hashlib import blake2s
 from typing import Literal, NamedTuple
 
 from asyncpool.distributed.wire import HANDLE, name_in, token
+
+Topic = Literal["lease", "running", "census", "cancel", "pause", "resume", "*"]
 
 
 class Stream(NamedTuple):
@@ -43,7 +45,7 @@ class Names:
     def lane_of(self, jobs_stream: str) -> str:
         return name_in(jobs_stream.rpartition("_")[2])
 
-    def to_workers(self, topic: Literal["lease", "running", "census", "cancel", "*"]) -> str:
+    def to_workers(self, topic: Topic) -> str:
         return f"asyncpool.{self._app}.workers.{topic}"
 
     def _bucket(self, kind: str) -> Stream:

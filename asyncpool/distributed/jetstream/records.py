@@ -81,11 +81,15 @@ class ProgressNotes:
                 counts[wire.name_in(lane)] += due_at > time.time()
         return counts
 
+    async def forget(self, handle: str) -> None:
+        await self.delete(handle, (await self.read(handle))[1])
+
     async def delete(self, handle: str, seq: int) -> None:
         if not seq:
             return
         # As format 1 made it. A purge is slower.
-        if self._layout.seen[self.bucket].get("deny_delete"):
+        config = self._layout.seen.get(self.bucket)
+        if (config or (await self._layout.check(self.bucket)).config).get("deny_delete"):
             selection = {"filter": self.bucket.subject(handle), "seq": seq + 1}
             await self._js.call(f"STREAM.PURGE.{self.bucket.name}", selection)
         else:

@@ -14,6 +14,7 @@ from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.waiting import wait_at_most
 
 TIME_TO_ANSWER: Final = 1.0
+TIME_FOR_THE_IDLE: Final = 0.25  # where nothing says how many should answer
 Reply = Callable[[str, str], bytes | bool]  # to a subject and a question. False is no answer.
 
 
@@ -29,14 +30,20 @@ class RollCall:
         return bool(await self.ask(subject, question, bool))
 
     async def ask(
-        self, subject: str, question: str, suffice: Callable[[list[bytes]], bool]
+        self,
+        subject: str,
+        question: str,
+        suffice: Callable[[list[bytes]], bool],
+        at_least: float = 0,
     ) -> list[bytes]:
-        """The answers, once they suffice or the time is up."""
+        """The answers, once they suffice and `at_least` seconds have passed, or the time is up."""
         answers: list[bytes] = []
-        enough = asyncio.Event()
+        enough, nobody = asyncio.Event(), asyncio.Event()
 
         def hear(message: Msg) -> None:
-            if not message.headers:  # a status: the server says that nobody listens
+            if message.headers:  # a status: the server says that nobody listens
+                nobody.set()
+            else:
                 answers.append(message.data)
             if message.headers or suffice(answers):
                 enough.set()
@@ -46,7 +53,10 @@ class RollCall:
         self._open[reply := f"{self._replies}.{number}"] = hear
         try:
             await self._connection.send(subject, question.encode(), reply)
-            await wait_at_most(enough, TIME_TO_ANSWER)
+            if at_least:
+                await wait_at_most(nobody, at_least)
+            if not (at_least and suffice(answers)):
+                await wait_at_most(enough, TIME_TO_ANSWER - at_least)
         finally:
             del self._open[reply]
         return answers

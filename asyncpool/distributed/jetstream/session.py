@@ -7,6 +7,8 @@ from typing import Any, Final
 
 import msgspec
 
+from asyncpool.distributed import wire
+from asyncpool.distributed.jetstream.census import Answer
 from asyncpool.distributed.jetstream.claims import Claims
 from asyncpool.distributed.jetstream.consumers import DELAYED_LEASE, Consumers
 from asyncpool.distributed.jetstream.delays import Delays
@@ -14,6 +16,7 @@ from asyncpool.distributed.jetstream.fetching import Fetcher, Inbox
 from asyncpool.distributed.jetstream.lanes import KEEP_SPARES_FOR, NatsLane
 from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Stream
+from asyncpool.distributed.jetstream.pauses import Pauses
 from asyncpool.distributed.jetstream.rates import SharedRate
 from asyncpool.distributed.jetstream.sweeper import Sweeper
 from asyncpool.distributed.outages import keep_doing
@@ -21,6 +24,7 @@ from asyncpool.distributed.waiting import wait_at_most
 
 CHECK_LAYOUT_EVERY: Final = 10.0
 SWEEP_EVERY: Final = 3.0
+CHECK_PAUSES_EVERY: Final = 3.0  # in case the word of one was missed
 CHECK_RESULTS_EVERY: Final = 60.0
 SHORTEST_REST: Final = 1.0  # between checks that trouble asks for
 
@@ -28,12 +32,14 @@ SHORTEST_REST: Final = 1.0  # between checks that trouble asks for
 class NatsSession:
     def __init__(
         self,
+        worker: wire.Presence,
         lanes: Mapping[str, SharedRate | None],
         lease: float,
         layout: Layout,
         consumers: Consumers,
         claims: Claims,
         sweeper: Sweeper,
+        pauses: Pauses,
     ) -> None:
         self._connection = connection = claims.connection
         self._lease = lease
@@ -41,6 +47,11 @@ class NatsSession:
         self._consumers = consumers
         self._claims = claims
         self._sweeper = sweeper
+        self._worker = worker
+        self._pauses = pauses
+        self._pauses_heard = 0
+        self._pauses_in_doubt = asyncio.Event()
+        connection.on_reconnect.append(self._pauses_in_doubt.set)
         self._inbox = Inbox(connection)
         self._layout_in_doubt = asyncio.Event()
         connection.on_reconnect.append(self._layout_in_doubt.set)  # it may be back empty
@@ -69,19 +80,24 @@ class NatsSession:
         await self._layout.ensure()
         for lane in self.sources:
             await self._consumers.ensure(lane)
+        await self._read_pauses()
 
     def reply(self, subject: str, question: str) -> bytes | bool:
         """To what `Names.to_workers` asks."""
         claims = self._claims
-        match subject.rpartition(".")[2]:
+        match topic := subject.rpartition(".")[2]:
             case "lease":
                 return self._consumers.objects(question, self.sources)
             case "running":
                 return question in claims.held and claims.held[question].is_running
             case "census":
-                return msgspec.json.encode(dict(claims.count_running()))
+                return msgspec.json.encode(Answer(self._worker, dict(claims.count_running())))
             case "cancel":
                 claims.call_off(question)
+            case "pause" | "resume" if question in self.sources:
+                self._pauses_heard += 1
+                self.sources[question].is_paused = topic == "pause"
+                return True
         return False
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
@@ -93,6 +109,7 @@ class NatsSession:
             self._keep_leases({streams.delayed for streams in served}, DELAYED_LEASE),
             repeat(self._hand_back_spares, KEEP_SPARES_FOR / 2),
             repeat(self._repair, CHECK_LAYOUT_EVERY, self._layout_in_doubt),
+            repeat(self._read_pauses, CHECK_PAUSES_EVERY, self._pauses_in_doubt),
             repeat(self._sweep, SWEEP_EVERY),
             repeat(self._claims.call_off_the_ended, CHECK_RESULTS_EVERY, self._reconnected),
             self._claims.outcomes.run(),
@@ -110,6 +127,14 @@ class NatsSession:
             await wait_at_most(reconnected, lease / 3)
             reconnected.clear()
             await self._claims.renew(streams)
+
+    async def _read_pauses(self) -> None:
+        for lane, source in self.sources.items():
+            heard = None
+            while heard != self._pauses_heard:  # or what was read may be out of date already
+                heard = self._pauses_heard
+                is_paused = await self._pauses.is_paused(lane)
+            source.is_paused = is_paused
 
     async def _hand_back_spares(self) -> None:
         for source in self.sources.values():

@@ -3,26 +3,27 @@
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from math import inf
 from typing import Any, Final, Self
-
-import msgspec
 
 from asyncpool._base.settings import rate_list
 from asyncpool.distributed import wire
 from asyncpool.distributed.jetstream.api import JetStream
 from asyncpool.distributed.jetstream.cells import Cells
+from asyncpool.distributed.jetstream.census import CensusTaker
 from asyncpool.distributed.jetstream.claims import Claims
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.consumers import Consumers
+from asyncpool.distributed.jetstream.ending import Ender
 from asyncpool.distributed.jetstream.failed import FailedJobs
 from asyncpool.distributed.jetstream.inquiries import Inquiries
 from asyncpool.distributed.jetstream.jobs import Jobs
 from asyncpool.distributed.jetstream.layout import Layout
 from asyncpool.distributed.jetstream.names import Names
 from asyncpool.distributed.jetstream.outcomes import Outcomes
+from asyncpool.distributed.jetstream.pauses import Pauses
 from asyncpool.distributed.jetstream.rates import SharedRate
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
 from asyncpool.distributed.jetstream.rollcall import RollCall
@@ -30,7 +31,7 @@ from asyncpool.distributed.jetstream.session import NatsSession
 from asyncpool.distributed.jetstream.space import Space
 from asyncpool.distributed.jetstream.sweeper import Sweeper
 from asyncpool.distributed.jetstream.waiters import Waiters
-from asyncpool.distributed.store import Counts, FailedJob, NewJob, StoreSettings, Unfinished
+from asyncpool.distributed.store import Census, Failure, Located, NewJob, StoreSettings, Unfinished
 
 # A stream cannot order its jobs, or hold some back.
 REFUSED_OPTIONS: Final = ("priority", "key", "after", "connection")
@@ -52,7 +53,10 @@ class NatsStore:
         self._failed = FailedJobs(connection, js, names, layout)
         self._contents = self._jobs, self._results, self._notes, self._failed
         self._ticks = Cells(js, names.progress, "tick")
-        self._inquiries = Inquiries(js, names, layout, self._roll_call, *self._contents)
+        self._inquiries = Inquiries(js, names, self._roll_call, *self._contents)
+        self._pauses = Pauses(js, names, layout, self._roll_call)
+        self._census = CensusTaker(js, names, layout, self._roll_call, self._notes, self._pauses)
+        self._ender = Ender(connection, js, names, self._inquiries, *self._contents)
         self._waiters = Waiters(
             connection, names.done, self._results, self._inquiries.result_or_existence
         )
@@ -110,16 +114,7 @@ class NatsStore:
         return await self._inquiries.look_up(handle)
 
     async def end(self, handle: str, result: wire.Result, even_if_running: bool) -> bool:
-        """A job that starts just now is called off too. A delivery after this finds the result."""
-        found, data = await self._jobs.find(handle), msgspec.json.encode(result)
-        if found is None or await self._results.create(handle, data) != data:
-            return False
-        await self._failed.record(found.lane, handle, found.message.data, data)
-        await self._js.delete(found.stream, found.message.seq)
-        await self._connection.send(self._names.to_workers("cancel"), handle.encode())
-        await self._results.announce(handle, data)
-        await self._forget_progress(handle)
-        return True
+        return await self._ender.end(handle, result)
 
     async def last_tick(self, schedule: str, otherwise: float) -> float:
         while (stored := (await self._ticks.read(schedule))[0]) is None:
@@ -133,10 +128,25 @@ class NatsStore:
                 return
             await self._ticks.swap(schedule, revision, repr(tick).encode())
 
-    async def counts(self) -> dict[str, Counts]:
-        return await self._inquiries.counts()
+    async def locate(self, handle: str) -> Located | None:
+        if found := await self._jobs.find(handle):
+            return Located(found.lane, found.message.data)
+        failed = await self._failed.find(handle)
+        return failed and Located(failed[0], failed[1].data)
 
-    def failures(self) -> AsyncIterator[FailedJob]:
+    async def ping(self) -> None:
+        await self._js.stream(self._names.results)
+
+    async def census(self) -> Census:
+        return await self._census.take()
+
+    async def set_paused(self, lane: str, is_paused: bool) -> None:
+        await self._pauses.set(lane, is_paused)
+
+    async def purge(self, lane: str) -> int:
+        return await self._ender.purge(lane)
+
+    def failures(self) -> AsyncIterator[Failure]:
         return self._failed.list()
 
     async def retry(self, handle: str) -> bool:
@@ -146,7 +156,7 @@ class NatsStore:
         lane, record = found
         if lane in self._jobs.rooms:
             await self._jobs.rooms[lane].check_for_a_place()
-        await self._forget_progress(handle)
+        await self._notes.forget(handle)
         await self._results.delete(handle)
         data = wire.without_time_limits(record.data)
         await self._jobs.copy(lane, handle, data, self._names.lane(lane).jobs, uuid.uuid4())
@@ -158,16 +168,18 @@ class NatsStore:
             await self._failed.delete(*found)
         return found is not None
 
-    async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> NatsSession:
+    async def open_session(self, worker: wire.Presence, lease: float) -> NatsSession:
         js, names, roll_call = self._js, self._names, self._roll_call
-        outcomes = Outcomes(roll_call, names.unstored, self._space, workers)
+        outcomes = Outcomes(roll_call, names.unstored, self._space, worker.workers)
         session = NatsSession(
-            {lane: self._rate_of(lane) for lane in lanes},
+            worker,
+            {lane: self._rate_of(lane) for lane in worker.lanes},
             lease,
             self._layout,
             Consumers(js, names, roll_call, lease),
             Claims(self._connection, js, *self._contents, outcomes),
             Sweeper(js, names, self._layout, roll_call, *self._contents),
+            self._pauses,
         )
         await roll_call.answer(names.to_workers("*"), session.reply)
         await session.open()
@@ -177,9 +189,6 @@ class NatsStore:
         rates = rate_list("rate", self._app.lanes[lane].rate)
         cells = Cells(self._js, self._names.progress, "rate")
         return SharedRate(lane, rates, cells) if rates else None
-
-    async def _forget_progress(self, handle: str) -> None:
-        await self._notes.delete(handle, (await self._notes.read(handle))[1])
 
 
 def _refusal(name: str) -> str:

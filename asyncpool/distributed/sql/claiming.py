@@ -24,6 +24,7 @@ _IN_LANE: Final = "app = :app AND lane = :lane"
 _IS_IN_LANE: Final = f"{IN_APP} AND lane || '' = :lane"
 _LOOK: Final = f"""
 SELECT :now,
+    EXISTS (SELECT 1 FROM asyncpool_pauses WHERE {_IN_LANE}),
     (SELECT ready_at FROM asyncpool_jobs WHERE {_IN_LANE} AND state = 'delayed'
         ORDER BY ready_at LIMIT 1),
     (SELECT wakes_at FROM asyncpool_keys WHERE {_IN_LANE} AND wakes_at IS NOT NULL
@@ -75,7 +76,7 @@ _HEADS: Final = {
 _TAKE: Final = f"""
 UPDATE asyncpool_jobs SET state = 'running', claim = :token, lease_until = :now + :lease
 WHERE id IN {{handles}} AND {IN_APP} AND state || '' = 'ready'
-RETURNING id, message, progress, losses
+RETURNING id, message, progress, losses, own_priority, ready_at
 """
 _TASKS: Final = f"SELECT id, task FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP}"
 _SAVE_KEYS: Final = """
@@ -105,6 +106,8 @@ class Taken(NamedTuple):
     message: bytes
     progress: wire.Progress
     starts_at: float
+    priority: float
+    ready_at: float
 
 
 @dataclass(slots=True)
@@ -130,7 +133,10 @@ class _Claiming:
 
     async def take(self, token: int) -> Haul:
         tx, rules, haul = self._tx, self._rules, self._haul
-        now, has_keys = await self._look()
+        ((now, is_paused, due_at, wakes_at, has_keys),) = await tx.rows(_LOOK, lane=rules.lane)
+        if is_paused:
+            return haul
+        has_keys = await self._wake(now, due_at, wakes_at) or bool(has_keys)
         if is_locked := has_keys or bool(rules.rates):
             await tx.lock(f"lane {wire.token(rules.app)} {rules.lane}")
             await self._read_keys()
@@ -146,7 +152,8 @@ class _Claiming:
             found = {row[0]: row for row in rows}  # any other was cancelled just now
             for handle, (at, key) in turns.starts.items():
                 if (row := found.get(handle)) is not None:
-                    haul.jobs.append(Taken(handle, key, row[1], progress_of(row[2], row[3]), at))
+                    progress = progress_of(row[2], row[3])
+                    haul.jobs.append(Taken(handle, key, row[1], progress, at, row[4], row[5]))
         if turns.expired:
             await self._expire(turns.expired)
         if len(haul.jobs) < len(turns.starts) or turns.expired or haul.closed_until > -inf:
@@ -155,20 +162,19 @@ class _Claiming:
             await self._save_keys(now)
         return haul
 
-    async def _look(self) -> tuple[float, bool]:
-        """Also makes ready the delayed jobs that are due."""
-        tx, lane = self._tx, self._rules.lane
-        ((now, due_at, wakes_at, has_keys),) = await tx.rows(_LOOK, lane=lane)
+    async def _wake(self, now: float, due_at: float | None, wakes_at: float | None) -> bool:
+        """Make ready the delayed jobs that are due. True if that or a rate wakes any key."""
+        tx, lane, has_keys = self._tx, self._rules.lane, False
         if due_at is not None:
             self._look_again_at(due_at)
             if due_at <= now:
                 due = [handle for (handle,) in await tx.rows(_DUE, lane=lane)]
                 await follow_up(tx, changed := await tx.rows(_MAKE_READY, handles=due))
-                has_keys = has_keys or any(row[2] for row in changed)
+                has_keys = any(row[2] for row in changed)
         if wakes_at is not None:
             self._look_again_at(wakes_at - LOOKAHEAD / 2)
             has_keys = has_keys or wakes_at <= now + LOOKAHEAD
-        return now, bool(has_keys)
+        return has_keys
 
     async def _read_keys(self) -> None:
         tx, rules, lane = self._tx, self._rules, self._rules.lane

@@ -105,6 +105,8 @@ class SqlClaim:
         self.lane = lane
         self.data = job.message
         self.progress = job.progress
+        self.priority = job.priority
+        self.ready_at = job.ready_at
         self.starts_at = starts_at
         self.holds_a_key = is_limited and bool(job.key)
         self.is_running = False

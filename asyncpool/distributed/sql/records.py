@@ -1,6 +1,5 @@
-"""Reads what is stored: one job, the counts, the failed jobs, and the ticks of schedules."""
+"""Reads what is stored: one job, the failed jobs, and the ticks of schedules."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Final
 
@@ -9,10 +8,10 @@ import msgspec
 from asyncpool.distributed import wire
 from asyncpool.distributed.sql.changes import CHANGED, IN_APP, IS_KEPT, follow_up
 from asyncpool.distributed.sql.database import LINKS, Transaction
-from asyncpool.distributed.store import Counts, FailedJob, Unfinished
+from asyncpool.distributed.store import Failure, Located, Unfinished
 
 FAILURES_AT_ONCE: Final = 100
-_IS_LISTED: Final = "state = 'ended' AND keep_until IS NULL"
+IS_LISTED: Final = "state = 'ended' AND keep_until IS NULL"
 _IS_THIS_FAILURE: Final = (
     f"id = :handle AND {IN_APP} AND state || '' = 'ended' AND keep_until IS NULL"
 )
@@ -25,22 +24,12 @@ SELECT id, result, CASE WHEN result IS NULL THEN message END, progress, losses,
     state = 'running' AND lease_until >= :now
 FROM asyncpool_jobs WHERE id IN {{handles}} AND {IN_APP} AND {IS_KEPT}
 """
-_COUNTS: Final = " UNION ALL ".join(
-    f"SELECT lane, '{kind}', count(*) FROM asyncpool_jobs WHERE app = :app AND {which}"
-    " GROUP BY lane"
-    for kind, which in [
-        ("ready", "state = 'ready'"),
-        ("ready", "state = 'delayed' AND ready_at <= :now"),
-        ("ready", "state = 'running' AND lease_until < :now AND outcome IS NULL"),
-        ("delayed", "state = 'delayed' AND ready_at > :now"),
-        ("delayed", "state = 'blocked'"),
-        ("running", "state = 'running' AND lease_until >= :now"),
-        ("failed", _IS_LISTED),
-    ]
-)
+_LOCATE: Final = f"SELECT lane, message FROM asyncpool_jobs WHERE id = :handle AND {IN_APP}"
+# A name cannot hold a zero byte, so then only the message has the job's id.
 _FAILURES: Final = f"""
-SELECT lane, ended_at, id, coalesce(name, id), result FROM asyncpool_jobs
-WHERE app = :app AND {_IS_LISTED} AND (lane, ended_at, id) > (:lane, :ended_at, :handle)
+SELECT lane, ended_at, id, coalesce(name, id), result, CASE WHEN name LIKE '%x00%' THEN message END
+FROM asyncpool_jobs
+WHERE app = :app AND {IS_LISTED} AND (lane, ended_at, id) > (:lane, :ended_at, :handle)
 ORDER BY lane, ended_at, id LIMIT {FAILURES_AT_ONCE}
 """
 _FAILURE: Final = f"SELECT lane, message FROM asyncpool_jobs WHERE {_IS_THIS_FAILURE}"
@@ -87,23 +76,21 @@ async def look_up(tx: Transaction, handles: Sequence[str]) -> list[bytes | Unfin
     return [found.get(handle) for handle in handles]
 
 
-async def counts(tx: Transaction) -> dict[str, Counts]:
-    lanes: dict[str, Counts] = defaultdict(Counts)
-    for lane, kind, count in await tx.rows(_COUNTS):
-        setattr(lanes[lane], kind, getattr(lanes[lane], kind) + count)
-    return dict(sorted(lanes.items()))
+async def locate(tx: Transaction, handle: str) -> Located | None:
+    return next(map(Located._make, await tx.rows(_LOCATE, handle=handle)), None)
 
 
 async def failures(
     tx: Transaction, after: tuple[str, float, str]
-) -> dict[tuple[str, float, str], FailedJob]:
+) -> dict[tuple[str, float, str], Failure]:
     """One page, each job under the `after` for the page that would follow it."""
     page = {}
     rows = await tx.rows(_FAILURES, lane=after[0], ended_at=after[1], handle=after[2])
-    for lane, ended_at, handle, job_id, stored in rows:
+    for lane, ended_at, handle, name, stored, message in rows:
+        job_id = (message and wire.envelope_of(message).id) or name
         result = wire.decode_result(stored)
         assert result.error is not None
-        page[lane, ended_at, handle] = FailedJob(job_id, lane, result.task, result.error, ended_at)
+        page[lane, ended_at, handle] = Failure(job_id, lane, result.task, result.error, ended_at)
     return page
 
 

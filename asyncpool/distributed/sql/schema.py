@@ -96,7 +96,21 @@ CREATE TABLE asyncpool_ticks (
 CREATE TABLE asyncpool_schema (version integer PRIMARY KEY);
 INSERT INTO asyncpool_schema VALUES (0)
 """
-MIGRATIONS: Final = [_VERSION_1]
+_VERSION_2: Final = """
+CREATE TABLE asyncpool_pauses (
+    app text NOT NULL,
+    lane text NOT NULL,
+    PRIMARY KEY (app, lane)
+);
+CREATE TABLE asyncpool_workers (
+    app text NOT NULL,
+    id text NOT NULL,             -- random
+    presence {bytes} NOT NULL,
+    alive_until float8 NOT NULL,
+    PRIMARY KEY (app, id)
+)
+"""
+MIGRATIONS: Final = [_VERSION_1, _VERSION_2]
 
 _WORDS: Final = {
     "sqlite": {

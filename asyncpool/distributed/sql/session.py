@@ -1,7 +1,9 @@
 """A worker process's dealings with the database: its lanes, and the chores that they need."""
 
 import asyncio
+import uuid
 from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
 from typing import Any, Final
@@ -9,8 +11,9 @@ from typing import Any, Final
 from asyncpool._base.log import log
 from asyncpool._base.settings import rate_list
 from asyncpool.distributed import wire
+from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.outages import keep_doing
-from asyncpool.distributed.sql import adding, links
+from asyncpool.distributed.sql import adding, links, operating
 from asyncpool.distributed.sql.changes import Departure, let_go
 from asyncpool.distributed.sql.claiming import LaneRules
 from asyncpool.distributed.sql.claims import Claims
@@ -28,6 +31,7 @@ from asyncpool.distributed.store import StoreSettings
 
 LONGEST_RENEWAL: Final = 5.0  # which is also how a cancellation is found if its news is lost
 SHORTEST_REST: Final = 0.005
+LONGEST_FAREWELL: Final = 1.0
 
 _LAPSED: Final = """
 SELECT id, claim FROM asyncpool_jobs
@@ -41,21 +45,23 @@ class SqlSession:
         app: StoreSettings,
         database: Database,
         waiters: Waiters,
-        lanes: Sequence[str],
-        workers: int,
+        worker: wire.Presence,
         lease: float,
     ) -> None:
         self._app = app
         self._database = database
         self._lease = lease
+        self._renew_every = min(lease / 3, LONGEST_RENEWAL * database.poll_every)
+        self._worker = worker
+        self._id = uuid.uuid4().hex
         self._claims = Claims(database, waiters, lease, app.result_ttl)
         self._in_doubt = asyncio.Event()  # whether the jobs that we hold are still wanted
         self._links_stirred = asyncio.Event()
         self._heard_of_a_cancel = False
         self._last_look = 0.0
         self.sources = {
-            lane: SqlLane(self._rules(lane), self._claims, workers, self._on_claimed)
-            for lane in lanes
+            lane: SqlLane(self._rules(lane), self._claims, worker.workers, self._on_claimed)
+            for lane in worker.lanes
         }
         self._signs = {
             WORK + wire.token(lane): source.sign_of_work for lane, source in self.sources.items()
@@ -68,14 +74,14 @@ class SqlSession:
 
     async def open(self) -> None:
         await self._claims.renew()
+        await self._show_presence()
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         every = self._database.poll_every
         repeat = partial(keep_doing, rest=SHORTEST_REST, check_open=self._database.check_open)
         return [
-            repeat(
-                self._claims.renew, min(self._lease / 3, LONGEST_RENEWAL * every), self._in_doubt
-            ),
+            repeat(self._claims.renew, self._renew_every, self._in_doubt),
+            repeat(self._show_presence, self._renew_every),
             repeat(self._resolve_links, every, self._links_stirred),
             repeat(self._take_back_lapsed, every),
             repeat(self._delete_old, every),
@@ -85,6 +91,13 @@ class SqlSession:
         await self._claims.close()
         if held := len(self._claims.held):
             log.warning("the store was not told of some jobs, which will run again", jobs=held)
+        with suppress(BrokerError, TimeoutError):  # then its row lapses
+            async with asyncio.timeout(LONGEST_FAREWELL):
+                await self._database.write(partial(operating.leave, worker_id=self._id), 0.1)
+
+    async def _show_presence(self) -> None:
+        lasts = 3 * self._renew_every
+        await self._database.write(lambda tx: operating.attend(tx, self._id, self._worker, lasts))
 
     def _rules(self, name: str) -> LaneRules:
         app, lane = self._app, self._app.lanes[name]

@@ -4,9 +4,8 @@ import asyncio
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Final, TypeVar
@@ -26,6 +25,7 @@ from asyncpool.distributed.sql.database import (
     Work,
     columns_of,
 )
+from asyncpool.distributed.sql.sqlite_thread import SqliteThread
 
 T = TypeVar("T")
 
@@ -82,8 +82,6 @@ class _Transaction(Transaction):
 
 
 class _Sqlite(Database):
-    _connection: sqlite3.Connection
-
     def __init__(self, name: str, app: str) -> None:
         super().__init__(name, pause=0.001)
         self._app = app
@@ -94,22 +92,24 @@ class _Sqlite(Database):
     async def now(self) -> float:
         return self._clock()
 
-    def _transact_here(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
-        connection = self._connection
+    def _transact_here(
+        self, work: Work[T], mode: Mode, connection: sqlite3.Connection
+    ) -> tuple[T, Iterable[str]]:
         transaction = _Transaction(connection, self._app, self._clock)
         with connection:  # which commits, or rolls back
             connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
             value = _without_a_loop(work, transaction)
             if transaction.news:
-                self._publish(transaction.news)
+                self._publish(connection, transaction.news)
         return value, transaction.news
 
-    def _publish(self, news: Iterable[str]) -> None:
+    def _publish(self, connection: sqlite3.Connection, news: Iterable[str]) -> None:
         """For other processes, if there can be any."""
 
-    def _explaining(self, call: Callable[[], T]) -> T:
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            return call()
+            yield
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
                 raise NotNow("another process keeps it locked") from None
@@ -141,7 +141,8 @@ class InMemory(_Sqlite):
     async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
         await asyncio.sleep(0)
         self.check_open()
-        return self._explaining(partial(self._transact_here, work, mode))
+        with self._explaining():
+            return self._transact_here(work, mode, self._connection)
 
     def _follow_others(self) -> None:
         """There are none."""
@@ -163,34 +164,38 @@ class SqliteFile(_Sqlite):
             raise ValueError("a sqlite:// URL takes no options: it is only a path")
         self._path = Path(location[1:]).absolute()
         super().__init__(f"SQLite at {str(self._path)!r}", app)
-        self._thread = ThreadPoolExecutor(1, "asyncpool sqlite")
+        self._thread = SqliteThread(self._connect)
         self._following: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._persistence.ask(lambda: self._in_thread(self._connect))
+        await self._persistence.ask(lambda: self._in_thread(bool))
 
-    def _connect(self) -> None:
+    def _connect(self) -> sqlite3.Connection:
         if not self._path.parent.is_dir():
             raise BrokerError(
                 f"there is no directory {str(self._path.parent)!r} for the store. "
                 "An absolute path takes four slashes: sqlite:////var/lib/jobs.db"
             )
-        if not hasattr(self, "_connection"):
-            self._connection = sqlite3.connect(
-                self._path, timeout=BUSY_TIMEOUT, isolation_level=None
-            )
-        for pragma in PRAGMAS:
-            self._connection.execute(f"PRAGMA {pragma}").fetchall()
+        connection = sqlite3.connect(
+            self._path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
+        try:
+            for pragma in PRAGMAS:
+                connection.execute(f"PRAGMA {pragma}").fetchall()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
-    async def _in_thread(self, call: Callable[[], T]) -> T:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._explaining, call)
+    async def _in_thread(self, call: Callable[[sqlite3.Connection], T]) -> T:
+        with self._explaining():
+            return await self._thread.run(call)
 
     async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
         return await self._in_thread(partial(self._transact_here, work, mode))
 
-    def _publish(self, news: Iterable[str]) -> None:
-        execute, text = self._connection.execute, " ".join((self._origin, *news))
+    def _publish(self, connection: sqlite3.Connection, news: Iterable[str]) -> None:
+        execute, text = connection.execute, " ".join((self._origin, *news))
         added = execute("INSERT INTO asyncpool_news (app, words) VALUES (?, ?)", (self._app, text))
         if (seq := added.lastrowid or 0) % 32 == 0:
             execute("DELETE FROM asyncpool_news WHERE seq <= ?", (seq - NEWS_KEPT,))
@@ -210,8 +215,10 @@ class SqliteFile(_Sqlite):
                 last = seq
             await asyncio.sleep(LISTEN_EVERY)
 
-    def _news_after(self, last: int | None) -> tuple[int, list[str]]:
-        seq, words = self._connection.execute(
+    def _news_after(
+        self, last: int | None, connection: sqlite3.Connection
+    ) -> tuple[int, list[str]]:
+        seq, words = connection.execute(
             "SELECT max(seq), group_concat(CASE app WHEN ? THEN words END, char(10))"
             " FROM asyncpool_news WHERE seq > ?",
             (self._app, last or 0),
@@ -219,12 +226,6 @@ class SqliteFile(_Sqlite):
         return seq or last or 0, words.split("\n") if words and last is not None else []
 
     async def _close(self) -> None:
-        def disconnect() -> None:
-            if hasattr(self, "_connection"):
-                self._connection.close()
-
         if self._following is not None:
             self._following.cancel()
-        closing = asyncio.wrap_future(self._thread.submit(disconnect))
-        self._thread.shutdown(wait=False)
-        await asyncio.wait(filter(None, (closing, self._following)))
+        await asyncio.wait(filter(None, (self._thread.close(), self._following)))

@@ -1,6 +1,6 @@
 """One app's jobs and results in a database."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Final, Self
@@ -8,12 +8,20 @@ from typing import Final, Self
 from asyncpool.distributed import wire
 from asyncpool.distributed.errors import JobNotFound
 from asyncpool.distributed.room import Room
-from asyncpool.distributed.sql import adding, changes, records, schema
+from asyncpool.distributed.sql import adding, changes, operating, records, schema
 from asyncpool.distributed.sql.batches import Batches
 from asyncpool.distributed.sql.database import Database, Transaction
 from asyncpool.distributed.sql.session import SqlSession
 from asyncpool.distributed.sql.waiters import READ_AT_ONCE, Waiters
-from asyncpool.distributed.store import Counts, FailedJob, NewJob, StoreSettings, Unfinished
+from asyncpool.distributed.store import (
+    Census,
+    Counts,
+    Failure,
+    Located,
+    NewJob,
+    StoreSettings,
+    Unfinished,
+)
 
 # The default of a NATS server, so that what works on one store works on all.
 SIZE_LIMIT: Final = 1024 * 1024 - wire.HEADROOM
@@ -122,12 +130,28 @@ class SqlStore:
     async def note_tick(self, schedule: str, tick: float) -> None:
         await self._database.write(lambda tx: records.tick(tx, schedule, tick, True))
 
-    async def counts(self) -> dict[str, Counts]:
-        return {lane: Counts() for lane in self._app.lanes} | await self._database.read(
-            records.counts
-        )
+    async def locate(self, handle: str) -> Located | None:
+        return await self._database.read(partial(records.locate, handle=handle))
 
-    async def failures(self) -> AsyncIterator[FailedJob]:
+    async def ping(self) -> None:
+        """As a writer, since a file that another process keeps locked can still be read."""
+        await self._database.write(lambda tx: tx.rows("SELECT 1"))
+
+    async def census(self) -> Census:
+        lanes, workers = await self._database.read(operating.census)
+        return Census({lane: Counts() for lane in self._app.lanes} | lanes, workers)
+
+    async def outlook(self, within: float) -> tuple[bool, bool]:
+        """Whether any waiting job could start that soon, and whether any job is running."""
+        return await self._database.read(partial(operating.outlook, within=within))
+
+    async def set_paused(self, lane: str, is_paused: bool) -> None:
+        await self._database.write(partial(operating.set_paused, lane=lane, is_paused=is_paused))
+
+    async def purge(self, lane: str) -> int:
+        return await operating.purge(self._database, lane, self._app.result_ttl)
+
+    async def failures(self) -> AsyncIterator[Failure]:
         after = "", 0.0, ""
         while page := await self._database.read(partial(records.failures, after=after)):
             for job in page.values():
@@ -146,8 +170,8 @@ class SqlStore:
         ttl = self._app.result_ttl
         return await self._database.write(partial(records.discard, handle=handle, ttl=ttl))
 
-    async def open_session(self, lanes: Sequence[str], workers: int, lease: float) -> SqlSession:
-        session = SqlSession(self._app, self._database, self._waiters, lanes, workers, lease)
+    async def open_session(self, worker: wire.Presence, lease: float) -> SqlSession:
+        session = SqlSession(self._app, self._database, self._waiters, worker, lease)
         await session.open()
         return session
 

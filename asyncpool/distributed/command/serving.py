@@ -1,0 +1,132 @@
+"""The `worker` command: one process that works, or one that supervises several."""
+
+import asyncio
+import sys
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext, suppress
+from functools import partial
+from math import inf
+from multiprocessing.connection import Connection
+from typing import TypeAlias
+
+import asyncpool
+from asyncpool import PoolError
+from asyncpool._base.lifeline import Parent
+from asyncpool.distributed.app import App, catalog_of
+from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.command import logs
+from asyncpool.distributed.command.board import Board
+from asyncpool.distributed.command.loading import UsageError, as_usage_error, connected, load
+from asyncpool.distributed.command.supervisor import StopRequests, Supervisor
+from asyncpool.distributed.command.vitals import Family, Vitals, beating
+from asyncpool.distributed.store import Store
+from asyncpool.distributed.worker import Worker
+
+Send: TypeAlias = Callable[[Vitals], Awaitable[None]]
+Counting: TypeAlias = Callable[[Store], AbstractContextManager[object]]  # for `/metrics`
+
+
+def run(options: Namespace) -> None:
+    if options.metrics_host is not None and options.metrics_port is None:
+        raise UsageError("--metrics-host needs --metrics-port")
+    stops, app = StopRequests(None), _load(options)
+    asyncpool.run(_lead(app, options, stops))
+
+
+def _run_supervised(options: Namespace, supervisor: Parent, pipe: Connection) -> None:
+    async def send(vitals: Vitals) -> None:
+        with suppress(OSError):  # the supervisor is gone, and that stops us
+            await asyncio.wrap_future(sender.submit(pipe.send, vitals))
+
+    stops = StopRequests(supervisor)
+    try:
+        # A thread, so that a frozen supervisor blocks no job.
+        with ThreadPoolExecutor(1, "asyncpool vitals") as sender:
+            asyncpool.run(_work(_load(options), options, stops, send, nullcontext))
+    except PoolError as error:
+        sys.exit(f"asyncpool: {error}")
+
+
+def _load(options: Namespace) -> App:
+    app = load(options.app)
+    logs.set_up(options.log_format, options.log_level)
+    return app
+
+
+async def _lead(app: App, options: Namespace, stops: StopRequests) -> None:
+    _make_worker(app, options)  # so that a mistake fails once, here, and not in each child for ever
+    board = Board(options.processes, options.lease)
+
+    async def post(vitals: Vitals) -> None:
+        board.post(None, 0, vitals)
+
+    with ExitStack() as stack:
+        counting: Counting = nullcontext
+        if options.metrics_port is not None:
+            with as_usage_error(ModuleNotFoundError):
+                from asyncpool.distributed.command.endpoint import serving
+            host = options.metrics_host or "127.0.0.1"
+            counting = stack.enter_context(serving(app.name, host, options.metrics_port, board)).of
+        if options.processes > 1 or options.max_jobs is not None:
+            await _supervise(app, options, stops, board, counting)
+        else:
+            await _work(app, options, stops, None if counting is nullcontext else post, counting)
+
+
+async def _supervise(
+    app: App, options: Namespace, stops: StopRequests, board: Board, counting: Counting
+) -> None:
+    async with AsyncExitStack() as stack:
+        store = await stack.enter_async_context(connected(app, options.url))
+        await store.prepare()
+        stack.enter_context(counting(store))
+        if options.metrics_port is None:
+            await stack.aclose()
+        workers = Supervisor(partial(_run_supervised, options), options.processes, board)
+        stops.pass_to(workers.stop)
+        await workers.serve()
+
+
+async def _work(
+    app: App, options: Namespace, stops: StopRequests, send: Send | None, counting: Counting
+) -> None:
+    worker, starting = _make_worker(app, options), asyncio.current_task()
+
+    def stop() -> None:
+        if starting is not None:
+            starting.cancel()
+        worker.stop()
+
+    stops.pass_to(stop)
+    try:
+        async with AsyncExitStack() as stack:
+            store = await stack.enter_async_context(connected(app, options.url, options.lease))
+            stack.enter_context(counting(store))
+            session, cluster = await worker.open(store), Cluster(catalog_of(app), store)
+            await stack.enter_async_context(app.lifespan(cluster))
+            if send is not None:
+                measure = _meter(app, worker) if options.metrics_port is not None else None
+                await stack.enter_async_context(beating(worker, store, measure, send))
+            starting = None
+            await worker.work(store, session, cluster)
+    except asyncio.CancelledError:
+        if not worker.is_stopping:
+            raise
+
+
+def _make_worker(app: App, options: Namespace) -> Worker:
+    lanes, catalog = options.lanes, catalog_of(app)
+    if lanes and not set(lanes) <= set(app.lanes):
+        lanes = [lane for given in lanes for lane in given.split(",")]
+    with as_usage_error(TypeError, ValueError):
+        catalog.check_tasks()
+        limits = options.lease, options.grace, options.max_jobs or inf
+        return Worker(catalog, options.workers, lanes, *limits)
+
+
+def _meter(app: App, worker: Worker) -> Callable[[], list[Family]]:
+    from asyncpool.distributed.command.metrics import WorkerMeter  # it needs an extra
+
+    return WorkerMeter(catalog_of(app), worker).measure

@@ -1,0 +1,135 @@
+"""Keeps several worker processes running, and replaces those that retire."""
+
+import asyncio
+import signal
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Final
+
+from asyncpool._base.children import STOP_SIGNALS, Child
+from asyncpool._base.lifeline import Parent, die
+from asyncpool._base.log import log
+from asyncpool._base.waiting import Signal
+from asyncpool.distributed.command.board import Board
+from asyncpool.distributed.command.vitals import Vitals
+from asyncpool.distributed.waiting import wait_at_most
+from asyncpool.distributed.worker import Retirement
+
+RESTART_AFTER: Final = 1.0
+LAST_WORDS: Final = 1.0  # seconds; a process that it started may hold its pipe open
+
+
+@dataclass(eq=False)
+class _Process:
+    child: Child
+    slot: int
+    retirement: Retirement | None = None
+
+
+class Supervisor:
+    """Each process runs `work`. That is sent by pipe, so no command line shows its credentials."""
+
+    def __init__(
+        self, work: Callable[[Parent, Connection], object], processes: int, board: Board
+    ) -> None:
+        self._work = work
+        self._slots = processes
+        self._board = board
+        self._processes: set[_Process] = set()
+        self._changed = Signal()
+        self._stopping = False
+
+    def stop(self) -> None:
+        self._stopping = True
+        for process in self._processes:
+            process.child.tug()
+
+    async def serve(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for slot in range(self._slots):
+                group.create_task(self._keep_filled(slot, group))
+
+    async def _keep_filled(self, slot: int, group: asyncio.TaskGroup) -> None:
+        while not self._stopping:
+            reader, writer = Pipe(duplex=False)
+            process = _Process(Child(self._work, writer, dies_with_us=False), slot)
+            self._processes.add(process)
+            group.create_task(self._see_out(process, reader, writer))
+            while process in self._processes and not self._has_made_way(process):
+                await self._changed.wait()
+            if self._has_made_way(process):
+                self._board.expect_successor(slot)
+            elif not self._stopping:
+                await asyncio.sleep(RESTART_AFTER)
+
+    def _has_made_way(self, process: _Process) -> bool:
+        """Only one in a slot may work on beside its successor, or long jobs would pile up."""
+        others = (x for x in self._processes if x.slot == process.slot and x is not process)
+        if process.retirement == "overdue":
+            return all(other.retirement == "idle" for other in others)
+        return process.retirement == "idle"
+
+    async def _see_out(self, process: _Process, reader: Connection, writer: Connection) -> None:
+        loop, is_silent = asyncio.get_running_loop(), asyncio.Event()
+
+        def listen() -> None:
+            with reader, suppress(RuntimeError):  # the loop has closed
+                with suppress(EOFError, OSError):
+                    while True:
+                        loop.call_soon_threadsafe(self._hear, process, reader.recv())
+                loop.call_soon_threadsafe(is_silent.set)
+
+        threading.Thread(target=listen, name="asyncpool vitals", daemon=True).start()
+        ending = await asyncio.shield(process.child.ended)
+        writer.close()
+        await wait_at_most(is_silent, LAST_WORDS)
+        self._processes.remove(process)
+        self._board.remove(process)
+        self._changed.notify()
+        if isinstance(ending, Exception):
+            log.error("cannot start a worker process; trying again", exc_info=ending)
+        elif not (self._stopping or (ending == 0 and process.retirement)):
+            log.error("worker process ended; starting another", pid=process.child.pid, code=ending)
+
+    def _hear(self, process: _Process, vitals: Vitals) -> None:
+        if process in self._processes:
+            self._board.post(process, process.slot, vitals)
+            process.retirement = vitals.retirement
+            self._changed.notify()
+
+
+class StopRequests:
+    """Signals, the supervisor's requests and its death. Until `pass_to`, the last two are fatal.
+
+    systemd signals the supervisor and its workers alike. That is one request, and not a second.
+    """
+
+    def __init__(self, supervisor: Parent | None) -> None:
+        self._counts: Counter[str] = Counter()
+        self._receiver: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
+        if supervisor is not None:
+            supervisor.watch(partial(self._ask, "supervisor"), partial(self._ask, "its death"))
+
+    def pass_to(self, stop: Callable[[], None]) -> None:
+        self._receiver = asyncio.get_running_loop(), stop
+        for number in STOP_SIGNALS:
+            signal.signal(number, partial(self._ask, "signal"))
+
+    def _ask(self, source: str, *_: object) -> None:
+        if self._receiver is None:
+            die()  # it is still importing the app, and has no job to lose
+        loop, stop = self._receiver
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(self._count, source, stop)
+
+    def _count(self, source: str, stop: Callable[[], None]) -> None:
+        before = max(self._counts.values(), default=0)
+        self._counts[source] += 1
+        if self._counts[source] > before:
+            stop()

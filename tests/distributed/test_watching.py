@@ -1,0 +1,198 @@
+"""A worker's metrics, health, logs, traces and hooks, and its replacement."""
+
+import asyncio
+import json
+import re
+import shutil
+import subprocess
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import httpx
+import psutil
+import pytest
+from opentelemetry import baggage, context
+from prometheus_client.parser import text_string_to_metric_families
+
+from asyncpool import Retry
+from asyncpool.distributed import App, RemoteError
+from tests.distributed import watched
+from tests.distributed.conftest import command, eventually, needs, until
+from tests.helpers import logged
+
+pytestmark = pytest.mark.one_real_loop
+
+WATCHED = "tests.distributed.watched:app"
+
+
+@pytest.fixture
+async def watch(start_worker):
+    """Starts a worker, which gains `port`, `get` and `health_is`."""
+
+    async def start(url, *arguments):
+        worker = await start_worker(url, "--metrics-port=0", *arguments, app=WATCHED)
+        worker.port = int(re.search(r"port=(\d+)", worker.log.read_text())[1])
+        worker.get = lambda path: http.get(f"http://127.0.0.1:{worker.port}{path}")
+
+        async def health_is(text):
+            async def check():
+                return text in (reply := await worker.get("/healthz")).text and reply.status_code
+
+            return await eventually(check)
+
+        worker.health_is = health_is
+        return worker
+
+    async with httpx.AsyncClient(trust_env=False, timeout=30) as http:
+        yield start
+
+
+def value(text, name, **labels):
+    samples = [x for family in text_string_to_metric_families(text) for x in family.samples]
+    named = [x for x in samples if x.name == f"asyncpool_{name}"]
+    (found,) = [x.value for x in named if labels.items() <= x.labels.items()]
+    return found
+
+
+async def test_metrics_cover_every_process_and_those_that_were_replaced(sqlite_url, watch):
+    worker = await watch(sqlite_url, "--processes=2", "--max-jobs=3", "--workers=2")
+    async with watched.app.connect(sqlite_url) as cluster:
+        pids = await asyncio.gather(*(cluster.run(watched.pid) for _ in range(8)))
+        assert max(map(pids.count, pids)) == 3
+        await cluster.pause('we"ird\n')
+        await cluster.submit(watched.pid, lane='we"ird\n')
+        assert await worker.health_is("ok") == 200
+
+        async def is_at_full_strength():
+            text = (await worker.get("/metrics")).text
+            return value(text, "workers_idle", lane="default") == 4 and text
+
+        text = await eventually(is_at_full_strength)
+    assert value(text, "jobs_finished_total", lane="default", outcome="succeeded") == 8
+    assert value(text, "run_seconds_count", pool="watched", lane="default") == 8
+    assert value(text, "jobs_running", lane="default") == 0
+    assert value(text, "store_jobs", lane='we"ird\n', state="ready") == 1
+    assert value(text, "store_paused", lane='we"ird\n') == value(text, "store_up") == 1
+    assert "ERROR" not in worker.log.read_text()
+    needs(shutil.which("promtool"), "prometheus")
+    checked = subprocess.run(
+        ["promtool", "check", "metrics"], input=text.encode(), capture_output=True
+    )
+    assert (checked.returncode, checked.stderr) == (0, b"")
+
+
+async def test_health_fails_while_the_loop_is_blocked(sqlite_url, watch, release):
+    worker = await watch(sqlite_url, "--lease=1")
+    listening = [x.laddr for x in psutil.Process(worker.pid).net_connections()]
+    assert listening == [("127.0.0.1", worker.port)]
+    assert await worker.health_is("ok") == 200
+    assert (await worker.get("/")).status_code == 404
+    second = await command("worker", sqlite_url, f"--metrics-port={worker.port}", app=WATCHED)
+    assert (second.returncode, "cannot serve metrics" in second.stderr) == (1, True)
+    async with watched.app.connect(sqlite_url) as cluster:
+        await cluster.submit(watched.block_until, str(release))
+        assert await worker.health_is("loop has been blocked") == 503
+        release.touch()
+        assert await worker.health_is("ok") == 200
+
+
+@pytest.mark.parametrize("store", ["server", "own_postgres"])
+async def test_health_fails_while_the_store_is_away(request, store, watch):
+    server = request.getfixturevalue(store)
+    worker = await watch(server.url, "--lease=1")
+    assert value((await worker.get("/metrics")).text, "store_worker_processes", lane="default") == 1
+    server.kill()
+    assert await worker.health_is("store has not answered") == 503
+    assert value((await worker.get("/metrics")).text, "store_up") == 0
+    server.start()
+    assert await worker.health_is("ok") == 200
+
+
+async def test_a_retiring_process_neither_cuts_short_nor_starves_a_job(sqlite_url, start_worker):
+    await start_worker(sqlite_url, "--max-jobs=1", "--workers=2", "--grace=0", app=WATCHED)
+    async with watched.app.connect(sqlite_url) as cluster:
+        long = await cluster.submit(watched.pid, 500)
+        assert len(set(await cluster.run(watched.descend, 1))) == 2
+        assert (await long.status()).state.value == "running"
+
+
+async def test_a_task_logs_its_id_and_continues_its_submitters_trace(sqlite_url, start_worker):
+    worker = await start_worker(sqlite_url, "--log-format=json", app=WATCHED, OWN_LOGGING="1")
+    async with watched.app.connect(sqlite_url) as cluster:
+        token = context.attach(baggage.set_baggage("tenant", "ann"))
+        with watched.provider.get_tracer("web").start_as_current_span("request") as span:
+            seen = await cluster.run(watched.chatter, id="traced")
+        context.detach(token)
+        assert seen == (f"{span.context.trace_id:x}", f"{span.context.span_id:x}", "traced", "ann")
+        with pytest.raises(RemoteError, match="NoneType"):  # with no trace, its span has no parent
+            await cluster.run(watched.chatter, id="alone")
+    lines = list(map(json.loads, worker.log.read_text().splitlines()))
+    events = {x["event"]: x for x in lines if x.get("job_id") == "traced"}
+    assert list(events) == ["from logging", "from structlog", "from a thread"]
+    assert (events["from structlog"]["size"], events["from logging"]["job"]) == (3, "chatter")
+    failure = lines[-1]
+    assert (failure["level"], failure["event"], failure["job_id"]) == (
+        "error",
+        "job failed",
+        "alone",
+    )
+    assert "Traceback" in failure["exception"]
+
+
+@pytest.mark.parametrize("own_logging", ["", "1"])
+async def test_text_lines_carry_the_id_too(sqlite_url, start_worker, own_logging):
+    worker = await start_worker(sqlite_url, app=WATCHED, OWN_LOGGING=own_logging)
+    async with watched.app.connect(sqlite_url) as cluster:
+        await cluster.submit(watched.chatter, id="a\nb")
+        await until(lambda: "job failed" in worker.log.read_text())
+    lines = [x for x in worker.log.read_text().splitlines() if " from " in x]
+    assert [x.count(r" job_id='a\nb'") for x in lines] == [1, 1, 1]
+    assert {x.startswith("own: ") for x in lines} == {bool(own_logging)}
+
+
+async def test_an_app_adds_observers_wrappers_and_propagators(url, caplog):
+    app, seen, request_id = App("hooked"), [], ContextVar("request", default="")
+
+    @app.task(retry=Retry(2, backoff=0))
+    async def wobble() -> str:
+        if app.current_job().attempt == 1:
+            raise ConnectionError
+        return request_id.get()
+
+    @app.task
+    async def unfit() -> int:
+        return "text"
+
+    @contextmanager
+    def restore(saved):
+        request_id.set(saved.get("request", ""))
+        yield
+
+    @contextmanager
+    def wrapper(attempt):
+        seen.append((attempt.name, attempt.number, request_id.get(), attempt.wait > 0.09))
+        yield
+
+    def observe(report):
+        seen.append((app.current_job().id, report.outcome, report.retry_in))
+
+    async with app.connect(url, workers=1) as cluster:
+        undo = [app.add_wrapper(wrapper), app.add_observer(observe)]
+        app.add_propagator(lambda: {"request": request_id.get()}, restore)
+        request_id.set("r1")
+        await cluster.pause("default")
+        job = await cluster.submit(wobble, id="w")
+        await asyncio.sleep(0.1)
+        await cluster.resume("default")
+        assert await job == "r1"
+        undo[0]()
+        with pytest.raises(RemoteError, match="BadResult"):
+            await cluster.run(unfit, id="u")
+        undo[1]()
+        app.add_observer(lambda _: 1 / 0)
+        request_id.set(5)  # which is no text
+        assert await cluster.run(wobble) == ""
+    assert seen[:2] == [("wobble", 1, "r1", True), ("w", "failed", 0)]
+    assert seen[2][:3] == ("wobble", 2, "r1")
+    assert seen[3:] == [("w", "succeeded", None), ("u", "failed", None)]
+    assert len(logged(caplog, "hook failed")) == 3

@@ -1,0 +1,49 @@
+"""An app with tracing and logs, for the tests of what a worker shows."""
+
+import asyncio
+import logging
+import os
+import time
+
+import structlog
+from opentelemetry import baggage, trace
+from opentelemetry.sdk.trace import TracerProvider
+
+import asyncpool
+from asyncpool import Lane
+from asyncpool.distributed import App
+
+if os.environ.get("OWN_LOGGING"):
+    logging.basicConfig(level=logging.INFO, format="own: %(message)s")
+
+app = App("watched", lanes={"default": Lane(), 'we"ird\n': Lane()})
+provider = TracerProvider()
+asyncpool.otel.instrument(app, tracer_provider=provider)
+
+
+@app.task
+async def pid(seconds: float = 0) -> int:
+    await asyncio.sleep(seconds)
+    return os.getpid()
+
+
+@app.task
+async def descend(depth: int) -> list[int]:
+    below = await app.current_job().cluster.run(descend, depth - 1) if depth else []
+    return [os.getpid(), *below]
+
+
+@app.task
+async def block_until(path: str) -> None:
+    while not os.path.exists(path):
+        time.sleep(0.02)
+
+
+@app.task
+async def chatter() -> tuple[str, str, str, str]:
+    logging.getLogger("shop").info("from %s", "logging", extra={"odd": {(1, 2): float("nan")}})
+    structlog.get_logger().info("from structlog", size=3)
+    await asyncio.to_thread(logging.warning, "from a thread")
+    span = trace.get_current_span()
+    ids = f"{span.parent.trace_id:x}", f"{span.parent.span_id:x}"
+    return *ids, span.attributes["asyncpool.job_id"], baggage.get_baggage("tenant")
