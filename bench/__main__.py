@@ -1,6 +1,10 @@
-"""Prints the tables of docs/performance.md. It needs Linux, 6 GB and an otherwise idle machine."""
+"""Measures, and writes docs/benchmarks.md. It needs Linux, 6 GB and an otherwise idle machine.
+
+With --only or --pure it just prints its tables, and so it does with --scale unless given --output.
+"""
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,14 +17,17 @@ from bench import (
     distributed,
     durable,
     memory,
+    page,
     peers,
     processes,
     scheduling,
     short,
     stores,
 )
-from bench.harness import ROOT
+from bench.harness import ROOT, TABLES
+from tests.rig.postgres import POSTGRES_BIN
 from tests.rig.released import released_code
+from tests.rig.servers import NATS_SERVER
 
 COMPARE_BUILDS = ("short", "peers", "memory", "defaults", "scheduling", "batches", "processes")
 NEED_INSTALL = (*COMPARE_BUILDS, "stores")
@@ -40,7 +47,15 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--scale", type=float, default=1, help="0.01 makes a quick trial")
     parser.add_argument("--pure", action="store_true", help="leave out the compiled build")
+    parser.add_argument("--output", type=Path, help="write the page here")
     options = parser.parse_args()
+    output = None
+    if set(options.only) == set(PARTS) and not options.pure:
+        output = options.output or (ROOT / "docs" / "benchmarks.md" if options.scale == 1 else None)
+    if output:
+        if not (NATS_SERVER and POSTGRES_BIN and shutil.which("redis-server")):
+            sys.exit("a whole run needs nats-server, PostgreSQL and redis-server: or pass --only")
+        print(page.setting(), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         builds = {"pure Python": ROOT}
         if not options.pure and set(NEED_INSTALL) & set(options.only):
@@ -50,8 +65,6 @@ def main():
             short.report(options.scale, with_released)
         if "peers" in options.only:
             ratios = peers.compare(options.scale, builds)
-            if options.scale == 1:
-                chart.draw(ratios, ROOT / "docs" / "performance.svg")
         if "memory" in options.only:
             memory.report(options.scale, with_released)
         if "defaults" in options.only:
@@ -68,6 +81,9 @@ def main():
             durable.report(options.scale)
         if "stores" in options.only:
             stores.report(options.scale, builds)
+    if output:
+        page.write(TABLES, output)
+        chart.draw(ratios, output.with_name("benchmarks.svg"))
 
 
 if __name__ == "__main__":

@@ -90,4 +90,4 @@ def report(scale):
             waits = [f"{late:.3f} s" for late in run["late"]]
             rows.append([label, share, *waits])
     header = ["", "pace of three nodes", "ready job, new worker", "due job, new worker"]
-    print_table(f"Durable lanes on {version}", [*header, "ready job", "due job"], rows)
+    print_table("Durable lanes", [*header, "ready job", "due job"], rows)

@@ -16,6 +16,7 @@ import uvloop
 import asyncpool
 
 ROOT = Path(__file__).parent.parent
+TABLES = {}  # all that have been printed, by title
 
 
 def measure(target, *args, collector="paced", package=ROOT, time_limit=60):
@@ -41,9 +42,9 @@ def peak_megabytes():
 
 
 def print_table(title, header, rows):
-    print(f"\n### {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    lines = (header, ["---"] * len(header), *rows)
+    TABLES[title] = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    print(f"\n### {title}\n\n{TABLES[title]}", flush=True)
 
 
 def main(target, collector, args):

@@ -58,4 +58,4 @@ def report(scale, package):
     for action in "draining", "submitting":
         header += [f"{action}, {few:,}", f"{action}, {many:,}", "ratio"]
     rows = [compare(store, kind, sizes, scale, package) for store in SQL_STORES for kind in KINDS]
-    print_table(f"A job's cost by the size of the backlog (target {TARGET}x)", header, rows)
+    print_table("A job's cost by the size of the backlog", header, rows)

@@ -71,7 +71,7 @@ def report(scale, package):
         cpu = verdict(f"{result['cpu']:.2%}", result["cpu"] < CPU_TARGET)
         idle.append([store, *cells(result["waits"], IDLE_TARGETS[store]), cpu])
     times = ["target", "median", "worst"]
-    title = f"Submit to start, behind {count:,} jobs of another key"
+    title = "Submit to start, behind another key"
     print_table(title, ["", "`key_limit`", *times, "probes"], behind)
     header = ["", *times, f"idle worker's share of a core (target {CPU_TARGET:.0%})"]
     print_table("Submit to start, when idle", header, idle)

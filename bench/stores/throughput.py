@@ -94,5 +94,4 @@ def report(scale, package):
     columns = ["draining", "submitting"]
     rates = {name: [1 / median(each, by)[by] for by in columns] for name, each in runs.items()}
     for store in SQL_STORES:
-        title = f"{count:,} no-op jobs on {store}"
-        print_table(title, ["jobs a second", *columns], rows_for(store, rates))
+        print_table(f"No-op jobs on {store}", ["jobs a second", *columns], rows_for(store, rates))
