@@ -30,7 +30,7 @@ from asyncpool.distributed.running import CURRENT_JOB, RunningJob
 from asyncpool.distributed.schedules import schedule_for
 from asyncpool.distributed.sync import SyncCluster
 from asyncpool.distributed.task import Task
-from asyncpool.distributed.urls import MEMORY, open_store, scheme_of
+from asyncpool.distributed.urls import MEMORY, import_driver, open_store, scheme_of
 from asyncpool.distributed.worker import LEASE, Worker
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -169,7 +169,7 @@ class App:
         """
         if (known := self._sync_clusters.get((url, workers))) is not None:
             return known
-        scheme_of(url)
+        import_driver(scheme_of(url))  # here, as a fork would inherit the lock of a thread's import
         cluster = SyncCluster(Background(partial(self.connect, url, workers=workers)))
         return self._sync_clusters.setdefault((url, workers), cluster)
 

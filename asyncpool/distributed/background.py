@@ -14,7 +14,8 @@ from weakref import WeakSet
 from asyncpool._base.detached import keep_for_ever
 from asyncpool._base.waiting import wake
 from asyncpool.distributed.cluster import Cluster
-from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.errors import BrokerError, Disconnected
+from asyncpool.distributed.place import while_blocked
 
 T = TypeVar("T")
 Connect = Callable[[], AbstractAsyncContextManager[Cluster]]
@@ -29,13 +30,18 @@ class Background:
         self._connection: _Connection | None = None
         _backgrounds.add(self)
 
-    def call(self, work: Callable[[Cluster], Awaitable[T]]) -> T:
-        """It runs in a copy of the caller's context."""
+    def call(self, work: Callable[[Cluster], Awaitable[T]], awaited: str | None = None) -> T:
+        """It runs in a copy of the caller's context. `awaited` is the handle that it waits for."""
         with self._lock:
             if self._connection is None or self._connection.is_over:
                 self._connection = _Connection(self._connect)
             connection = self._connection
-        return connection.call(work)
+        try:
+            with while_blocked(awaited):
+                return connection.call(work)
+        except Disconnected:
+            connection.close(at_once=True)
+            raise
 
     def close(self, at_once: bool) -> None:
         with self._lock:

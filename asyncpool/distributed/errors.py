@@ -7,6 +7,10 @@ class BrokerError(PoolError):
     """The store could not be reached, or refused something."""
 
 
+class Disconnected(BrokerError):
+    """The connection is closed, and will not come back by itself."""
+
+
 class JobNotFound(PoolError):
     """No such job: the id is wrong, or its result is older than `result_ttl`."""
 

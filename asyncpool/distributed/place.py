@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future, wait
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from contextvars import ContextVar
 from math import inf
 from typing import Final
@@ -128,6 +135,26 @@ class Place:
             if self._asking and not is_cancelled and self._went_ahead_of is not self._asking:
                 await self._get_back()
 
+    @contextmanager
+    def given_up_by_a_thread(self, awaited: str | None) -> Iterator[None]:
+        """The same, around a blocking call in one of the task's threads."""
+
+        async def stand_in() -> None:
+            async with self.given_up(awaited):
+                await asyncio.shield(asyncio.wrap_future(returned))
+
+        if self._is_over or self._loop is asyncio._get_running_loop():
+            yield
+            return
+        returned: Future[None] = Future()
+        standing_in = asyncio.run_coroutine_threadsafe(stand_in(), self._loop)
+        try:
+            yield
+        finally:
+            returned.set_result(None)
+            while not (self._loop.is_closed() or standing_in.done() or self._is_over):
+                wait([standing_in], OVERDRAFT_AFTER)
+
     async def _get_back(self) -> None:
         async def go_ahead() -> None:
             await self._overdraft.wait()
@@ -161,3 +188,8 @@ CURRENT_PLACE: Final[ContextVar[Place | None]] = ContextVar("asyncpool.place", d
 def while_waiting(awaited: str | None) -> AbstractAsyncContextManager[None]:
     place = Place.of_caller()
     return nullcontext() if place is None else place.given_up(awaited)
+
+
+def while_blocked(awaited: str | None) -> AbstractContextManager[None]:
+    place = CURRENT_PLACE.get()
+    return nullcontext() if place is None else place.given_up_by_a_thread(awaited)

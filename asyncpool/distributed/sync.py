@@ -12,6 +12,7 @@ from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.job import JobDetails, JobStatus, RemoteJob, check_id
 from asyncpool.distributed.options import RemoteOptions
 from asyncpool.distributed.stats import ClusterStats, FailedJob
+from asyncpool.distributed.wire import handle_of
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -118,13 +119,14 @@ class SyncJob(Generic[T_co]):
         """Wait for the result. After `timeout` seconds raise `TimeoutError`, and leave the job."""
         seconds = checks.time_limit("timeout", timeout)
 
-        async def wait(job: RemoteJob[T_co]) -> T_co:
+        async def wait(cluster: Cluster) -> T_co:
+            job: RemoteJob[T_co] = cluster.job(self.id)
             try:
                 return await asyncio.wait_for(job, seconds)
             except TimeoutError:
                 raise TimeoutError(f"job {self.id!r} did not end within {timeout} s") from None
 
-        return self._call(wait)
+        return self._background.call(wait, handle_of(self.id))
 
     def status(self) -> JobStatus:
         """How the job is doing, without waiting for it. Raises `JobNotFound` if there is none."""

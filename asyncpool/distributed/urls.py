@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
+from importlib import import_module
 from math import inf
 from typing import Any, Final
 
@@ -34,18 +35,28 @@ def scheme_of(url: str) -> str:
     raise ValueError(f"there is no store{named}: use {EXAMPLES}")
 
 
+def import_driver(scheme: str) -> None:
+    if scheme == "nats":
+        with needs_extra("nats", "the NATS store"):
+            import_module("asyncpool.distributed.jetstream")
+    elif scheme == "postgresql":
+        with needs_extra("postgres", "the PostgreSQL store"):
+            import_module("asyncpool.distributed.sql.postgres")
+
+
 def open_store(
     app: StoreSettings, url: str, nats_options: Mapping[str, Any], lease: float = inf
 ) -> AbstractAsyncContextManager[Store]:
     """A server that falls silent is left well within `lease`."""
     scheme, rest = scheme_of(url), url.strip().partition("://")[2]
+    import_driver(scheme)
     if scheme == "nats":
-        with needs_extra("nats", "the NATS store"):
-            from asyncpool.distributed.jetstream import NatsStore
+        from asyncpool.distributed.jetstream import NatsStore
+
         return NatsStore.connect(app, url, nats_options, lease)
     if scheme == "postgresql":
-        with needs_extra("postgres", "the PostgreSQL store"):
-            from asyncpool.distributed.sql.postgres import Postgres
+        from asyncpool.distributed.sql.postgres import Postgres
+
         return SqlStore.connect(app, Postgres(f"postgresql://{rest}", app.name, lease))
     if scheme == "sqlite":
         return SqlStore.connect(app, SqliteFile(rest, app.name))

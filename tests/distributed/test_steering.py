@@ -138,6 +138,49 @@ async def test_a_purge_cancels_what_waits_and_nothing_else(url):
     assert shop.started == ["failed", "again", "running", "other"]
 
 
+async def test_a_purge_beside_a_busy_worker_cuts_no_job_short(shared_url):
+    shop, ended = Shop(), []
+
+    @shop.app.task
+    async def nap(number):
+        shop.started.append(number)
+        await asyncio.sleep(0.05)
+        ended.append(number)
+
+    async with shop.app.connect(shared_url, workers=20) as cluster:
+        await cluster.pause("default")
+        delays = [0 if n % 4 else n / 300 for n in range(400)]  # which fall due meanwhile
+        jobs = await asyncio.gather(
+            *(cluster.submit(nap, n, delay=x) for n, x in enumerate(delays))
+        )
+        await cluster.resume("default")
+        counts = await asyncio.gather(cluster.purge("default"), cluster.purge("default"))
+        ends = await ends_of(jobs)
+    assert sorted(shop.started) == sorted(ended)
+    assert sum(counts) == 400 - len(ended) == 400 - ends.count(None) > 0
+
+
+async def test_two_retries_at_once_run_a_job_once(shared_url):
+    shop = Shop()
+
+    @shop.app.task
+    async def once(number):
+        shop.started.append(number)
+        assert shop.go.is_set()
+
+    async def retry(job, wait):
+        await asyncio.sleep(wait)
+        await job.retry()
+
+    async with shop.app.connect(shared_url, workers=20) as cluster:
+        await ends_of(jobs := [await cluster.submit(once, n) for n in range(30)])
+        shop.go.set()
+        for number, job in enumerate(jobs):
+            await asyncio.gather(retry(job, 0), retry(job, number / 3000))
+        assert await ends_of(jobs) == [None] * 30
+    assert sorted(shop.started) == sorted([*range(30)] * 2)
+
+
 async def test_a_purge_frees_keys_and_tells_dependent_jobs(sql_url):
     shop = Shop(lanes={"default": Lane(key_limit=1), "other": Lane()})
     async with shop.app.connect(sql_url, workers=2) as cluster:

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asyncpool import JobCancelled, JobState
-from asyncpool.distributed import BrokerError, JobNotFound, RemoteError
-from tests.distributed.mail import Receipt, app, misbehave, send
+from asyncpool import JobCancelled, JobState, in_thread
+from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
+from tests.distributed.mail import Receipt, app, impatient, misbehave, send
 from tests.helpers import free_port, python
 
 
@@ -64,6 +64,28 @@ def test_it_connects_again_after_a_failure_or_a_close(tmp_path):
         app.connect_sync(None)
     with pytest.raises(BrokerError, match="cannot connect"):
         app.connect_sync(f"nats://127.0.0.1:{free_port()}").stats()
+
+
+def test_a_task_that_blocks_on_a_result_gives_up_its_worker():
+    nested = App("nested")
+
+    @nested.task
+    @in_thread
+    def count_down(number: int) -> int:
+        return number and 1 + jobs.submit(count_down, number - 1).result(30)
+
+    with nested.connect_sync(workers=1) as jobs:
+        assert jobs.run(count_down, 2) == 2
+
+
+def test_it_replaces_a_connection_that_has_given_up(server):
+    with impatient.connect_sync(server.url) as jobs:
+        jobs.stats()
+        server.kill()
+        with pytest.raises(BrokerError, match="closed"):
+            jobs.stats()
+        server.start()
+        assert jobs.stats().workers == ()
 
 
 FORKS = """

@@ -87,8 +87,11 @@ async def test_health_fails_while_the_loop_is_blocked(sqlite_url, watch, release
     assert listening == [("127.0.0.1", worker.port)]
     assert await worker.health_is("ok") == 200
     assert (await worker.get("/")).status_code == 404
-    second = await command("worker", sqlite_url, f"--metrics-port={worker.port}", app=WATCHED)
-    assert (second.returncode, "cannot serve metrics" in second.stderr) == (1, True)
+    second = await command(
+        "worker", sqlite_url, f"--metrics-port={worker.port}", "--log-format=json"
+    )
+    assert second.returncode == 1
+    assert "cannot serve metrics" in json.loads(second.stderr)["error"]
     async with watched.app.connect(sqlite_url) as cluster:
         await cluster.submit(watched.block_until, str(release))
         assert await worker.health_is("loop has been blocked") == 503
@@ -116,6 +119,17 @@ async def test_a_retiring_process_neither_cuts_short_nor_starves_a_job(sqlite_ur
         assert (await long.status()).state.value == "running"
 
 
+async def test_parents_that_wait_do_not_pile_up_processes(sqlite_url, start_worker):
+    async def all_wait():
+        return (stats := await cluster.stats()).lanes["default"].delayed == 8 and stats.workers
+
+    await start_worker(sqlite_url, "--max-jobs=1", app=WATCHED)
+    async with watched.app.connect(sqlite_url) as cluster:
+        for _ in range(8):
+            await cluster.submit(watched.await_a_late_job)
+        assert len(await eventually(all_wait)) <= 4
+
+
 async def test_a_task_logs_its_id_and_continues_its_submitters_trace(sqlite_url, start_worker):
     worker = await start_worker(sqlite_url, "--log-format=json", app=WATCHED, OWN_LOGGING="1")
     async with watched.app.connect(sqlite_url) as cluster:
@@ -130,6 +144,7 @@ async def test_a_task_logs_its_id_and_continues_its_submitters_trace(sqlite_url,
     events = {x["event"]: x for x in lines if x.get("job_id") == "traced"}
     assert list(events) == ["from logging", "from structlog", "from a thread"]
     assert (events["from structlog"]["size"], events["from logging"]["job"]) == (3, "chatter")
+    assert (events["from structlog"]["level"], events["from structlog"]["level_"]) == ("info", 3)
     failure = lines[-1]
     assert (failure["level"], failure["event"], failure["job_id"]) == (
         "error",

@@ -16,6 +16,7 @@ from asyncpool.distributed import App
 if os.environ.get("OWN_LOGGING"):
     logging.basicConfig(level=logging.INFO, format="own: %(message)s")
 
+log = structlog.get_logger().bind(size=3)
 app = App("watched", lanes={"default": Lane(), 'we"ird\n': Lane()})
 provider = TracerProvider()
 asyncpool.otel.instrument(app, tracer_provider=provider)
@@ -34,6 +35,11 @@ async def descend(depth: int) -> list[int]:
 
 
 @app.task
+async def await_a_late_job() -> None:
+    await app.current_job().cluster.run(pid, delay=500)
+
+
+@app.task
 async def block_until(path: str) -> None:
     while not os.path.exists(path):
         time.sleep(0.02)
@@ -42,7 +48,7 @@ async def block_until(path: str) -> None:
 @app.task
 async def chatter() -> tuple[str, str, str, str]:
     logging.getLogger("shop").info("from %s", "logging", extra={"odd": {(1, 2): float("nan")}})
-    structlog.get_logger().info("from structlog", size=3)
+    log.info("from structlog", level=3)
     await asyncio.to_thread(logging.warning, "from a thread")
     span = trace.get_current_span()
     ids = f"{span.parent.trace_id:x}", f"{span.parent.span_id:x}"

@@ -32,9 +32,9 @@ class Board:
             self._posts[process] = _Post(slot, vitals, monotonic())
             self._changed.notify_all()
 
-    def expect_successor(self, slot: int) -> None:
+    def expect_successor(self, slot: int, is_expected: bool) -> None:
         with self._changed:
-            self._excused_until[slot] = monotonic() + TIME_TO_SUCCEED
+            self._excused_until[slot] = monotonic() + TIME_TO_SUCCEED if is_expected else 0
 
     def remove(self, process: object) -> None:
         with self._changed:

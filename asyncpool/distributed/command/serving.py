@@ -31,19 +31,21 @@ Counting: TypeAlias = Callable[[Store], AbstractContextManager[object]]  # for `
 def run(options: Namespace) -> None:
     if options.metrics_host is not None and options.metrics_port is None:
         raise UsageError("--metrics-host needs --metrics-port")
-    stops, app = StopRequests(None), _load(options)
-    asyncpool.run(_lead(app, options, stops))
+    stops = StopRequests(None)
+    with logs.fatal_errors_as(options.log_format):
+        asyncpool.run(_lead(_load(options), options, stops))
 
 
-def _run_supervised(options: Namespace, supervisor: Parent, pipe: Connection) -> None:
+def _run_supervised(options: Namespace, supervisor: Parent, pipe: Connection, stretch: int) -> None:
     async def send(vitals: Vitals) -> None:
         with suppress(OSError):  # the supervisor is gone, and that stops us
             await asyncio.wrap_future(sender.submit(pipe.send, vitals))
 
     stops = StopRequests(supervisor)
+    options.max_jobs = options.max_jobs and options.max_jobs * stretch
     try:
         # A thread, so that a frozen supervisor blocks no job.
-        with ThreadPoolExecutor(1, "asyncpool vitals") as sender:
+        with ThreadPoolExecutor(1) as sender, logs.fatal_errors_as(options.log_format):
             asyncpool.run(_work(_load(options), options, stops, send, nullcontext))
     except PoolError as error:
         sys.exit(f"asyncpool: {error}")
@@ -72,7 +74,9 @@ async def _lead(app: App, options: Namespace, stops: StopRequests) -> None:
         if options.processes > 1 or options.max_jobs is not None:
             await _supervise(app, options, stops, board, counting)
         else:
-            await _work(app, options, stops, None if counting is nullcontext else post, counting)
+            await _work(
+                app, options, stops, None if options.metrics_port is None else post, counting
+            )
 
 
 async def _supervise(

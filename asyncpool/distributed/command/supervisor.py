@@ -22,6 +22,8 @@ from asyncpool.distributed.waiting import wait_at_most
 from asyncpool.distributed.worker import Retirement
 
 RESTART_AFTER: Final = 1.0
+MOST_LINGERING: Final = 2  # retired processes in a slot, before each further one stretches the next
+STRETCH: Final = 10
 LAST_WORDS: Final = 1.0  # seconds; a process that it started may hold its pipe open
 
 
@@ -33,10 +35,13 @@ class _Process:
 
 
 class Supervisor:
-    """Each process runs `work`. That is sent by pipe, so no command line shows its credentials."""
+    """Each process runs `work`. That is sent by pipe, so no command line shows its credentials.
+
+    Its last argument is how many times the usual number of jobs the process is to take.
+    """
 
     def __init__(
-        self, work: Callable[[Parent, Connection], object], processes: int, board: Board
+        self, work: Callable[[Parent, Connection, int], object], processes: int, board: Board
     ) -> None:
         self._work = work
         self._slots = processes
@@ -58,15 +63,25 @@ class Supervisor:
     async def _keep_filled(self, slot: int, group: asyncio.TaskGroup) -> None:
         while not self._stopping:
             reader, writer = Pipe(duplex=False)
-            process = _Process(Child(self._work, writer, dies_with_us=False), slot)
+            process = _Process(
+                Child(self._work, writer, self._stretch(slot), dies_with_us=False), slot
+            )
             self._processes.add(process)
             group.create_task(self._see_out(process, reader, writer))
             while process in self._processes and not self._has_made_way(process):
                 await self._changed.wait()
-            if self._has_made_way(process):
-                self._board.expect_successor(slot)
-            elif not self._stopping:
+            self._board.expect_successor(slot, is_planned := self._has_made_way(process))
+            if not (is_planned or self._stopping):
                 await asyncio.sleep(RESTART_AFTER)
+
+    def _stretch(self, slot: int) -> int:
+        """Tasks that await jobs keep their processes alive, and only a successor can free them."""
+        lingering = sum(process.slot == slot for process in self._processes)
+        if lingering <= MOST_LINGERING:
+            return 1
+        stretch: int = STRETCH ** (lingering - MOST_LINGERING)
+        log.warning("retired processes still wait, so the next takes more jobs", times=stretch)
+        return stretch
 
     def _has_made_way(self, process: _Process) -> bool:
         """Only one in a slot may work on beside its successor, or long jobs would pile up."""

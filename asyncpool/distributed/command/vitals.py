@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Final, NamedTuple
 
+from asyncpool._base.log import log
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.store import Store
 from asyncpool.distributed.worker import Retirement, Worker
@@ -59,6 +60,8 @@ async def beating(
     tasks = [loop.create_task(keep_beating())]
     if measure is not None:
         tasks.append(loop.create_task(keep_pinging()))
+    for task in tasks:
+        task.add_done_callback(_log_failure)
     try:
         yield
     finally:
@@ -66,3 +69,8 @@ async def beating(
             task.cancel()
         await asyncio.wait(tasks)
         await beat()
+
+
+def _log_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        log.error("the worker can no longer report its health", exc_info=task.exception())

@@ -36,9 +36,11 @@ class Cells:
         return f"{self._kind}.{blake2s(name.encode(), digest_size=16).hexdigest()}"
 
 
-async def swap(js: JetStream, subject: str, revision: int, value: bytes) -> int:
+async def swap(
+    js: JetStream, subject: str, revision: int, value: bytes, headers: dict[str, str] | None = None
+) -> int:
     try:
-        headers = {"Nats-Expected-Last-Subject-Sequence": str(revision)}
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(revision), **(headers or {})}
         return await js.publish(subject, value, headers)
     except Refused as error:
         if error.code not in WRONG_LAST_SEQUENCE:

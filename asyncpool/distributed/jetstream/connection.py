@@ -14,7 +14,7 @@ from nats.aio.subscription import Subscription
 
 from asyncpool._base.log import log
 from asyncpool.distributed import wire
-from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.errors import BrokerError, Disconnected
 from asyncpool.distributed.jetstream.client import Cancellable, CredentialsFile, NatsClient
 from asyncpool.distributed.outages import RETRY_EVERY, NotNow, Persistence
 
@@ -97,7 +97,7 @@ class Connection:
     def check_open(self) -> None:
         if self.client.is_closed:
             cause = self._watchdog and self.client.last_error
-            raise BrokerError(f"the connection to NATS is closed{f': {cause}' if cause else ''}")
+            raise Disconnected(f"the connection to NATS is closed{f': {cause}' if cause else ''}")
 
     async def request(self, subject: str, data: bytes, headers: dict[str, str] | None) -> Msg:
         """One try. Raises `NotNow`, caused by nats-py's error, if there is no answer."""

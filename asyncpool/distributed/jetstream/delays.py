@@ -14,6 +14,7 @@ from asyncpool.distributed import wire
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.fetching import MAX_BATCH, MakeFetcher, hand_back
+from asyncpool.distributed.jetstream.holds import Holds
 from asyncpool.distributed.jetstream.jobs import Jobs
 from asyncpool.distributed.jetstream.names import Stream, handle_in
 from asyncpool.distributed.outages import RETRY_EVERY
@@ -30,12 +31,14 @@ class Delays:
         jobs: Jobs,
         make_fetcher: MakeFetcher,
         run_here: Callable[[Msg], Awaitable[None]],
+        holds: Holds,
     ) -> None:
         self._lane = lane
         self._stream = stream
         self._connection = connection
         self._jobs = jobs
         self._run_here = run_here
+        self._holds = holds
         self._arrived: list[Msg] = []
         self._fetcher = make_fetcher(stream, self._on_message)
 
@@ -49,6 +52,8 @@ class Delays:
             for message in arrived:
                 if (wait := wire.seconds_until_due(message.data)) > 0:
                     await hand_back(self._connection, message.reply, wait)
+                elif self._holds:
+                    await hand_back(self._connection, message.reply, LONG_POLL)
                 else:
                     due.append(message)
             promoted = await asyncio.gather(*map(self._promote, due))

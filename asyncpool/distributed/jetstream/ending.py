@@ -1,7 +1,7 @@
 """Ends jobs from outside: one that is cancelled or too late, or all that wait in a lane."""
 
 import asyncio
-import time
+from collections.abc import Container
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Final
@@ -12,10 +12,11 @@ from asyncpool.distributed import endings, wire
 from asyncpool.distributed.jetstream.api import JetStream, StoreFull
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.failed import FailedJobs
-from asyncpool.distributed.jetstream.inquiries import Inquiries
+from asyncpool.distributed.jetstream.holds import holding
 from asyncpool.distributed.jetstream.jobs import Found, Jobs
 from asyncpool.distributed.jetstream.names import Names, Stream, handle_in
 from asyncpool.distributed.jetstream.records import ProgressNotes, Results
+from asyncpool.distributed.jetstream.rollcall import RollCall
 from asyncpool.distributed.outages import PATIENCE
 
 PURGED_AT_ONCE: Final = 64
@@ -26,30 +27,40 @@ class Ender:
     connection: Connection
     js: JetStream
     names: Names
-    inquiries: Inquiries
+    roll_call: RollCall
     jobs: Jobs
     results: Results
     notes: ProgressNotes
     failed: FailedJobs
 
     async def end(self, handle: str, result: wire.Result) -> bool:
-        found = await self.jobs.find(handle)
-        return found is not None and await self._end(found, handle, msgspec.json.encode(result))
+        found, data = await self.jobs.find(handle), msgspec.json.encode(result)
+        if found is None or await self.results.create(handle, data) != data:
+            return False
+        await self.failed.record(found.lane, handle, found.message.data, data)
+        await self._remove(found, handle, data)
+        return True
 
     async def purge(self, lane: str) -> int:
         jobs, delayed, _ = self.names.lane(lane)
-        states = {stream: await self.js.stream(stream) for stream in (delayed, jobs)}
-        total = 0
-        for stream, info in states.items():
-            after = 0
-            while info and (batch := await self._read(lane, stream, after, info.state.last_seq)):
-                after = batch[-1].message.seq
-                for outcome in await asyncio.gather(
-                    *map(self._purge_one, batch), return_exceptions=True
-                ):
-                    if isinstance(outcome, BaseException):
-                        raise outcome
-                    total += outcome
+        async with holding(self.js, self.names, self.roll_call, lane) as taken:
+            last = {stream: await self._last_seq(stream) for stream in (delayed, jobs)}
+            total = await self._purge(lane, delayed, last[delayed], spared=())
+            return total + await self._purge(lane, jobs, last[jobs], spared=taken)
+
+    async def _last_seq(self, stream: Stream) -> int:
+        info = await self.js.stream(stream)
+        return info.state.last_seq if info else 0
+
+    async def _purge(self, lane: str, stream: Stream, last: int, spared: Container[int]) -> int:
+        total = after = 0
+        while batch := await self._read(lane, stream, after, last):
+            after = batch[-1].message.seq
+            purging = (self._purge_one(each) for each in batch if each.message.seq not in spared)
+            for outcome in await asyncio.gather(*purging, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                total += outcome
         return total
 
     async def _read(self, lane: str, stream: Stream, after: int, last: int) -> list[Found]:
@@ -64,25 +75,18 @@ class Ender:
     async def _purge_one(self, found: Found) -> bool:
         handle = handle_in(found.message.subject)
         progress, _ = await self.notes.read(handle)
-        is_backing_off = (progress.due_at or 0) > time.time()
-        if not is_backing_off and await self.inquiries.is_running(handle, found):
-            return False
         task = wire.envelope_of(found.message.data).task
         result = msgspec.json.encode(endings.purged(task, progress))
         try:
-            return await self._end(found, handle, result)
+            stands = await self.results.create(handle, result)
         except StoreFull:  # which is a reason to purge. Those who wait now still hear of it.
             await self._remove(found, handle, result)
             with suppress(StoreFull):
                 await self.results.create(handle, result)
             return True
-
-    async def _end(self, found: Found, handle: str, result: bytes) -> bool:
-        if await self.results.create(handle, result) != result:
-            return False
-        await self.failed.record(found.lane, handle, found.message.data, result)
-        await self._remove(found, handle, result)
-        return True
+        if stands == result:
+            await self._remove(found, handle, result)
+        return stands is result  # an equal one is another purge's, which counts it
 
     async def _remove(self, found: Found, handle: str, result: bytes) -> None:
         """A job that starts just now is called off too. A delivery after this finds the result."""

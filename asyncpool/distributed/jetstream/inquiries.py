@@ -56,7 +56,7 @@ class Inquiries:
                     return result
                 if (progress.due_at or 0) > time.time() or is_denied:
                     return Unfinished(found.message.data, progress, False)
-                asking = asking or asyncio.create_task(self.is_running(handle, found))
+                asking = asking or asyncio.create_task(self._is_running(handle, found))
                 if (await asyncio.wait([asking], timeout=LOOK_AGAIN_AFTER))[0] and asking.result():
                     return Unfinished(found.message.data, progress, True)
         finally:
@@ -66,7 +66,7 @@ class Inquiries:
     async def _ending(self, handle: str) -> bytes | None:
         return await self.results.read(handle) or await self.failed.result_of(handle)
 
-    async def is_running(self, handle: str, found: Found) -> bool:
+    async def _is_running(self, handle: str, found: Found) -> bool:
         if found.stream != self.names.lane(found.lane).jobs:
             return False
         consumer = await self.js.consumer(found.stream, CONSUMER)

@@ -12,6 +12,7 @@ from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.jetstream.claims import Claims, NatsClaim
 from asyncpool.distributed.jetstream.connection import Connection
 from asyncpool.distributed.jetstream.fetching import MakeFetcher
+from asyncpool.distributed.jetstream.holds import Holds
 from asyncpool.distributed.jetstream.names import Stream
 from asyncpool.distributed.jetstream.rates import SharedRate
 from asyncpool.distributed.outages import Complaint
@@ -36,6 +37,7 @@ class NatsLane:
         rate: SharedRate | None,
     ) -> None:
         self.is_paused = False
+        self.holds = Holds()
         self._lane = lane
         self._stream = stream
         self._connection = connection
@@ -51,9 +53,18 @@ class NatsLane:
 
     @property
     def backlog(self) -> int:
-        if self.is_paused or self._closed_for() > 0:
+        if self._is_stopped or self._closed_for() > 0:
             return 0
         return len(self._arrived) + (self._on_server if self._may_fetch() else 0)
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self.is_paused or bool(self.holds)
+
+    def taken(self) -> list[int]:
+        """The numbers in the lane's stream of the jobs that this process has set about."""
+        claims = set(self._claims.held.values()).difference(self._arrived)
+        return [claim.seq for claim in claims if claim.stream == self._stream]
 
     async def wait_for_work(self) -> None:
         self._connection.check_open()
@@ -62,7 +73,7 @@ class NatsLane:
             await asyncio.sleep(max(min(closed_for, POLL_EVERY), 0.001))
             self._on_server = max(self._on_server, 1)
             return
-        if self.is_paused or self._listening or not self._may_fetch():
+        if self._is_stopped or self._listening or not self._may_fetch():
             await wait_at_most(self._sign_of_work, POLL_EVERY)
         else:
             # For one message only: a busy lane would send us every job twice.
@@ -113,7 +124,7 @@ class NatsLane:
             # The server's count leaves out redeliveries, so guess that as many again will follow.
             guess = max(self._last_pending, 2 * len(self._arrived), 1)
             self._on_server = guess if may_be_more else 0
-        if self.is_paused:  # what has just come goes back as spares
+        if self._is_stopped:  # what has just come goes back as spares
             return []
         return [self._arrived.popleft() for _ in range(min(count, len(self._arrived)))]
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from asyncpool.distributed.wire import HANDLE, name_in, token
 
-Topic = Literal["lease", "running", "census", "cancel", "pause", "resume", "*"]
+Topic = Literal["lease", "running", "census", "cancel", "pause", "resume", "hold", "release", "*"]
 
 
 class Stream(NamedTuple):

@@ -31,6 +31,10 @@ class Results:
     async def read(self, handle: str) -> bytes | None:
         return _value(await self._js.last(self._bucket, handle))
 
+    async def read_with_revision(self, handle: str) -> tuple[bytes | None, int]:
+        found = await self._js.last(self._bucket, handle)
+        return _value(found), found.seq if found else 0
+
     async def create(self, handle: str, result: bytes) -> bytes:
         """Store a result unless there is one already, and return the one that stands."""
         last_seq = 0
@@ -44,8 +48,10 @@ class Results:
                 await asyncio.sleep(RETRY_EVERY)
             last_seq = found.seq if found else 0
 
-    async def delete(self, handle: str) -> None:
-        await self._js.publish(self._bucket.subject(handle), b"", {OPERATION: "DEL"})
+    async def delete(self, handle: str, revision: int) -> bool:
+        """False if it has changed since."""
+        subject = self._bucket.subject(handle)
+        return bool(await swap(self._js, subject, revision, b"", {OPERATION: "DEL"}))
 
     async def announce(self, handle: str, result: bytes) -> None:
         if len(result) <= LARGEST_ANNOUNCED:

@@ -29,12 +29,16 @@ class RollCall:
     async def anyone(self, subject: str, question: str) -> bool:
         return bool(await self.ask(subject, question, bool))
 
+    async def tell(self, subject: str, news: str) -> None:
+        await self._connection.send(subject, news.encode())
+
     async def ask(
         self,
         subject: str,
         question: str,
         suffice: Callable[[list[bytes]], bool],
         at_least: float = 0,
+        at_most: float = TIME_TO_ANSWER,
     ) -> list[bytes]:
         """The answers, once they suffice and `at_least` seconds have passed, or the time is up."""
         answers: list[bytes] = []
@@ -56,7 +60,7 @@ class RollCall:
             if at_least:
                 await wait_at_most(nobody, at_least)
             if not (at_least and suffice(answers)):
-                await wait_at_most(enough, TIME_TO_ANSWER - at_least)
+                await wait_at_most(enough, at_most - at_least)
         finally:
             del self._open[reply]
         return answers

@@ -68,7 +68,7 @@ class NatsSession:
             self.sources[lane] = source
             run_here = partial(source.offer, delayed, due=True)
             self._delays.append(
-                Delays(lane, delayed, connection, claims.jobs, make_fetcher, run_here)
+                Delays(lane, delayed, connection, claims.jobs, make_fetcher, run_here, source.holds)
             )
 
     @property
@@ -98,6 +98,11 @@ class NatsSession:
                 self._pauses_heard += 1
                 self.sources[question].is_paused = topic == "pause"
                 return True
+            case "hold" | "release":
+                hold, _, lane = question.partition(" ")
+                if (source := self.sources.get(lane)) is not None:
+                    source.holds.set(hold, is_held=topic == "hold")
+                    return msgspec.json.encode(source.taken())
         return False
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:

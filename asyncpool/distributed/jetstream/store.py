@@ -2,7 +2,6 @@
 
 import re
 import time
-import uuid
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from math import inf
@@ -56,7 +55,7 @@ class NatsStore:
         self._inquiries = Inquiries(js, names, self._roll_call, *self._contents)
         self._pauses = Pauses(js, names, layout, self._roll_call)
         self._census = CensusTaker(js, names, layout, self._roll_call, self._notes, self._pauses)
-        self._ender = Ender(connection, js, names, self._inquiries, *self._contents)
+        self._ender = Ender(connection, js, names, self._roll_call, *self._contents)
         self._waiters = Waiters(
             connection, names.done, self._results, self._inquiries.result_or_existence
         )
@@ -150,16 +149,24 @@ class NatsStore:
         return self._failed.list()
 
     async def retry(self, handle: str) -> bool:
-        """Its record goes last, so an interruption loses nothing."""
+        """Its record goes last, so an interruption loses nothing. Two at once queue one job."""
         if (found := await self._failed.find(handle)) is None:
             return False
         lane, record = found
         if lane in self._jobs.rooms:
             await self._jobs.rooms[lane].check_for_a_place()
+        result, revision = await self._results.read_with_revision(handle)
+        if await self._js.at(failed := self._names.lane(lane).failed, record.seq) is None:
+            return False  # another was quicker, so that result may be a newer one
+        if result is not None and wire.outcome_of(wire.decode_result(result)) != "failed":
+            await self._failed.delete(lane, record)  # which an interrupted retry left
+            return False
+        if result is not None and not await self._results.delete(handle, revision):
+            return await self.retry(handle)
         await self._notes.forget(handle)
-        await self._results.delete(handle)
-        data = wire.without_time_limits(record.data)
-        await self._jobs.copy(lane, handle, data, self._names.lane(lane).jobs, uuid.uuid4())
+        await self._jobs.copy(
+            lane, handle, wire.without_time_limits(record.data), failed, record.seq
+        )
         await self._failed.delete(lane, record)
         return True
 

@@ -39,6 +39,7 @@ FROM {{departures: handle text, token bigint, new_outcome text, new_result bytea
     new_progress bytea, wait float8, lost integer}}
 WHERE {IS_HELD} {CHANGED}
 """
+# `handles` says nothing new, but without it a table that has no statistics yet is scanned.
 _END: Final = f"""
 UPDATE asyncpool_jobs SET
     state = CASE WHEN state = 'running' THEN state ELSE 'ended' END,
@@ -48,7 +49,7 @@ UPDATE asyncpool_jobs SET
     keep_until = CASE WHEN state <> 'running' AND new_outcome <> 'failed' THEN :now + :ttl END,
     message = CASE WHEN new_outcome = 'failed' THEN message END
 FROM {{endings: handle text, new_outcome text, new_result bytea}}
-WHERE id = handle AND {IN_APP} AND outcome IS NULL
+WHERE id = handle AND id IN {{handles}} AND {IN_APP} AND outcome IS NULL
     AND (:even_if_running OR state <> 'running' OR lease_until < :now)
 {CHANGED}
 """
@@ -85,7 +86,11 @@ async def end(
 ) -> int:
     """Returns how many had no result yet. A running job keeps its key's place until let go."""
     endings = [(job, wire.outcome_of(each), msgspec.json.encode(each)) for job, each in results]
-    changed = await tx.rows(_END, endings=sorted(endings), ttl=ttl, even_if_running=even_if_running)
+    endings.sort()
+    handles = [ending[0] for ending in endings]
+    changed = await tx.rows(
+        _END, endings=endings, handles=handles, ttl=ttl, even_if_running=even_if_running
+    )
     await follow_up(tx, changed)
     return len(changed)
 

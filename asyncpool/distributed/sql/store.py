@@ -134,8 +134,8 @@ class SqlStore:
         return await self._database.read(partial(records.locate, handle=handle))
 
     async def ping(self) -> None:
-        """As a writer, since a file that another process keeps locked can still be read."""
-        await self._database.write(lambda tx: tx.rows("SELECT 1"))
+        """As a writer, since a store that is locked or read-only can still be read."""
+        await self._database.write(lambda tx: tx.rows("DELETE FROM asyncpool_jobs WHERE false"))
 
     async def census(self) -> Census:
         lanes, workers = await self._database.read(operating.census)
