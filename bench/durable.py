@@ -40,7 +40,7 @@ async def pace(url, count):
         for wait in unfinished:
             wait.cancel()
     starts = [wait.result() for wait in finished]
-    seconds = max(starts) - min(starts) + JOB_SECONDS
+    seconds = max(starts, default=0) - min(starts, default=0) + JOB_SECONDS
     return {"share": len(starts) * JOB_SECONDS / WORKERS / seconds}
 
 
