@@ -10,7 +10,7 @@ demo: $(VENV)-demo/installed
 
 # More processes than cores, as most of the time goes on waiting for servers.
 test: $(VENV)/has-test
-	$(BIN)/python -m $(RUNNER) pytest --numprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m $(RUNNER) pytest --numprocesses 6 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check

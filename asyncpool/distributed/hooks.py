@@ -4,13 +4,15 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from asyncpool import AttemptReport
 from asyncpool._base.hooks import Wrapper
 from asyncpool._base.log import guarded
 
 T = TypeVar("T")
+
+MOST_SAVED: Final = 64 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,5 +72,6 @@ def _saved_by(propagator: Propagator) -> dict[str, str]:
     for text in (*saved, *saved.values()):
         if not isinstance(text, str):  # no worker could read the job
             raise TypeError(f"a propagator saves only text, not {type(text).__name__}")
-        text.encode()
+    if (size := len("".join((*saved, *saved.values())).encode())) > MOST_SAVED:
+        raise ValueError(f"a propagator saved {size:,} bytes, and the limit is {MOST_SAVED:,}")
     return saved

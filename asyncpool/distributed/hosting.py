@@ -15,6 +15,7 @@ from asyncpool.distributed.store import Store
 from asyncpool.distributed.worker import Worker
 
 SHORTEST_POLL: Final = 0.005
+LONG_WAIT: Final = 600.0
 TESTS_WAIT_FOR: Final = 1.0  # seconds, for a job to fall due
 
 
@@ -56,6 +57,7 @@ async def _drain(
     """What is left would be lost with the store."""
     loop = asyncio.get_running_loop()
     began = moved_at = loop.time()
+    has_warned = False
     while not working.done():
         is_due, is_running = await store.outlook(within=patience)
         if is_due or worker.is_busy:
@@ -65,7 +67,14 @@ async def _drain(
         elif loop.time() > moved_at + patience:  # they await jobs that are not due
             worker.stop()
             break
+        if patience == inf and not has_warned and await _has_only_distant_jobs(store):
+            has_warned = True
+            log.warning("waiting for delayed jobs in memory; in a test, use app.testing()")
         await asyncio.sleep(SHORTEST_POLL + (loop.time() - began) / 50)
     lanes = (await store.census()).lanes.values()
     if patience == inf and (left := sum(lane.ready + lane.delayed for lane in lanes)):
         log.warning("jobs in memory were dropped, as a lane was paused", jobs=left)
+
+
+async def _has_only_distant_jobs(store: SqlStore) -> bool:
+    return not any(await store.outlook(within=LONG_WAIT)) and (await store.outlook(within=inf))[0]

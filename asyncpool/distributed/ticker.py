@@ -4,7 +4,8 @@ import asyncio
 from datetime import UTC, datetime
 from typing import Final
 
-from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed.catalog import Catalog
+from asyncpool.distributed.options import make_job
 from asyncpool.distributed.outages import Complaint
 from asyncpool.distributed.schedules import Schedule
 from asyncpool.distributed.store import Store
@@ -14,7 +15,7 @@ LONGEST_SLEEP: Final = 30.0  # the loop's clock stands still while a machine is 
 TRY_AGAIN_AFTER: Final = 1.0
 
 
-async def keep_ticking(task: Task, schedule: Schedule, cluster: Cluster, store: Store) -> None:
+async def keep_ticking(task: Task, schedule: Schedule, app: Catalog, store: Store) -> None:
     """A schedule that the store has not seen begins now."""
     name = f"{task.name} {schedule.spelling}"
     complaint = Complaint("cannot submit a periodic job", job=task.name)
@@ -25,7 +26,9 @@ async def keep_ticking(task: Task, schedule: Schedule, cluster: Cluster, store: 
                 await asyncio.sleep(min(max(wait, 0.001), LONGEST_SLEEP))
             last = await store.last_tick(name, otherwise=last)
             if (tick := schedule.latest(last, await store.now())) is not None:
-                await cluster.options(id=_id_of(task, tick)).submit(task.fn)
+                await store.submit(
+                    await make_job(app, store, task, (), {}, {"id": _id_of(task, tick)})
+                )
                 await store.note_tick(name, tick)
             complaint.drop()
         except Exception as error:

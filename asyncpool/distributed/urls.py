@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from importlib import import_module
 from math import inf
+from pathlib import Path
 from typing import Any, Final
 
 from asyncpool._base import checks
 from asyncpool._base.extras import needs_extra
-from asyncpool.distributed.sql.sqlite import InMemory, SqliteFile
+from asyncpool.distributed.sql.sqlite import InMemory, SqliteFile, path_of
 from asyncpool.distributed.sql.store import SqlStore
 from asyncpool.distributed.store import Store, StoreSettings
 
@@ -33,6 +34,10 @@ def scheme_of(url: str) -> str:
         return kind
     named = f" for {kind}://" if kind.isalnum() else " at such a URL"
     raise ValueError(f"there is no store{named}: use {EXAMPLES}")
+
+
+def file_of(url: str) -> Path | None:
+    return path_of(url.strip().partition("://")[2]) if scheme_of(url) == "sqlite" else None
 
 
 def import_driver(scheme: str) -> None:

@@ -121,9 +121,7 @@ class Worker:
         feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
         chores = list(map(asyncio.create_task, session.chores()))
         self._tickers = [  # a tick belongs to no trace that was open when the worker began
-            asyncio.create_task(
-                keep_ticking(task, task.schedule, cluster, store), context=Context()
-            )
+            asyncio.create_task(keep_ticking(task, task.schedule, app, store), context=Context())
             for name, task in app.tasks.items()
             if task.schedule is not None and name == task.name
         ]
@@ -180,6 +178,8 @@ class Worker:
         await asyncio.wait(feeding, timeout=LAST_CLAIM)
         if self._under_way:
             await asyncio.wait(list(self._under_way), timeout=SHORTEST_SAVE)
+        if stuck := [task for task in self._under_way if task.cancel()]:
+            await asyncio.wait(stuck, timeout=SHORTEST_SAVE)  # they hand their jobs back
         soonest = loop.time() + SHORTEST_SAVE
         while session.is_saving and (
             loop.time() < (soonest if self._hurry.done() else max(soonest, grace_ends))

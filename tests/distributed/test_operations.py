@@ -264,6 +264,7 @@ async def test_connection_errors_are_clear_and_show_no_credentials(
         (["worker", "--workers=0"], APP, "at least 1"),
         (["worker", "--processes=2"], APP, "cannot connect"),
         (["failed", "--retry", ""], APP, "1 to 200"),
+        (["pause", "default", "--url=sqlite:///mistyped.db"], APP, "there is no store at"),
         (["failed", "--retry"], APP, "or pass --all"),
         (["failed", "--all", "--discard", "x"], APP, "give ids, or else"),
         (["worker", "--metrics-host=::1"], APP, "needs --metrics-port"),

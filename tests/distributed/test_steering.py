@@ -257,7 +257,8 @@ async def test_the_commands_that_delete_say_how_many_and_ask(sqlite_url):
     async with mail.app.connect(sqlite_url) as cluster:
         jobs = [await cluster.submit(mail.send, "a", id=str(n)) for n in range(3)]
         jobs.append(await cluster.submit(mail.send, "a", delay=500))
-        question = "Purge 4 jobs from lane 'default' (3 ready and 1 delayed)? [y/N] "
+        question = "Purge 4 jobs from lane 'default' (3 ready and 1 delayed)"
+        question += ", and any that come before you answer? [y/N] "
         assert await asked("purge", "default", typed="n\n") == (
             1,
             f"{question}asyncpool: nothing was changed\n",

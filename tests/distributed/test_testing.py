@@ -6,7 +6,7 @@ from datetime import timedelta
 from asyncpool import Retry
 from asyncpool.distributed import Submission
 from tests.distributed.test_control import Shop
-from tests.helpers import now
+from tests.helpers import logged, now
 
 THREE_DAYS = timedelta(days=3)
 
@@ -42,6 +42,21 @@ async def test_a_task_that_awaits_a_distant_job_is_not_waited_for():
             await cluster.submit(parent)
     assert ([each.task for each in submitted], shop.started) == ([parent, shop.mark], [])
     assert 10 < now() < 15
+
+
+async def test_ticks_are_not_listed_and_a_long_wait_outside_a_test_is_explained(caplog):
+    shop = Shop()
+
+    @shop.app.task(every=1)
+    async def poll():
+        shop.started.append("tick")
+
+    async with shop.app.connect() as cluster:
+        with shop.app.testing() as submitted:
+            await asyncio.sleep(3)
+        await cluster.submit(shop.mark, "late", delay=1000)
+    assert (submitted, shop.started[0], shop.started[-1]) == ([], "tick", "late")
+    assert len(logged(caplog, "use app.testing()")) == 1
 
 
 def test_synchronous_code_is_tested_alike():

@@ -119,6 +119,19 @@ async def test_a_retiring_process_neither_cuts_short_nor_starves_a_job(sqlite_ur
         assert (await long.status()).state.value == "running"
 
 
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_a_blocked_loop_does_not_keep_a_worker_from_stopping(
+    sqlite_url, watch, release, processes
+):
+    worker = await watch(sqlite_url, f"--processes={processes}", "--lease=1", "--grace=0")
+    async with watched.app.connect(sqlite_url) as cluster:
+        await cluster.submit(watched.block_until, str(release))
+    await worker.health_is("loop has been blocked")
+    worker.terminate()
+    assert await asyncio.to_thread(worker.wait, 30) == 1
+    assert "in block_until" in worker.log.read_text()
+
+
 async def test_parents_that_wait_do_not_pile_up_processes(sqlite_url, start_worker):
     async def all_wait():
         return (stats := await cluster.stats()).lanes["default"].delayed == 8 and stats.workers

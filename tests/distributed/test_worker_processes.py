@@ -37,6 +37,17 @@ async def test_a_thread_that_returns_as_its_worker_stops_is_not_run_again(
     ]
 
 
+async def test_a_job_whose_thread_never_returns_is_handed_back(
+    sqlite_url, cluster, start_worker, path
+):
+    worker = await start_worker(sqlite_url, "--grace=0", "--lease=600")
+    await cluster.submit(mail.block_for, path, 600)
+    await until(lambda: notes(path))
+    worker.terminate()
+    await asyncio.to_thread(worker.wait, 60)
+    assert (await cluster.stats()).lanes["default"].ready == 1
+
+
 async def test_workers_stop_when_their_supervisor_is_killed(sqlite_url, start_worker):
     supervisor = await start_worker(sqlite_url, "--processes=2")
     await until(lambda: supervisor.log.read_text().count("worker ready") == 2)

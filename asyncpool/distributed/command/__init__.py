@@ -1,10 +1,10 @@
 """What the `asyncpool` command does. Each module imports only those that are named before it.
 
-loading, logs               the app and its store; log lines
-tables, operating           every command but `worker`
-vitals, board               what a worker process says of itself; what all of them have said
-metrics, endpoint           `/metrics` and `/healthz`
-supervisor, serving         `worker`
+loading, logs                   the app and its store; log lines
+tables, operating               every command but `worker`
+vitals, board                   what a worker process says of itself; what all of them have said
+metrics, endpoint               `/metrics` and `/healthz`
+stopping, supervisor, serving   `worker`
 """
 
 from argparse import Namespace

@@ -78,10 +78,9 @@ def _set_up_structlog(is_rerouted: bool) -> None:
 
 def _to_logging(logger: object, method: str, event: EventDict) -> NoReturn:
     error, fields = event.pop("exc_info", None), dict(event)
+    level = logging.getLevelNamesMapping().get(method.upper(), logging.INFO)
     logging.getLogger(getattr(logger, "name", "structlog")).log(
-        logging.getLevelNamesMapping().get(
-            method.upper().replace("EXCEPTION", "ERROR"), logging.INFO
-        ),
+        logging.ERROR if method == "exception" else level,
         as_text(str(event.get("event")), fields),
         exc_info=error or method == "exception",
         extra={EVENT: fields},
@@ -90,8 +89,7 @@ def _to_logging(logger: object, method: str, event: EventDict) -> NoReturn:
 
 
 def _add_job_id(record: logging.LogRecord) -> bool:
-    if (job_id := JOB_ID.get()) is not None:
-        vars(record).setdefault("job_id", job_id)
+    vars(record).setdefault("job_id", JOB_ID.get())
     return True
 
 
@@ -136,6 +134,8 @@ class _Json(logging.Formatter):
             "pid": record.process,
         }
         extras = {name: value for name, value in vars(record).items() if name not in _STANDARD}
+        if extras.get("job_id") is None:
+            extras.pop("job_id", None)
         fields = {"event": record.getMessage(), **add_job_fields(None, "", extras)}
         for name, value in (fields | getattr(record, EVENT, {})).items():
             line[f"{name}_" if name in line and str(line[name]) != str(value) else name] = value

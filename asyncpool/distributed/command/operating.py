@@ -25,6 +25,7 @@ from asyncpool.distributed.command.loading import (
 )
 from asyncpool.distributed.errors import JobNotFound
 from asyncpool.distributed.job import RemoteJob, check_id
+from asyncpool.distributed.urls import file_of
 
 
 def run(options: Namespace) -> None:
@@ -37,6 +38,10 @@ def run(options: Namespace) -> None:
 
 def _check(options: Namespace) -> None:
     """Before connecting. It leaves the ids that were given in `options.ids`, once each."""
+    if (file := file_of(options.url)) is not None and not file.exists():
+        if options.command != "status":  # it would seem to work, on a store that nobody uses
+            raise ValueError(f"there is no store at {str(file)!r}: check the path")
+        print(f"asyncpool: there was no store at {str(file)!r}, so it is empty", file=sys.stderr)
     if options.command == "failed":
         options.ids = options.retry or options.discard or []
         options.acts = options.retry is not None or options.discard is not None
@@ -86,7 +91,8 @@ async def _purge(_: App, cluster: Cluster, options: Namespace) -> None:
         kinds = f"{lane.ready:,} ready and {lane.delayed:,} delayed"
         if not (count := lane.ready + lane.delayed):
             return print(f"no job waits in lane {options.lane!r}")
-        await _confirm(f"Purge {_jobs(count)} from lane {options.lane!r} ({kinds})?", options)
+        what = f"{_jobs(count)} from lane {options.lane!r} ({kinds})"
+        await _confirm(f"Purge {what}, and any that come before you answer?", options)
     print(f"purged {_jobs(await cluster.purge(options.lane))}")
 
 

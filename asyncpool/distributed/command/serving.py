@@ -19,7 +19,8 @@ from asyncpool.distributed.cluster import Cluster
 from asyncpool.distributed.command import logs
 from asyncpool.distributed.command.board import Board
 from asyncpool.distributed.command.loading import UsageError, as_usage_error, connected, load
-from asyncpool.distributed.command.supervisor import StopRequests, Supervisor
+from asyncpool.distributed.command.stopping import StopRequests
+from asyncpool.distributed.command.supervisor import Supervisor
 from asyncpool.distributed.command.vitals import Family, Vitals, beating
 from asyncpool.distributed.store import Store
 from asyncpool.distributed.worker import Worker
@@ -31,7 +32,7 @@ Counting: TypeAlias = Callable[[Store], AbstractContextManager[object]]  # for `
 def run(options: Namespace) -> None:
     if options.metrics_host is not None and options.metrics_port is None:
         raise UsageError("--metrics-host needs --metrics-port")
-    stops = StopRequests(None)
+    stops = StopRequests(None, options.grace, options.lease)
     with logs.fatal_errors_as(options.log_format):
         asyncpool.run(_lead(_load(options), options, stops))
 
@@ -41,7 +42,7 @@ def _run_supervised(options: Namespace, supervisor: Parent, pipe: Connection, st
         with suppress(OSError):  # the supervisor is gone, and that stops us
             await asyncio.wrap_future(sender.submit(pipe.send, vitals))
 
-    stops = StopRequests(supervisor)
+    stops = StopRequests(supervisor, options.grace, options.lease)
     options.max_jobs = options.max_jobs and options.max_jobs * stretch
     try:
         # A thread, so that a frozen supervisor blocks no job.
@@ -96,11 +97,11 @@ async def _supervise(
 async def _work(
     app: App, options: Namespace, stops: StopRequests, send: Send | None, counting: Counting
 ) -> None:
-    worker, starting = _make_worker(app, options), asyncio.current_task()
+    worker, to_cancel = _make_worker(app, options), asyncio.current_task()
 
     def stop() -> None:
-        if starting is not None:
-            starting.cancel()
+        if to_cancel is not None:
+            to_cancel.cancel()
         worker.stop()
 
     stops.pass_to(stop)
@@ -113,8 +114,10 @@ async def _work(
             if send is not None:
                 measure = _meter(app, worker) if options.metrics_port is not None else None
                 await stack.enter_async_context(beating(worker, store, measure, send))
-            starting = None
+            to_cancel = None
             await worker.work(store, session, cluster)
+            if worker.is_stopping:
+                to_cancel = asyncio.current_task()  # a further signal cuts the lifespan's end short
     except asyncio.CancelledError:
         if not worker.is_stopping:
             raise

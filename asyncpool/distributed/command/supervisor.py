@@ -1,19 +1,17 @@
 """Keeps several worker processes running, and replaces those that retire."""
 
 import asyncio
-import signal
 import threading
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Final
 
-from asyncpool._base.children import STOP_SIGNALS, Child
-from asyncpool._base.lifeline import Parent, die
+from asyncpool import PoolError
+from asyncpool._base.children import Child
+from asyncpool._base.lifeline import Parent
 from asyncpool._base.log import log
 from asyncpool._base.waiting import Signal
 from asyncpool.distributed.command.board import Board
@@ -48,7 +46,7 @@ class Supervisor:
         self._board = board
         self._processes: set[_Process] = set()
         self._changed = Signal()
-        self._stopping = False
+        self._stopping = self._has_failed = False
 
     def stop(self) -> None:
         self._stopping = True
@@ -59,6 +57,8 @@ class Supervisor:
         async with asyncio.TaskGroup() as group:
             for slot in range(self._slots):
                 group.create_task(self._keep_filled(slot, group))
+        if self._has_failed:
+            raise PoolError("a worker process failed as it stopped")
 
     async def _keep_filled(self, slot: int, group: asyncio.TaskGroup) -> None:
         while not self._stopping:
@@ -109,7 +109,9 @@ class Supervisor:
         self._changed.notify()
         if isinstance(ending, Exception):
             log.error("cannot start a worker process; trying again", exc_info=ending)
-        elif not (self._stopping or (ending == 0 and process.retirement)):
+        elif self._stopping:
+            self._has_failed |= (ending or 0) > 0
+        elif not (ending == 0 and process.retirement):
             log.error("worker process ended; starting another", pid=process.child.pid, code=ending)
 
     def _hear(self, process: _Process, vitals: Vitals) -> None:
@@ -117,34 +119,3 @@ class Supervisor:
             self._board.post(process, process.slot, vitals)
             process.retirement = vitals.retirement
             self._changed.notify()
-
-
-class StopRequests:
-    """Signals, the supervisor's requests and its death. Until `pass_to`, the last two are fatal.
-
-    systemd signals the supervisor and its workers alike. That is one request, and not a second.
-    """
-
-    def __init__(self, supervisor: Parent | None) -> None:
-        self._counts: Counter[str] = Counter()
-        self._receiver: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
-        if supervisor is not None:
-            supervisor.watch(partial(self._ask, "supervisor"), partial(self._ask, "its death"))
-
-    def pass_to(self, stop: Callable[[], None]) -> None:
-        self._receiver = asyncio.get_running_loop(), stop
-        for number in STOP_SIGNALS:
-            signal.signal(number, partial(self._ask, "signal"))
-
-    def _ask(self, source: str, *_: object) -> None:
-        if self._receiver is None:
-            die()  # it is still importing the app, and has no job to lose
-        loop, stop = self._receiver
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(self._count, source, stop)
-
-    def _count(self, source: str, stop: Callable[[], None]) -> None:
-        before = max(self._counts.values(), default=0)
-        self._counts[source] += 1
-        if self._counts[source] > before:
-            stop()

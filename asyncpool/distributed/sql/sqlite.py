@@ -151,18 +151,23 @@ class InMemory(_Sqlite):
         self._connection.close()
 
 
+def path_of(location: str) -> Path:
+    """From what follows `sqlite://`."""
+    if not location.startswith("/") or location in ("/", "/:memory:"):
+        raise ValueError(
+            "write sqlite:///jobs.db for a file in this directory, "
+            "sqlite:////var/lib/jobs.db for an absolute path, or memory:// for no file"
+        )
+    if "?" in location:
+        raise ValueError("a sqlite:// URL takes no options: it is only a path")
+    return Path(location[1:]).absolute()
+
+
 class SqliteFile(_Sqlite):
     """News goes through a table, which listeners poll."""
 
     def __init__(self, location: str, app: str) -> None:
-        if not location.startswith("/") or location in ("/", "/:memory:"):
-            raise ValueError(
-                "write sqlite:///jobs.db for a file in this directory, "
-                "sqlite:////var/lib/jobs.db for an absolute path, or memory:// for no file"
-            )
-        if "?" in location:
-            raise ValueError("a sqlite:// URL takes no options: it is only a path")
-        self._path = Path(location[1:]).absolute()
+        self._path = path_of(location)
         super().__init__(f"SQLite at {str(self._path)!r}", app)
         self._thread = SqliteThread(self._connect)
         self._following: asyncio.Task[None] | None = None
