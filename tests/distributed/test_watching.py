@@ -132,6 +132,34 @@ async def test_a_blocked_loop_does_not_keep_a_worker_from_stopping(
     assert "in block_until" in worker.log.read_text()
 
 
+@pytest.mark.parametrize(
+    ("task", "processes", "words"),
+    [(watched.backtrack, 1, "in backtrack"), (watched.add_for_ever, 2, "does not answer")],
+)
+async def test_a_task_that_holds_the_gil_does_not_keep_a_worker_from_stopping(
+    sqlite_url, start_worker, task, processes, words
+):
+    def is_stuck():
+        return any(x.cpu_times().user > before + 0.5 for x, before in used.items())
+
+    arguments = f"--processes={processes}", "--lease=1", "--grace=0"
+    worker = await start_worker(sqlite_url, *arguments, app=WATCHED)
+    await until(lambda: worker.log.read_text().count("worker ready") == processes)
+    family = [parent := psutil.Process(worker.pid), *parent.children()]
+    used = {process: process.cpu_times().user for process in family}
+    async with watched.app.connect(sqlite_url) as cluster:
+        job = await cluster.submit(task)
+        try:
+            await until(is_stuck)
+            worker.terminate()
+            assert await asyncio.to_thread(worker.wait, 30) == 1
+        finally:
+            for process in filter(psutil.Process.is_running, family):
+                process.kill()
+        assert words in worker.log.read_text()
+        assert await job.cancel()  # so it was still in the store
+
+
 async def test_parents_that_wait_do_not_pile_up_processes(sqlite_url, start_worker):
     async def all_wait():
         return (stats := await cluster.stats()).lanes["default"].delayed == 8 and stats.workers

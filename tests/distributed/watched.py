@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import time
 
 import structlog
@@ -43,6 +44,18 @@ async def await_a_late_job() -> None:
 async def block_until(path: str) -> None:
     while not os.path.exists(path):
         time.sleep(0.02)
+
+
+@app.task
+async def backtrack() -> None:
+    """Holds the GIL, but lets signal handlers run."""
+    re.match("(a+)+$", "a" * 60 + "!")
+
+
+@app.task
+async def add_for_ever() -> None:
+    """Holds the GIL, and lets nothing run."""
+    sum(range(10**15))
 
 
 @app.task

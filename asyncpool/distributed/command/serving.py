@@ -90,7 +90,7 @@ async def _supervise(
         if options.metrics_port is None:
             await stack.aclose()
         workers = Supervisor(partial(_run_supervised, options), options.processes, board)
-        stops.pass_to(workers.stop)
+        stops.pass_to(lambda: workers.stop(stops.time_to_kill()))
         await workers.serve()
 
 

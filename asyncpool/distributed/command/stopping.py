@@ -1,6 +1,7 @@
 """The requests to stop a process, and what ends one whose loop cannot hear them."""
 
 import asyncio
+import faulthandler
 import os
 import signal
 import sys
@@ -20,6 +21,8 @@ from asyncpool._base.log import log
 
 LONGEST_BLOCK: Final = 11.0  # past the grace, as for a cancelled task, unless the lease is shorter
 LOOK_EVERY: Final = 0.1
+HEAD_START: Final = 2.0  # for each way to end a blocked process, over the next and blunter one
+STDERR: Final = 2
 
 
 class StopRequests:
@@ -46,6 +49,18 @@ class StopRequests:
             target=self._watch, args=[loop], name="asyncpool stop", daemon=True
         ).start()
 
+    def time_to_kill(self) -> float:
+        """Seconds until a process that has heard these requests would have ended itself."""
+        return self._time_to_give_up() + 2 * HEAD_START
+
+    def _time_to_give_up(self) -> float:
+        return max(self._grace_ends - monotonic(), 0) + self._patience
+
+    def _exit_unless_put_off(self) -> None:
+        """While a task holds the GIL, `_watch` cannot run. This timer's thread needs no GIL."""
+        seconds = min(self._time_to_give_up() + HEAD_START, threading.TIMEOUT_MAX / 2)
+        faulthandler.dump_traceback_later(seconds, file=STDERR, exit=True)
+
     def _ask(self, source: str, *_: object) -> None:
         if self._receiver is None:
             die()  # it is still importing the app, and has no job to lose
@@ -53,6 +68,7 @@ class StopRequests:
         self._counts[source] += 1
         grace = self._grace if self._counts[source] == 1 else 0
         self._grace_ends = min(self._grace_ends, monotonic() + grace)
+        self._exit_unless_put_off()
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(self._pass_on, self._counts[source], stop)
 
@@ -68,10 +84,12 @@ class StopRequests:
             while True:
                 sleep(LOOK_EVERY if self._counts else 10 * LOOK_EVERY)
                 if monotonic() > self._grace_ends:
+                    self._exit_unless_put_off()
                     answered.clear()
                     loop.call_soon_threadsafe(answered.set)
                     if not (answered.wait(self._patience) or loop.is_closed()):
                         _give_up()
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _give_up() -> None:

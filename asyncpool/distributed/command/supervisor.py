@@ -30,6 +30,7 @@ class _Process:
     child: Child
     slot: int
     retirement: Retirement | None = None
+    is_stopping: bool = False
 
 
 class Supervisor:
@@ -48,10 +49,11 @@ class Supervisor:
         self._changed = Signal()
         self._stopping = self._has_failed = False
 
-    def stop(self) -> None:
+    def stop(self, kill_after: float) -> None:
         self._stopping = True
         for process in self._processes:
             process.child.tug()
+        asyncio.get_running_loop().call_later(kill_after, self._kill_the_deaf)
 
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -59,6 +61,14 @@ class Supervisor:
                 group.create_task(self._keep_filled(slot, group))
         if self._has_failed:
             raise PoolError("a worker process failed as it stopped")
+
+    def _kill_the_deaf(self) -> None:
+        """One that has heard the request sees to its own end, however its tasks behave."""
+        for process in self._processes:
+            if not process.is_stopping:
+                log.error("a worker process does not answer; killing it", pid=process.child.pid)
+                self._has_failed = True
+                process.child.kill()
 
     async def _keep_filled(self, slot: int, group: asyncio.TaskGroup) -> None:
         while not self._stopping:
@@ -117,5 +127,5 @@ class Supervisor:
     def _hear(self, process: _Process, vitals: Vitals) -> None:
         if process in self._processes:
             self._board.post(process, process.slot, vitals)
-            process.retirement = vitals.retirement
+            process.retirement, process.is_stopping = vitals.retirement, vitals.is_stopping
             self._changed.notify()

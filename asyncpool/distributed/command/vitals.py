@@ -25,6 +25,7 @@ class Family(NamedTuple):
 
 class Vitals(NamedTuple):
     retirement: Retirement | None
+    is_stopping: bool
     store_silent_for: float
     metrics: list[Family]
 
@@ -41,8 +42,8 @@ async def beating(
     answered_at = loop.time()
 
     async def beat() -> None:
-        metrics = measure() if measure else []
-        await send(Vitals(worker.retirement, loop.time() - answered_at, metrics))
+        metrics, silent_for = measure() if measure else [], loop.time() - answered_at
+        await send(Vitals(worker.retirement, worker.is_stopping, silent_for, metrics))
 
     async def keep_beating() -> None:
         while True:
