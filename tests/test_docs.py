@@ -46,7 +46,7 @@ def cases(*, programs):
     return [
         pytest.param(*block[: 1 + programs], id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.stem != "sql-stores"  # it runs beside its server
+        if page.stem not in ("sql-stores", "django")  # they run beside a server, and in a project
         for number, block in enumerate(blocks(page))
         if is_program(block[0]) == programs
     ]
