@@ -1,11 +1,17 @@
 import gc
 import logging
 import re
+import signal
 
 import pytest
 
 from tests import loops
 from tests.helpers import Calls
+
+
+def pytest_configure():
+    """A shell's `&` ignores SIGINT, and the programs that tests interrupt would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_asyncio_loop_factories(config, item):
