@@ -19,11 +19,11 @@ def main() -> None:
     if not options.url:
         parser.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")
     try:
-        from asyncpool.distributed import command
+        from asyncpool.distributed import _cli
     except ModuleNotFoundError as error:
         sys.exit(f"asyncpool: {error}")
     try:
-        command.run(options)
+        _cli.run(options)
     except PoolError as error:
         sys.exit(f"asyncpool: {error}")
     except KeyboardInterrupt:

@@ -1,7 +1,7 @@
 """Durable jobs, on SQLite, PostgreSQL or NATS JetStream.
 
 wire, codec, parameters, unset, endings      what is stored, and how values get there
-schedules, task, hooks, catalog              what an app declares
+schedules, task, hooks, registry              what an app declares
 store, outages, room, pacing                 the interface of a store, and what all stores share
 sql, jetstream, urls                         the stores, and picking one
 children, place, job, options, stats         the client, which tasks use too
@@ -14,15 +14,15 @@ command                                      the `asyncpool` command
 from asyncpool._base.extras import needs_extra
 
 with needs_extra("durable", "asyncpool.distributed"):
+    from asyncpool.distributed._client.cluster import BoundCluster, Cluster
+    from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob
+    from asyncpool.distributed._client.options import RemoteOptions
+    from asyncpool.distributed._client.stats import ClusterStats, FailedJob, LaneBacklog, WorkerInfo
+    from asyncpool.distributed._client.sync import BoundSyncCluster, SyncCluster, SyncJob
+    from asyncpool.distributed._worker.context import RunningJob
     from asyncpool.distributed.app import App
-    from asyncpool.distributed.cluster import BoundCluster, Cluster
     from asyncpool.distributed.errors import BrokerError, DependencyFailed, JobNotFound, RemoteError
     from asyncpool.distributed.hooks import Submission
-    from asyncpool.distributed.job import JobDetails, JobStatus, RemoteJob
-    from asyncpool.distributed.options import RemoteOptions
-    from asyncpool.distributed.running import RunningJob
-    from asyncpool.distributed.stats import ClusterStats, FailedJob, LaneBacklog, WorkerInfo
-    from asyncpool.distributed.sync import BoundSyncCluster, SyncCluster, SyncJob
 
 __all__ = [
     "App",

@@ -19,19 +19,18 @@ from asyncpool import AttemptReport, Lane, Retry
 from asyncpool._base import checks
 from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import UNSET, Overflow, check_retry, with_defaults
-from asyncpool.distributed import wire
-from asyncpool.distributed.background import Background
-from asyncpool.distributed.catalog import Catalog
-from asyncpool.distributed.cluster import Cluster
+from asyncpool.distributed import format
+from asyncpool.distributed._client.cluster import Cluster
+from asyncpool.distributed._client.loop_thread import LoopThread
+from asyncpool.distributed._client.options import refuse_unknown
+from asyncpool.distributed._client.sync import SyncCluster
+from asyncpool.distributed._store.urls import MEMORY, import_driver, open_store, scheme_of
+from asyncpool.distributed._worker.context import CURRENT_JOB, RunningJob
+from asyncpool.distributed._worker.hosting import hosted
+from asyncpool.distributed._worker.worker import LEASE, Worker
 from asyncpool.distributed.hooks import Propagator, Submission
-from asyncpool.distributed.hosting import hosted
-from asyncpool.distributed.options import refuse_unknown
-from asyncpool.distributed.running import CURRENT_JOB, RunningJob
 from asyncpool.distributed.schedules import schedule_for
-from asyncpool.distributed.sync import SyncCluster
-from asyncpool.distributed.task import Task
-from asyncpool.distributed.urls import MEMORY, import_driver, open_store, scheme_of
-from asyncpool.distributed.worker import LEASE, Worker
+from asyncpool.distributed.tasks import Task, TaskRegistry
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
@@ -96,7 +95,7 @@ class App:
         self.replicas = checks.count("replicas", replicas)
         self.lifespan = lifespan
         self.nats_options = dict(nats_options or {})
-        self._catalog = Catalog(self)
+        self._registry = TaskRegistry(self)
         self._sync_clusters: dict[tuple[str, int | None], SyncCluster] = {}
 
     @overload
@@ -115,7 +114,7 @@ class App:
         lane, timeout = options.get("lane"), options.get("timeout", UNSET)
         schedule = schedule_for(*map(options.get, ("cron", "timezone", "every")))
         if lane is not None or schedule is not None:
-            self._catalog.lane_named(lane)
+            self._registry.lane_named(lane)
         if timeout is not UNSET:
             timeout = checks.time_limit("timeout", timeout)
         if (retry := options.get("retry", UNSET)) is not UNSET:
@@ -127,7 +126,7 @@ class App:
             if not inspect.iscoroutinefunction(fn):
                 raise TypeError("a task is an async def: wrap a plain one in asyncpool.in_thread")
             names = [options.get("name") or fn.__name__, *aliases]
-            self._catalog.add(Task(names[0], fn, lane, timeout, retry, schedule), names)
+            self._registry.add(Task(names[0], fn, lane, timeout, retry, schedule), names)
             return fn
 
         return register if fn is None else register(fn)
@@ -150,16 +149,16 @@ class App:
             checks.unknown_option(min(nats_options), ["workers"], "only NATS takes options here")
         if workers is None:
             workers = 100 if scheme == "memory" else 0
-        (catalog := self._catalog).check_tasks()
-        worker = Worker(catalog, workers) if checks.count("workers", workers, least=0) else None
+        (registry := self._registry).check_tasks()
+        worker = Worker(registry, workers) if checks.count("workers", workers, least=0) else None
         async with open_store(self, url, self.nats_options | nats_options, LEASE) as store:
             await store.prepare()
-            cluster = Cluster(catalog, store)
+            cluster = Cluster(registry, store)
             if worker is None:
                 yield cluster
                 return
             async with self.lifespan(cluster):
-                async with hosted(catalog, worker, store, cluster, is_volatile=scheme == "memory"):
+                async with hosted(registry, worker, store, cluster, is_volatile=scheme == "memory"):
                     yield cluster
 
     def connect_sync(self, url: str = MEMORY, *, workers: int | None = None) -> SyncCluster:
@@ -170,7 +169,7 @@ class App:
         if (known := self._sync_clusters.get((url, workers))) is not None:
             return known
         import_driver(scheme_of(url))  # here, as a fork would inherit the lock of a thread's import
-        cluster = SyncCluster(Background(partial(self.connect, url, workers=workers)))
+        cluster = SyncCluster(LoopThread(partial(self.connect, url, workers=workers)))
         return self._sync_clusters.setdefault((url, workers), cluster)
 
     @contextmanager
@@ -180,7 +179,7 @@ class App:
         A connection to `memory://` then waits only for the jobs that are due within a second.
         """
         submitted: list[Submission] = []
-        stop_recording = self._catalog.hooks.recordings.add(submitted)
+        stop_recording = self._registry.hooks.recordings.add(submitted)
         try:
             yield submitted
         finally:
@@ -189,12 +188,12 @@ class App:
     def add_observer(self, observer: Callable[[AttemptReport], object]) -> Callable[[], None]:
         """Have workers call `observer(report)` as each attempt ends. Returns an undo."""
         checks.plain_function("a hook", observer)
-        return self._catalog.hooks.observers.add(observer)
+        return self._registry.hooks.observers.add(observer)
 
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]:
         """Have workers run each attempt inside `with wrapper(attempt):`. Returns an undo."""
         checks.plain_function("a hook", wrapper)
-        return self._catalog.hooks.wrappers.add(wrapper)
+        return self._registry.hooks.wrappers.add(wrapper)
 
     def add_propagator(
         self,
@@ -207,17 +206,17 @@ class App:
         """
         checks.plain_function("save", save)
         checks.plain_function("restore", restore)
-        return self._catalog.hooks.propagators.add(Propagator(save, restore))
+        return self._registry.hooks.propagators.add(Propagator(save, restore))
 
 
-def catalog_of(app: App) -> Catalog:
-    return app._catalog  # noqa: SLF001
+def registry_of(app: App) -> TaskRegistry:
+    return app._registry  # noqa: SLF001
 
 
 def _check_name(what: str, name: str) -> str:
-    if not 0 < len(wire.token(checks.instance(what, name, str, "a str"))) <= wire.MAX_NAME:
+    if not 0 < len(format.token(checks.instance(what, name, str, "a str"))) <= format.MAX_NAME:
         raise ValueError(
-            f"{what} must have 1 to {wire.MAX_NAME} characters, counting 3 for each byte that is "
+            f"{what} must have 1 to {format.MAX_NAME} characters, counting 3 for each byte that is "
             f"no ASCII letter or digit: {name!r}"
         )
     return name

@@ -38,9 +38,9 @@ class RemoteJobExpired(RemoteError, JobExpired):
     """It is caught as a pool's expiry is, and as any other failure of a durable job."""
 
 
-class Verdict(RemoteError):
+class PermanentFailure(RemoteError):
     """A failure that is the worker's finding, not the task's, and that no retry would change."""
 
 
-class NotUnderstood(Verdict):
+class UndecodableJob(PermanentFailure):
     """The same, except that a worker with other code may be able to run the job."""

@@ -1,0 +1,92 @@
+"""What the commands print, for a person or as JSON."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any, Final
+
+from asyncpool._base.terminal import printable
+from asyncpool.distributed._client.job import JobDetails
+from asyncpool.distributed._client.stats import ClusterStats, FailedJob
+from asyncpool.distributed.errors import RemoteError
+
+_COUNTS: Final = ("ready", "delayed", "running", "failed")
+
+
+def status(stats: ClusterStats, in_the_app: Collection[str]) -> str:
+    lanes = [["lane", *_COUNTS, "oldest_wait", "paused", ""]]
+    for name, lane in stats.lanes.items():
+        counts = [f"{getattr(lane, count):,}" for count in _COUNTS]
+        remark = "" if name in in_the_app else "(no longer in the app)"
+        wait = f"{lane.oldest_wait:,.1f}s"
+        lanes.append([name, *counts, wait, "yes" if lane.paused else "no", remark])
+    workers = [["worker", "pid", "workers", "started", "lanes"]]
+    for each in stats.workers:
+        started, served = _time(each.started_at), ", ".join(each.lanes)
+        workers.append([each.host, str(each.pid), f"{each.workers:,}", started, served])
+    alive = _aligned(workers) if stats.workers else ["No worker is alive."]
+    return "\n".join([*_aligned(lanes), "", *alive])
+
+
+def status_as_json(stats: ClusterStats) -> str:
+    lanes = {name: asdict(lane) for name, lane in stats.lanes.items()}
+    everything = {"lanes": lanes, "workers": list(map(asdict, stats.workers))}
+    return json.dumps(everything, default=datetime.isoformat)
+
+
+def failure(job: FailedJob) -> str:
+    cells = job.id, _time(job.failed_at), job.lane, job.task[:64] or "?"
+    return printable("  ".join((*cells, f"{job.type}: {job.message}")))
+
+
+def details(job: JobDetails) -> str:
+    fields, lines = _fields(job), []
+    error = fields.pop("error")
+    for name, value in fields.items():
+        if isinstance(value, datetime):
+            lines.append(f"{name:<9} {_time(value)}")
+        elif name in ("id", "task", "lane", "state") and value is not None:
+            lines.append(f"{name:<9} {value}")
+        elif value is not None and (name != "kwargs" or value):
+            lines.append(f"{name:<9} {json.dumps(value, ensure_ascii=False)}")
+    if error is not None:
+        lines.append(f"{'error':<9} {error['type']}: {error['message']}")
+        lines += [f"    {line}" for line in error["traceback"].splitlines()]
+    return "\n".join(map(printable, lines))
+
+
+def details_as_json(job: JobDetails) -> str:
+    return json.dumps(_fields(job), default=datetime.isoformat)
+
+
+def _fields(job: JobDetails) -> dict[str, Any]:
+    error = job.status.error
+    if error is not None and not isinstance(error, RemoteError):
+        error = RemoteError(type(error).__name__, str(error))
+    return {
+        "id": job.id,
+        "task": job.task,
+        "lane": job.lane,
+        "state": job.status.state.value,
+        "attempts": job.status.attempts,
+        "ready_at": job.status.ready_at,
+        "args": job.args,
+        "kwargs": job.kwargs,
+        "progress": job.status.progress,
+        "result": job.result,
+        "error": error and {x: getattr(error, x) for x in ("type", "message", "traceback")},
+    }
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The first and the last column to the left, and the rest to the right."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *middle, last in cells:
+        numbers = map(str.rjust, middle, widths[1:])
+        yield "  ".join((first.ljust(widths[0]), *numbers, last)).rstrip()
+
+
+def _time(when: datetime) -> str:
+    return f"{when:%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,166 @@
+"""What `app.connect()` gives: the ways to submit jobs, to find them and to steer them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, Final, ParamSpec, TypeVar, TypeVarTuple, Unpack
+
+from asyncpool._base import checks
+from asyncpool._base.keywords import check_not_declared
+from asyncpool.distributed._client.job import Client, RemoteJob, check_id
+from asyncpool.distributed._client.options import RemoteOptions, check_options, make_job
+from asyncpool.distributed._client.place import Place, while_waiting
+from asyncpool.distributed._client.stats import ClusterStats, FailedJob, entry_for, stats_of
+from asyncpool.distributed._store.interface import Store
+from asyncpool.distributed.hooks import Submission
+from asyncpool.distributed.tasks import TaskRegistry
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Args = TypeVarTuple("Args")
+
+OPTIONS: Final = frozenset(RemoteOptions.__annotations__)
+SPELLINGS: Final = (
+    "write options({0}=...).submit({1}, ...) for the job, "
+    "or options().submit({1}, ..., {0}=...) for the task"
+)
+
+
+class Cluster:
+    """One connection to an app's jobs. It belongs to the event loop that made it."""
+
+    def __init__(self, app: TaskRegistry, store: Store) -> None:
+        self._client = Client(app, store, asyncio.get_running_loop())
+
+    async def submit(
+        self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
+    ) -> RemoteJob[T]:
+        """Return once the job is stored. If this is cancelled, the job may still run."""
+        for name in options:
+            if name not in OPTIONS and self._client.app.task_for(fn).parameters.has(name):
+                raise TypeError(f"{name} is the task's: write options().submit(fn, {name}=...)")
+        bound = BoundCluster(self._client, options)
+        check_not_declared(fn, len(args), options, SPELLINGS)
+        return await bound.submit(fn, *args)
+
+    async def run(
+        self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
+    ) -> T:
+        """Submit a job and return its result. Cancelling this leaves the job alone."""
+        return await (await self.submit(fn, *args, **options))
+
+    def options(self, **options: Unpack[RemoteOptions]) -> BoundCluster:
+        """`submit` and `run` with these options. Their keywords go to the task."""
+        return BoundCluster(self._client, options)
+
+    def job(self, job_id: str) -> RemoteJob[Any]:
+        """The handle of a job that any process submitted."""
+        return RemoteJob(self._client, check_id(job_id))
+
+    async def stats(self) -> ClusterStats:
+        """Each lane's jobs, and the workers that are alive. Cancelling this changes nothing."""
+        return stats_of(await self._store.counts())
+
+    async def pause(self, lane: str) -> None:
+        """Start no more of the lane's jobs, on any worker, until `resume`. Running jobs finish.
+
+        If this is cancelled, the lane may or may not be paused.
+        """
+        await self._store.set_paused(await self._known(lane), True)
+
+    async def resume(self, lane: str) -> None:
+        """End the lane's pause. If this is cancelled, the lane may or may not be paused."""
+        await self._store.set_paused(await self._known(lane), False)
+
+    async def purge(self, lane: str) -> int:
+        """Cancel every job that waits in the lane, and return how many. Running jobs finish.
+
+        If this is cancelled, some of the jobs may be left.
+        """
+        return await self._store.purge(await self._known(lane))
+
+    async def failed(
+        self, *, lane: str | None = None, task: str | None = None, error: str | None = None
+    ) -> list[FailedJob]:
+        """The list of failed jobs, oldest first in each lane. Cancelling this changes nothing.
+
+        It can be narrowed by lane, by the name of a task, and by the name of an error's class.
+        """
+        for name, text in ("lane", lane), ("task", task), ("error", error):
+            if text is not None:
+                checks.instance(name, text, str, "a name, as a str")
+        if lane is not None:
+            await self._known(lane)
+        found = []
+        async for failure in self._store.failures():
+            job = entry_for(failure)
+            if (
+                lane in (None, job.lane)
+                and (task is None or self._name_now(task) == self._name_now(job.task))
+                and (error is None or _class_in(error[:64]) == _class_in(job.type))
+            ):
+                found.append(job)
+        return found
+
+    @property
+    def _store(self) -> Store:
+        self._client.check_loop()
+        return self._client.store
+
+    def _name_now(self, task: str) -> str:
+        return known.name if (known := self._client.app.tasks.get(task)) else task
+
+    async def _known(self, lane: str) -> str:
+        """A lane that has left the code will do, while it has jobs."""
+        if checks.instance("lane", lane, str, "a str") in self._client.app.lanes:
+            return lane
+        if lane not in (lanes := (await self._store.counts()).lanes):
+            raise ValueError(f"no lane {lane!r}: the lanes are {list(lanes)}")
+        return lane
+
+
+def _class_in(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+class BoundCluster:
+    """Submits with these options, and passes every keyword to the task. It can be reused."""
+
+    def __init__(self, client: Client, options: Mapping[str, Any]) -> None:
+        self._client = client
+        self._options = check_options(client.app, client.store, options)
+        self._given = options
+
+    async def submit(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> RemoteJob[T]:
+        """Return once the job is stored. If this is cancelled, the job may still run."""
+        app, store, _ = client = self._client
+        client.check_loop()
+        job = await make_job(app, store, app.task_for(fn), args, kwargs, self._options)
+        children = None
+        if (place := Place.of_caller(app.name)) is not None:
+            job.parent = place.handle
+            children = place.children_in(job.lane, app.lanes[job.lane]) if job.needs_room else None
+        if children is not None:
+            job.needs_room = not children.take_a_pass()
+            job.instead_of_room = partial(children.one_has_ended, self._wait_for)
+        async with while_waiting(None):
+            await store.submit(job)
+        if children is not None:
+            children.add(job.handle)
+        job_id = job.name or job.handle
+        for recording in app.hooks.recordings:
+            recording.append(Submission(job_id, fn, args, kwargs, job.lane, self._given))
+        # With an id, it may be an earlier job that has other limits.
+        return RemoteJob(client, job_id, None if job.name else job.gives_up_at)
+
+    async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Submit a job and return its result. Cancelling this leaves the job alone."""
+        return await (await self.submit(fn, *args, **kwargs))
+
+    async def _wait_for(self, handle: str) -> None:
+        async with while_waiting(handle):
+            await self._client.store.result(handle, False)

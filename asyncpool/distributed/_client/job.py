@@ -1,0 +1,227 @@
+"""The handle of a durable job."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Generator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from math import inf
+from typing import Any, Final, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from asyncpool import JobState
+from asyncpool._base import checks
+from asyncpool.distributed import endings, format
+from asyncpool.distributed._client.place import Place, while_waiting
+from asyncpool.distributed._store.interface import Store, Unfinished
+from asyncpool.distributed.errors import BrokerError, JobNotFound
+from asyncpool.distributed.tasks import TaskRegistry
+
+T_co = TypeVar("T_co", covariant=True)
+
+MAX_ID: Final = 200
+LOOK_AFTER: Final = 1.0  # seconds of waiting, for the time limits of a job that another submitted
+SHORTEST_LOOK: Final = 0.1
+
+
+class Client(NamedTuple):
+    app: TaskRegistry
+    store: Store
+    loop: asyncio.AbstractEventLoop
+
+    def check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self.loop:
+            raise RuntimeError(
+                "this cluster belongs to another event loop: call app.connect() in each loop"
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """Where a job stood when it was asked.
+
+    `attempts` counts a running one too. `progress` is the task's latest report. `ready_at` is
+    when a delay or a backoff ends. `error` is what awaiting the job raises or, while it is
+    unfinished, why it was last put off.
+    """
+
+    state: JobState
+    attempts: int
+    progress: Any
+    ready_at: datetime | None
+    error: Exception | None
+
+
+@dataclass(frozen=True, slots=True)
+class JobDetails:
+    """What the store keeps of a job. `args`, `kwargs` and `result` are plain JSON values.
+
+    The arguments are None once the job can never run again, and so is the `lane` on NATS.
+    """
+
+    id: str
+    task: str
+    lane: str | None
+    args: list[Any] | None
+    kwargs: dict[str, Any] | None
+    result: Any
+    status: JobStatus
+
+
+class _Call(msgspec.Struct):
+    args: list[Any] | None = None
+    kwargs: dict[str, Any] = {}
+
+
+class RemoteJob(Generic[T_co]):
+    """A durable job, which its `id` finds again from any process.
+
+    Await it for the result. Cancelling that wait leaves the job alone.
+    """
+
+    def __init__(self, client: Client, job_id: str, gives_up_at: float | None = None) -> None:
+        self.id = job_id
+        self._client = client
+        self._handle = format.handle_of(job_id)
+        self._gives_up_at = gives_up_at  # known only to its submitter
+
+    def __repr__(self) -> str:
+        return f"<RemoteJob {self.id!r}>"
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self._result().__await__()
+
+    async def status(self) -> JobStatus:
+        """How the job is doing, without waiting for it. Raises `JobNotFound` if there is none.
+
+        Cancelling this leaves the job alone.
+        """
+        return _status_of(await self._look_up())
+
+    async def details(self) -> JobDetails:
+        """What the store keeps of the job, for a person. Cancelling this changes nothing."""
+        found = await self._look_up()
+        lane, message = await self._client.store.locate(self._handle) or (None, None)
+        try:
+            call = msgspec.json.decode(message or b"{}", type=_Call)
+        except format.UNREADABLE:
+            call = _Call()
+        if isinstance(found, Unfinished):
+            task, value = format.envelope_of(found.data).task, None
+        else:
+            result = format.decode_result(found)
+            task, value = result.task, msgspec.json.decode(result.value)
+        kwargs = None if call.args is None else call.kwargs
+        return JobDetails(self.id, task, lane, call.args, kwargs, value, _status_of(found))
+
+    async def cancel(self) -> bool:
+        """End the job as cancelled, and cancel its task if it runs. False if it had ended.
+
+        If this call is itself cancelled, the job may or may not be.
+        """
+        found = await self._look_up()
+        if not isinstance(found, Unfinished):
+            return False
+        result = endings.cancelled(format.envelope_of(found.data).task, found.progress)
+        result.attempts += found.is_running
+        return await self._client.store.end(self._handle, result, even_if_running=True)
+
+    async def retry(self) -> bool:
+        """Queue a failed job again. False if it is not on the list of failed jobs.
+
+        Raises `QueueFull` if its lane is. If this is cancelled, the job is queued or still listed.
+        """
+        self._client.check_loop()
+        self._gives_up_at = None
+        return await self._client.store.retry(self._handle)
+
+    async def discard(self) -> bool:
+        """Take a failed job off the list, for good. False if it was not on it.
+
+        If this is cancelled, the job may or may not be.
+        """
+        self._client.check_loop()
+        return await self._client.store.discard(self._handle)
+
+    async def _result(self) -> T_co:
+        self._client.check_loop()
+        if (place := Place.of_caller(self._client.app.name)) and place.handle == self._handle:
+            raise RuntimeError(f"job {self.id!r} awaits itself, and so could never end")
+        async with while_waiting(self._handle):
+            result = format.decode_result(await self._wait())
+        if result.error is not None:
+            raise endings.exception_for(result.error, result.cause)
+        task = self._client.app.tasks.get(result.task)
+        value: T_co = (task.decode_result if task else msgspec.json.decode)(result.value)
+        return value
+
+    async def _wait(self) -> bytes:
+        waiting = self._client.store.result(self._handle, self._gives_up_at is not None)
+        watch = None if self._gives_up_at == inf else asyncio.create_task(self._watch_limits())
+        try:
+            return await waiting
+        except JobNotFound:
+            raise self._not_found() from None
+        finally:
+            if watch is not None:
+                watch.cancel()
+
+    async def _watch_limits(self) -> None:
+        """No worker may be free to notice that the job's time is up, so its waiters look too."""
+        store, at = self._client.store, self._gives_up_at
+        while at != inf:
+            try:
+                wait = LOOK_AFTER if at is None else at - await store.now()
+                await asyncio.sleep(max(wait, SHORTEST_LOOK))
+                found = await self._look_up()
+            except (BrokerError, JobNotFound):  # the wait itself rides that out, or reports it
+                at = None
+                continue
+            if not isinstance(found, Unfinished):
+                return
+            has_started = found.is_running or found.progress.has_started
+            at = format.gives_up_at(format.envelope_of(found.data), has_started)
+
+    async def _look_up(self) -> bytes | Unfinished:
+        """It ends a job that has waited for too long."""
+        self._client.check_loop()
+        store = self._client.store
+        found = await store.look_up(self._handle)
+        if isinstance(found, Unfinished) and not found.is_running:
+            job = format.envelope_of(found.data)
+            at = format.gives_up_at(job, found.progress.has_started)
+            if at < inf and at <= await store.now():
+                result = endings.too_late(job.task, found.progress)
+                await store.end(self._handle, result, even_if_running=False)
+                found = await store.look_up(self._handle)
+        if found is None:
+            raise self._not_found()
+        return found
+
+    def _not_found(self) -> JobNotFound:
+        return JobNotFound(f"no job {self.id!r}: the id is wrong, or its result has expired")
+
+
+def _status_of(found: bytes | Unfinished) -> JobStatus:
+    if not isinstance(found, Unfinished):
+        result = format.decode_result(found)
+        error = endings.exception_for(result.error, result.cause) if result.error else None
+        state = JobState(format.outcome_of(result))
+        return JobStatus(state, result.attempts, result.report, None, error)
+    progress = found.progress
+    error = endings.exception_for(progress.error) if progress.error else None
+    if found.is_running:
+        return JobStatus(JobState.RUNNING, progress.attempts + 1, progress.report, None, error)
+    due_at = progress.due_at or format.envelope_of(found.data).not_before
+    ready_at = None if due_at is None else datetime.fromtimestamp(due_at, UTC)
+    return JobStatus(JobState.QUEUED, progress.attempts, progress.report, ready_at, error)
+
+
+def check_id(job_id: str) -> str:
+    if not 0 < len(checks.instance("a job's id", job_id, str, "a str")) <= MAX_ID:
+        raise ValueError(f"a job's id has 1 to {MAX_ID} characters, not {len(job_id):,}")
+    if format.storable(job_id) != job_id:
+        raise ValueError(f"a job's id must be valid Unicode, not {job_id!r}")
+    return job_id

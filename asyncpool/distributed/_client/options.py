@@ -1,0 +1,183 @@
+"""A job's options: checking them, and making what the store keeps."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Final, TypedDict
+
+import msgspec
+
+from asyncpool import JobOptions, Lane, Retry
+from asyncpool._base import checks
+from asyncpool._base.settings import check_retry, ignores_cost
+from asyncpool.distributed import format
+from asyncpool.distributed._client.job import RemoteJob, check_id
+from asyncpool.distributed._store.interface import NewJob, Store
+from asyncpool.distributed.codec import UNFIT, find_unset
+from asyncpool.distributed.schedules import seconds_in
+from asyncpool.distributed.tasks import Task, TaskRegistry
+
+MAX_KEY: Final = 1024  # bytes of JSON, which must fit in an index
+MAX_AFTER: Final = 100_000
+LONGEST_DELAY: Final = 1000 * 365 * 86_400  # a datetime must hold its end
+
+
+class RemoteOptions(TypedDict, total=False):
+    """The options of `Cluster.submit`, `run` and `options`."""
+
+    lane: str | None
+    id: str | None
+    timeout: float | timedelta | None
+    retry: Retry | None
+    delay: float | timedelta
+    at: datetime | None
+    expires: float | timedelta | None
+    deadline: float | timedelta | None
+    cost: float
+    priority: float
+    key: Hashable
+    after: Iterable[RemoteJob[Any] | str] | None
+    connection: Any
+
+
+def check_options(app: TaskRegistry, store: Store, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The same options as plain data. None turns a default off, or else is left out."""
+    checked: dict[str, Any] = {}
+    for name, value in given.items():
+        refuse_unknown(name, RemoteOptions.__annotations__)
+        if name in ("timeout", "expires", "deadline"):
+            checked[name] = checks.time_limit(name, seconds_in(value))
+        elif name == "retry":
+            checked[name] = _as_data(check_retry(value) or Retry(attempts=1))
+        elif value is not None:
+            checked[name] = _check(app, name, value)
+    if "at" in checked and "delay" in checked:
+        raise TypeError("a job takes delay or at, not both")
+    store.check_options(checked)
+    return checked
+
+
+def refuse_unknown(name: str, known: Iterable[str]) -> None:
+    if name in known:
+        return
+    if name in JobOptions.__annotations__ or name in RemoteOptions.__annotations__:
+        advice = "use id" if name == "unique" else f"the options are {', '.join(known)}"
+        raise TypeError(f"{name} cannot be used here: {advice}")
+    checks.unknown_option(name, known, f"for the task, write options().submit(fn, {name}=...)")
+
+
+async def make_job(
+    app: TaskRegistry,
+    store: Store,
+    task: Task,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    options: Mapping[str, Any],
+) -> NewJob:
+    lane = app.lane_named(options.get("lane") or task.lane)
+    settings, job_id = app.lanes[lane], options.get("id")
+    encoded_args, encoded_kwargs = task.parameters.encode(args, kwargs)
+    message = format.Message(
+        1,
+        task.name,
+        encoded_args,
+        options.get("timeout", msgspec.UNSET),
+        options.get("retry"),
+        id=job_id,
+        unset=find_unset((args, kwargs)) if args or kwargs else {},
+        headers=app.hooks.headers() if app.hooks.propagators else {},
+        kwargs=encoded_kwargs,
+        cost=options.get("cost"),
+    )
+    await _set_times(message, store, settings, options)
+    if len(data := message.encode()) > store.size_limit:
+        raise ValueError(
+            f"the arguments of {task.name!r} take {len(data):,} bytes and the limit is "
+            f"{store.size_limit:,}: store the data elsewhere and pass a reference"
+        )
+    priority = options.get("priority", 0)
+    if settings.priority_range is not None:
+        priority = min(max(settings.priority_range[0], priority), settings.priority_range[1])
+    return NewJob(
+        format.new_handle() if job_id is None else format.handle_of(job_id),
+        lane,
+        task.name,
+        data,
+        name=message.id,
+        not_before=message.not_before,
+        needs_room=message.not_before is None and not options.get("after"),
+        priority=priority,
+        key=options.get("key", ""),
+        after=options.get("after", ()),
+        connection=options.get("connection"),
+        cost=options.get("cost", 1),
+        gives_up_at=format.gives_up_at(message, has_started=False),
+    )
+
+
+async def _set_times(
+    message: format.Message, store: Store, lane: Lane, options: Mapping[str, Any]
+) -> None:
+    expires, deadline = options.get("expires", lane.expires), options.get("deadline", lane.deadline)
+    if not (expires or deadline or options.get("delay") or "at" in options):
+        return
+    now = await store.now()
+    if (due_at := options.get("at", now + options.get("delay", 0))) > now:
+        message.not_before = due_at
+    message.start_by = expires and max(due_at, now) + expires
+    message.end_by = deadline and now + deadline
+
+
+def _check(app: TaskRegistry, name: str, value: Any) -> object:
+    match name:
+        case "lane":
+            return app.lane_named(checks.instance(name, value, str, "a str"))
+        case "id":
+            return check_id(value)
+        case "delay":
+            if (delay := checks.not_negative(name, seconds_in(value))) > LONGEST_DELAY:
+                raise ValueError(f"delay must be under 1,000 years, not {value} seconds")
+            return delay
+        case "at":
+            if checks.instance(name, value, datetime, "a datetime").utcoffset() is None:
+                raise ValueError("at needs a time zone: write datetime(..., tzinfo=UTC)")
+            if value.year >= 9999:
+                raise ValueError(f"at must be before the year 9999, not {value}")
+            return value.timestamp()
+        case "cost":
+            return checks.cost(value, ignores_cost(None, app.lanes))
+        case "priority":
+            return checks.number(name, value)
+        case "key":
+            return _key(value)
+        case "after":
+            return _handles(value)
+    return value
+
+
+def _key(key: Any) -> str:
+    try:
+        text = msgspec.json.encode(checks.hashable("key", key), order="deterministic")
+    except UNFIT:
+        raise TypeError(
+            f"key must be a str, an int, a UUID or a tuple of them, not {type(key).__name__}"
+        ) from None
+    if len(text) > MAX_KEY:
+        raise ValueError(f"key takes {len(text):,} bytes, and the limit is {MAX_KEY:,}")
+    return text.decode()
+
+
+def _handles(jobs: Any) -> list[str]:
+    if isinstance(jobs, str) or not isinstance(jobs, Iterable):
+        raise TypeError(f"after must be a list of jobs or their ids, not {type(jobs).__name__}")
+    ids = {job.id if isinstance(job, RemoteJob) else check_id(job) for job in jobs}
+    if len(ids) > MAX_AFTER:
+        raise ValueError(f"after has {len(ids):,} jobs, and the limit is {MAX_AFTER:,}")
+    return sorted(set(map(format.handle_of, ids)))
+
+
+def _as_data(retry: Retry) -> format.Backoff:
+    if retry.on is not Exception or callable(retry.backoff):
+        raise TypeError(
+            "a retry with on= or a backoff function cannot be sent: set it in @app.task"
+        )
+    return format.Backoff(retry.attempts, retry.backoff, retry.max_backoff, bool(retry.jitter))

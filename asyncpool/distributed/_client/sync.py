@@ -1,0 +1,161 @@
+"""What `app.connect_sync()` gives: a `Cluster` and its jobs, for code that has no event loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack
+
+from asyncpool._base import checks
+from asyncpool.distributed._client.cluster import Cluster
+from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id
+from asyncpool.distributed._client.loop_thread import LoopThread
+from asyncpool.distributed._client.options import RemoteOptions
+from asyncpool.distributed._client.stats import ClusterStats, FailedJob
+from asyncpool.distributed.format import handle_of
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+P = ParamSpec("P")
+Args = TypeVarTuple("Args")
+
+
+class SyncCluster:
+    """A `Cluster` whose methods block. Any thread may use it, and so may a forked process.
+
+    It connects when it is first used, and again after `close` or a fork.
+    """
+
+    def __init__(self, loop_thread: LoopThread) -> None:
+        self._loop_thread = loop_thread
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._loop_thread.close(at_once=kind is not None)
+
+    def submit(
+        self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
+    ) -> SyncJob[T]:
+        """Return once the job is stored."""
+        given = _for_a_cluster(options)
+        job = self._loop_thread.call(lambda cluster: cluster.submit(fn, *args, **given))
+        return SyncJob(self._loop_thread, job.id)
+
+    def run(
+        self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
+    ) -> T:
+        """Submit a job and return its result."""
+        return self.submit(fn, *args, **options).result()
+
+    def options(self, **options: Unpack[RemoteOptions]) -> BoundSyncCluster:
+        """`submit` and `run` with these options. Their keywords go to the task."""
+        return BoundSyncCluster(self._loop_thread, _for_a_cluster(options))
+
+    def job(self, job_id: str) -> SyncJob[Any]:
+        """The handle of a job that any process submitted."""
+        return SyncJob(self._loop_thread, check_id(job_id))
+
+    def stats(self) -> ClusterStats:
+        """Each lane's jobs, and the workers that are alive."""
+        return self._loop_thread.call(Cluster.stats)
+
+    def pause(self, lane: str) -> None:
+        """Start no more of the lane's jobs, on any worker, until `resume`."""
+        self._loop_thread.call(lambda cluster: cluster.pause(lane))
+
+    def resume(self, lane: str) -> None:
+        """End the lane's pause."""
+        self._loop_thread.call(lambda cluster: cluster.resume(lane))
+
+    def purge(self, lane: str) -> int:
+        """Cancel every job that waits in the lane, and return how many."""
+        return self._loop_thread.call(lambda cluster: cluster.purge(lane))
+
+    def failed(
+        self, *, lane: str | None = None, task: str | None = None, error: str | None = None
+    ) -> list[FailedJob]:
+        """The list of failed jobs, narrowed by lane, by task's name or by error's type."""
+        return self._loop_thread.call(lambda each: each.failed(lane=lane, task=task, error=error))
+
+    def close(self) -> None:
+        """Disconnect. Calls that other threads have under way raise `BrokerError`."""
+        self._loop_thread.close(at_once=False)
+
+
+class BoundSyncCluster:
+    """Submits with these options, and passes every keyword to the task. It can be reused."""
+
+    def __init__(self, loop_thread: LoopThread, options: Mapping[str, Any]) -> None:
+        self._loop_thread = loop_thread
+        self._options = options
+
+    def submit(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> SyncJob[T]:
+        """Return once the job is stored."""
+        job = self._loop_thread.call(
+            lambda cluster: cluster.options(**self._options).submit(fn, *args, **kwargs)
+        )
+        return SyncJob(self._loop_thread, job.id)
+
+    def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Submit a job and return its result."""
+        return self.submit(fn, *args, **kwargs).result()
+
+
+class SyncJob(Generic[T_co]):
+    """A `RemoteJob` whose methods block. Its `id` finds it again from any process."""
+
+    def __init__(self, loop_thread: LoopThread, job_id: str) -> None:
+        self.id = job_id
+        self._loop_thread = loop_thread
+
+    def __repr__(self) -> str:
+        return f"<SyncJob {self.id!r}>"
+
+    def result(self, timeout: float | None = None) -> T_co:
+        """Wait for the result. After `timeout` seconds raise `TimeoutError`, and leave the job."""
+        seconds = checks.time_limit("timeout", timeout)
+
+        async def wait(cluster: Cluster) -> T_co:
+            job: RemoteJob[T_co] = cluster.job(self.id)
+            try:
+                return await asyncio.wait_for(job, seconds)
+            except TimeoutError:
+                raise TimeoutError(f"job {self.id!r} did not end within {timeout} s") from None
+
+        return self._loop_thread.call(wait, handle_of(self.id))
+
+    def status(self) -> JobStatus:
+        """How the job is doing, without waiting for it. Raises `JobNotFound` if there is none."""
+        return self._call(RemoteJob.status)
+
+    def details(self) -> JobDetails:
+        """What the store keeps of the job, for a person to read."""
+        return self._call(RemoteJob.details)
+
+    def cancel(self) -> bool:
+        """End the job as cancelled, and cancel its task if it runs. False if it had ended."""
+        return self._call(RemoteJob.cancel)
+
+    def retry(self) -> bool:
+        """Queue a failed job again. False if it is not on the list of failed jobs."""
+        return self._call(RemoteJob.retry)
+
+    def discard(self) -> bool:
+        """Take a failed job off the list, for good. False if it was not on it."""
+        return self._call(RemoteJob.discard)
+
+    def _call(self, method: Callable[[RemoteJob[Any]], Awaitable[T]]) -> T:
+        return self._loop_thread.call(lambda cluster: method(cluster.job(self.id)))
+
+
+def _for_a_cluster(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = dict(options)
+    if given.get("connection") is not None:
+        raise TypeError("connection belongs to an event loop: submit through app.connect() there")
+    if isinstance(after := given.get("after"), Iterable) and not isinstance(after, str):
+        given["after"] = [job.id if isinstance(job, SyncJob) else job for job in after]
+    return given

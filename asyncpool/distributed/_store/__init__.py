@@ -1,0 +1,1 @@
+"""Where jobs are kept. `interface` says what a store does, and `urls` opens one."""

@@ -1,0 +1,78 @@
+"""The list of failed jobs."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Final, Literal
+
+import msgspec
+
+from asyncpool.distributed import format
+from asyncpool.distributed._store.interface import Failure
+from asyncpool.distributed._store.nats.api import JetStream, Stored
+from asyncpool.distributed._store.nats.connection import Connection
+from asyncpool.distributed._store.nats.layout import Layout
+from asyncpool.distributed._store.nats.names import Names, handle_in
+from asyncpool.distributed._store.retries import PATIENCE
+
+SUMMARY: Final = "Asyncpool-Failure"
+
+
+class Summary(msgspec.Struct):
+    """The header of a failed job's record, whose body is the job's message."""
+
+    v: Literal[1]
+    task: str
+    type: str
+    message: str
+    failed_at: float  # Unix time
+
+
+class FailedJobs:
+    def __init__(self, connection: Connection, js: JetStream, names: Names, layout: Layout) -> None:
+        self._connection = connection
+        self._js = js
+        self._names = names
+        self._layout = layout
+
+    async def record(self, lane: str, handle: str, data: bytes, stored: bytes) -> None:
+        """Keep a job's message, if its result is a failure. Doing so twice leaves one record."""
+        result = format.decode_result(stored)
+        if (error := result.error) is None or format.outcome_of(result) != "failed":
+            return
+        summary = Summary(1, result.task[:64], error.type[:64], error.message[:160], time.time())
+        # The standard encoder writes ASCII, as a header needs.
+        headers = {SUMMARY: json.dumps(msgspec.to_builtins(summary))}
+        body = data[: self._connection.size_limit]
+        await self._js.publish(self._names.lane(lane).failed.subject(handle), body, headers)
+
+    async def list(self) -> AsyncIterator[Failure]:
+        """Oldest first in each lane."""
+        for lane, streams in (await self._layout.every_lane()).items():
+            async for record in self._js.walk(streams.failed, patience=PATIENCE):
+                yield _read(lane, record)
+
+    async def find(self, handle: str) -> tuple[str, Stored] | None:
+        lanes = await self._layout.every_lane()
+        records = await asyncio.gather(*(self._js.last(s.failed, handle) for s in lanes.values()))
+        return next(((lane, x) for lane, x in zip(lanes, records, strict=True) if x), None)
+
+    async def result_of(self, handle: str) -> bytes | None:
+        """What is left of a failure once its result has expired."""
+        if (found := await self.find(handle)) is None:
+            return None
+        job = _read(*found)
+        return msgspec.json.encode(format.Result(1, job.task, error=job.error))
+
+    async def delete(self, lane: str, record: Stored) -> None:
+        """This record only: the job may have failed again already."""
+        await self._js.delete(self._names.lane(lane).failed, record.seq)
+
+
+def _read(lane: str, record: Stored) -> Failure:
+    summary = msgspec.json.decode(record.headers[SUMMARY], type=Summary)
+    job = format.envelope_of(record.data)
+    job_id = job.id or handle_in(record.subject)
+    error = format.Error(summary.type, summary.message)
+    return Failure(job_id, lane, job.task[:256] or summary.task, error, summary.failed_at)

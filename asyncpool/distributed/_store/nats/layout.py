@@ -1,0 +1,146 @@
+"""Creates an app's streams, and changes them only where that is safe."""
+
+from math import inf
+from typing import Final
+
+import msgspec
+
+from asyncpool._base.log import log
+from asyncpool.distributed._store.interface import StoreSettings
+from asyncpool.distributed._store.nats.api import Config, JetStream, Refused, StreamInfo
+from asyncpool.distributed._store.nats.connection import Connection
+from asyncpool.distributed._store.nats.names import LaneStreams, Names, Stream
+from asyncpool.distributed._store.retries import PATIENCE
+from asyncpool.distributed.errors import BrokerError
+
+NANOSECONDS: Final = 10**9
+NAME_IN_USE: Final = 10058
+MAX_BYTES_REQUIRED: Final = 10113
+# 2.9 drops acknowledged messages from a replica when nodes freeze or restart, even plain ones.
+# And until this version each replica judged repeated ids by itself, and so could disagree.
+REPLICATES_SAFELY_FROM: Final = (2, 10, 14)
+
+# Even with discard=new, limits delete jobs. Replicas disagree on whether a stream is full, and
+# then on which message an ack removes. And max_bytes admits a message without counting its
+# overhead, then makes up for it by dropping the oldest.
+_NO_LIMITS: Final = {"max_msgs": -1, "max_bytes": -1, "max_msg_size": -1}
+_QUEUE: Final = {"retention": "workqueue", "discard": "new", "max_msgs_per_subject": -1}
+_RECORDS: Final = {"retention": "limits", "max_msgs_per_subject": 1}
+_BUCKET: Final = {**_RECORDS, "discard": "new", "allow_rollup_hdrs": True}
+
+
+class Layout:
+    def __init__(
+        self, app: StoreSettings, names: Names, connection: Connection, js: JetStream
+    ) -> None:
+        self.lanes = {lane: names.lane(lane) for lane in app.lanes}
+        self.seen: dict[Stream, Config] = {}  # each stream's settings, when last checked
+        self._app = app
+        self._names = names
+        self._connection = connection
+        self._js = js
+        self._wanted: dict[Stream, Config] = {}
+        for lane in self.lanes.values():
+            self._wanted |= {lane.failed: _RECORDS, lane.jobs: _QUEUE, lane.delayed: _QUEUE}
+        self._wanted[names.results] = {**_BUCKET, **_expiry(app.result_ttl)}
+        self._wanted[names.progress] = _BUCKET
+
+    async def ensure(self) -> None:
+        """Make what is missing, and apply the app's settings."""
+        await self._refuse_unsafe_replicas()
+        for stream in self._wanted:
+            info = await self.check(stream)
+            if info.config["num_replicas"] != self._app.replicas:
+                log.warning("stream has other replicas than the app asks for", stream=stream.name)
+            if stream == self._names.results:
+                await self._apply_result_ttl(info)
+
+    async def every_lane(self) -> dict[str, LaneStreams]:
+        """The app's lanes, and then those that were in it once."""
+        streams: list[str] = []
+        while True:
+            query = {"subject": self._names.any_lane, "offset": len(streams)}
+            page = msgspec.json.decode(await self._js.call("STREAM.NAMES", query))
+            streams += page["streams"] or ()
+            if not page["streams"] or len(streams) >= page["total"]:
+                break
+        others = sorted(map(self._names.lane_of, streams))
+        return self.lanes | {lane: self._names.lane(lane) for lane in others}
+
+    async def repair(self) -> None:
+        """Make what is missing. Settings stay, as a newer deploy may have changed them."""
+        for stream in self._wanted:
+            await self.check(stream)
+
+    async def check(self, stream: Stream, patience: float = PATIENCE) -> StreamInfo:
+        """The stream's state, once it exists and has no limit that could cost a job."""
+        try:
+            while (info := await self._js.stream(stream, patience)) is None:
+                if (info := await self._create(stream)) is not None:
+                    break
+            await self._make_safe(stream, info)
+        except Refused as error:
+            cause = str(error)
+            if error.code == MAX_BYTES_REQUIRED:
+                cause += " (max_bytes_required), and that limit can delete jobs"
+            raise BrokerError(f"cannot set up {stream.name} on NATS: {cause}") from None
+        self.seen[stream] = info.config
+        return info
+
+    async def update(self, stream: Stream, info: StreamInfo, changes: Config) -> None:
+        info.config |= changes
+        await self._js.call(f"STREAM.UPDATE.{stream.name}", info.config)
+
+    async def _refuse_unsafe_replicas(self) -> None:
+        if (version := self._connection.server_version) >= REPLICATES_SAFELY_FROM:
+            return
+        existing = await self._js.stream(self._names.results)
+        if self._app.replicas > 1 or (existing and existing.config["num_replicas"] > 1):
+            raise BrokerError(
+                f"NATS {'.'.join(map(str, version))} can lose jobs from replicated streams: "
+                "upgrade the servers to 2.10.27 or newer"
+            )
+
+    async def _create(self, stream: Stream) -> StreamInfo | None:
+        config = {
+            "name": stream.name,
+            "subjects": [stream.subject(">" if stream.name.startswith("KV_") else "*")],
+            "storage": "file",
+            "num_replicas": self._app.replicas,
+            **_NO_LIMITS,
+            **self._wanted.get(stream, _QUEUE),
+        }
+        try:
+            created = await self._js.call(f"STREAM.CREATE.{stream.name}", config)
+        except Refused as error:
+            if error.code != NAME_IN_USE:
+                raise
+            return None  # another process was quicker, with other settings
+        if stream in self.seen:
+            log.error("a stream had vanished, and was made again empty", stream=stream.name)
+        return msgspec.json.decode(created, type=StreamInfo)
+
+    async def _make_safe(self, stream: Stream, info: StreamInfo) -> None:
+        wanted, config = self._wanted.get(stream, _QUEUE), info.config
+        if wanted is _QUEUE and (
+            config["retention"] != "workqueue" or config["discard"] != "new" or config["max_age"]
+        ):
+            raise BrokerError(
+                f"stream {stream.name} could lose jobs: it needs work-queue retention, "
+                "discard=new and no max_age"
+            )
+        limits = [name for name, value in (_NO_LIMITS | wanted).items() if value == -1]
+        if found := {name: config[name] for name in limits if config.get(name, -1) > 0}:
+            await self.update(stream, info, dict.fromkeys(found, -1))
+            log.warning("removed limits that can lose jobs", stream=stream.name, **found)
+
+    async def _apply_result_ttl(self, info: StreamInfo) -> None:
+        ttl, current = self._app.result_ttl, info.config["max_age"] / NANOSECONDS or inf
+        if ttl < current - 0.001 and info.state.messages:
+            log.warning("kept the longer result_ttl, as results are stored under it")
+        elif abs(current - ttl) > 0.001:
+            await self.update(self._names.results, info, _expiry(ttl))
+
+
+def _expiry(ttl: float) -> Config:
+    return {"max_age": int(ttl * NANOSECONDS), "duplicate_window": int(min(ttl, 120) * NANOSECONDS)}

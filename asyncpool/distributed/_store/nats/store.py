@@ -1,0 +1,210 @@
+"""One app's jobs and results in JetStream, over one connection."""
+
+import re
+import time
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
+from math import inf
+from typing import Any, Final, Self
+
+from asyncpool._base.settings import rate_list
+from asyncpool.distributed import format
+from asyncpool.distributed._store.interface import (
+    Failure,
+    Located,
+    NewJob,
+    QueueCounts,
+    StoreSettings,
+    Unfinished,
+)
+from asyncpool.distributed._store.nats.api import JetStream
+from asyncpool.distributed._store.nats.cells import Cells
+from asyncpool.distributed._store.nats.census import CensusTaker
+from asyncpool.distributed._store.nats.claims import Claims
+from asyncpool.distributed._store.nats.connection import Connection
+from asyncpool.distributed._store.nats.consumers import Consumers
+from asyncpool.distributed._store.nats.ending import Ender
+from asyncpool.distributed._store.nats.failed import FailedJobs
+from asyncpool.distributed._store.nats.inquiries import Inquiries
+from asyncpool.distributed._store.nats.jobs import Jobs
+from asyncpool.distributed._store.nats.layout import Layout
+from asyncpool.distributed._store.nats.names import Names
+from asyncpool.distributed._store.nats.outcomes import Outcomes
+from asyncpool.distributed._store.nats.pauses import Pauses
+from asyncpool.distributed._store.nats.rates import SharedRate
+from asyncpool.distributed._store.nats.records import ProgressNotes, Results
+from asyncpool.distributed._store.nats.rollcall import RollCall
+from asyncpool.distributed._store.nats.session import NatsSession
+from asyncpool.distributed._store.nats.space import Space
+from asyncpool.distributed._store.nats.sweeper import Sweeper
+from asyncpool.distributed._store.nats.waiters import Waiters
+
+# A stream cannot order its jobs, or hold some back.
+REFUSED_OPTIONS: Final = ("priority", "key", "after", "connection")
+REFUSED_SETTINGS: Final = ("priority_range", "key_limit", "key_rate")
+
+
+class NatsStore:
+    def __init__(self, app: StoreSettings, connection: Connection, js: JetStream) -> None:
+        self._app = app
+        self._connection = connection
+        self._js = js
+        self._names = names = Names(app.name)
+        self._layout = layout = Layout(app, names, connection, js)
+        self._roll_call = RollCall(connection, names.replies)
+        self._space = Space(js, app.replicas)
+        self._jobs = Jobs(app.lanes, connection, js, names, layout, self._space)
+        self._results = Results(connection, js, names)
+        self._notes = ProgressNotes(js, names, layout)
+        self._failed = FailedJobs(connection, js, names, layout)
+        self._contents = self._jobs, self._results, self._notes, self._failed
+        self._ticks = Cells(js, names.progress, "tick")
+        self._inquiries = Inquiries(js, names, self._roll_call, *self._contents)
+        self._pauses = Pauses(js, names, layout, self._roll_call)
+        self._census = CensusTaker(js, names, layout, self._roll_call, self._notes, self._pauses)
+        self._ender = Ender(connection, js, names, self._roll_call, *self._contents)
+        self._waiters = Waiters(
+            connection, names.done, self._results, self._inquiries.result_or_existence
+        )
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, app: StoreSettings, url: str, options: Mapping[str, Any], lease: float = inf
+    ) -> AsyncIterator[Self]:
+        """A server that falls silent is left well within `lease`."""
+        for name, lane in app.lanes.items():
+            for setting in REFUSED_SETTINGS:
+                if getattr(lane, setting) is not None:
+                    raise ValueError(f"lane {name!r}: {_refusal(setting)}")
+        options = dict(options)
+        domain = options.pop("domain", None)
+        if domain is not None and not (
+            isinstance(domain, str) and re.fullmatch(r"[^\s.*>]+", domain)
+        ):
+            raise ValueError(f"domain must be a name without spaces, '.', '*' or '>': {domain!r}")
+        connection, store = Connection(), None
+        try:
+            await connection.open(url, options, lease)
+            js = JetStream(connection, domain)
+            await js.check_enabled()
+            yield (store := cls(app, connection, js))
+        finally:
+            await connection.close()
+            if store is not None:
+                await store._waiters.close()
+
+    @property
+    def size_limit(self) -> int:
+        return self._connection.size_limit
+
+    async def prepare(self) -> None:
+        await self._layout.ensure()
+
+    def check_options(self, given: Collection[str]) -> None:
+        for option in REFUSED_OPTIONS:
+            if option in given:
+                raise TypeError(_refusal(option))
+
+    async def now(self) -> float:
+        return time.time()
+
+    async def submit(self, job: NewJob) -> None:
+        await self._jobs.submit(job, self._inquiries.trace)
+
+    async def result(self, handle: str, known_to_exist: bool) -> bytes:
+        is_kept = known_to_exist and format.age_of(handle) < self._app.result_ttl
+        return await self._waiters.result(handle, is_kept)
+
+    async def look_up(self, handle: str) -> bytes | Unfinished | None:
+        return await self._inquiries.look_up(handle)
+
+    async def end(self, handle: str, result: format.Result, even_if_running: bool) -> bool:
+        return await self._ender.end(handle, result)
+
+    async def last_tick(self, schedule: str, otherwise: float) -> float:
+        while (stored := (await self._ticks.read(schedule))[0]) is None:
+            await self._ticks.swap(schedule, 0, repr(otherwise).encode())
+        return float(stored)
+
+    async def note_tick(self, schedule: str, tick: float) -> None:
+        while True:
+            stored, revision = await self._ticks.read(schedule)
+            if stored is not None and float(stored) >= tick:
+                return
+            await self._ticks.swap(schedule, revision, repr(tick).encode())
+
+    async def locate(self, handle: str) -> Located | None:
+        if found := await self._jobs.find(handle):
+            return Located(found.lane, found.message.data)
+        failed = await self._failed.find(handle)
+        return failed and Located(failed[0], failed[1].data)
+
+    async def ping(self) -> None:
+        await self._js.stream(self._names.results)
+
+    async def counts(self) -> QueueCounts:
+        return await self._census.take()
+
+    async def set_paused(self, lane: str, is_paused: bool) -> None:
+        await self._pauses.set(lane, is_paused)
+
+    async def purge(self, lane: str) -> int:
+        return await self._ender.purge(lane)
+
+    def failures(self) -> AsyncIterator[Failure]:
+        return self._failed.list()
+
+    async def retry(self, handle: str) -> bool:
+        """Its record goes last, so an interruption loses nothing. Two at once queue one job."""
+        if (found := await self._failed.find(handle)) is None:
+            return False
+        lane, record = found
+        if lane in self._jobs.rooms:
+            await self._jobs.rooms[lane].check_for_a_place()
+        result, revision = await self._results.read_with_revision(handle)
+        if await self._js.at(failed := self._names.lane(lane).failed, record.seq) is None:
+            return False  # another was quicker, so that result may be a newer one
+        if result is not None and format.outcome_of(format.decode_result(result)) != "failed":
+            await self._failed.delete(lane, record)  # which an interrupted retry left
+            return False
+        if result is not None and not await self._results.delete(handle, revision):
+            return await self.retry(handle)
+        await self._notes.forget(handle)
+        await self._jobs.copy(
+            lane, handle, format.without_time_limits(record.data), failed, record.seq
+        )
+        await self._failed.delete(lane, record)
+        return True
+
+    async def discard(self, handle: str) -> bool:
+        if (found := await self._failed.find(handle)) is not None:
+            await self._failed.delete(*found)
+        return found is not None
+
+    async def open_session(self, worker: format.Presence, lease: float) -> NatsSession:
+        js, names, roll_call = self._js, self._names, self._roll_call
+        outcomes = Outcomes(roll_call, names.unstored, self._space, worker.workers)
+        session = NatsSession(
+            worker,
+            {lane: self._rate_of(lane) for lane in worker.lanes},
+            lease,
+            self._layout,
+            Consumers(js, names, roll_call, lease),
+            Claims(self._connection, js, *self._contents, outcomes),
+            Sweeper(js, names, self._layout, roll_call, *self._contents),
+            self._pauses,
+        )
+        await roll_call.answer(names.to_workers("*"), session.reply)
+        await session.open()
+        return session
+
+    def _rate_of(self, lane: str) -> SharedRate | None:
+        rates = rate_list("rate", self._app.lanes[lane].rate)
+        cells = Cells(self._js, self._names.progress, "rate")
+        return SharedRate(lane, rates, cells) if rates else None
+
+
+def _refusal(name: str) -> str:
+    stores = "PostgreSQL" if name == "connection" else "SQLite or PostgreSQL"
+    return f"{name} cannot hold on NATS: it needs the {stores} store"

@@ -1,0 +1,119 @@
+"""All that an `App` has declared, for its clients and workers."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+import msgspec
+
+from asyncpool import Lane, Retry
+from asyncpool._base import checks
+from asyncpool._base.names import name_of
+from asyncpool._base.settings import UNSET, Unset
+from asyncpool.distributed import format
+from asyncpool.distributed.codec import UNFIT
+from asyncpool.distributed.errors import PermanentFailure
+from asyncpool.distributed.hooks import Hooks
+from asyncpool.distributed.parameters import Parameters
+from asyncpool.distributed.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    fn: Callable[..., Awaitable[Any]]
+    lane: str | None
+    timeout: float | Unset | None
+    retry: Retry | Unset | None
+    schedule: Schedule | None
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        """Built late, since a hint may name a class that is defined further down its module."""
+        return Parameters(self.name, self.fn)
+
+    def encode_result(
+        self, name: str, value: object, progress: format.Progress, limit: int
+    ) -> bytes:
+        """`name` is the one that its submitter knows, which may be an alias."""
+        codec = self.parameters.result
+        try:
+            codec.decode(raw := codec.encode(value))
+        except UNFIT as error:
+            raise PermanentFailure("BadResult", f"cannot store what it returned: {error}") from None
+        result = format.Result(
+            1, name, msgspec.Raw(raw), attempts=progress.attempts, report=progress.report
+        )
+        if len(data := msgspec.json.encode(result)) > limit:
+            raise PermanentFailure("ResultTooLarge", f"{len(data):,} bytes; the limit is {limit:,}")
+        return data
+
+    def decode_result(self, raw: msgspec.Raw) -> Any:
+        try:
+            return self.parameters.result.decode(raw)
+        except UNFIT as error:
+            raise TypeError(f"the result of {self.name!r} does not fit its hint: {error}") from None
+
+
+class AppSettings(Protocol):
+    name: str
+    lanes: dict[str, Lane]
+    unknown_after: float
+
+
+class TaskRegistry:
+    def __init__(self, settings: AppSettings) -> None:
+        self.settings = settings
+        self.tasks: dict[str, Task] = {}  # by name, and by alias
+        self.hooks = Hooks()
+        self._by_function: dict[object, Task] = {}
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def lanes(self) -> dict[str, Lane]:
+        return self.settings.lanes
+
+    def add(self, task: Task, names: list[str]) -> None:
+        for name in names:
+            if checks.instance("a task's name", name, str, "a str") in self.tasks:
+                raise ValueError(f"two tasks are named {name!r}: give one a name=")
+        self._by_function[task.fn] = task
+        self.tasks |= dict.fromkeys(names, task)
+
+    def check_tasks(self) -> None:
+        """Raise now what would otherwise fail a job after it has run, or at its tick."""
+        for task in self.tasks.values():
+            _ = task.parameters.result
+            if task.schedule is not None:
+                task.parameters.encode((), {})
+
+    def task_for(self, fn: Callable[..., object]) -> Task:
+        checks.job_function(fn)
+        if isinstance(fn, partial):
+            raise TypeError("a partial cannot be sent: pass the task and its arguments")
+        if (task := self._by_function.get(fn)) is None:
+            raise ValueError(
+                f"{name_of(fn)} is no task of {self.name!r}: decorate it with @app.task"
+            )
+        return task
+
+    def lane_named(self, name: str | None) -> str:
+        if (name or "default") not in self.lanes:
+            problem = "this app has no default lane" if name is None else f"no lane {name!r}"
+            raise ValueError(f"{problem}: pass lane= one of {list(self.lanes)}")
+        return name or "default"
+
+    def limits(self, message: format.Message, lane: str) -> tuple[float | None, Retry | None]:
+        """A job's timeout and retry: its own, or else its task's, or else its lane's."""
+        task, settings = self.tasks[message.task], self.lanes[lane]
+        timeout: Any = settings.timeout if task.timeout is UNSET else task.timeout
+        retry: Any = settings.retry if task.retry is UNSET else task.retry
+        if message.timeout is not msgspec.UNSET:
+            timeout = checks.time_limit("timeout", message.timeout)
+        if message.retry is not None:
+            retry = Retry(**msgspec.structs.asdict(message.retry))
+        return timeout, retry
