@@ -1,22 +1,23 @@
-"""The released package, to compare with the working tree's and to write old stores."""
+"""Released versions of the package, to compare with the working tree and to write old stores."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-RELEASE = "6e87544"
+RELEASE_0_1_0 = "6e87544"
+RELEASE_0_2_0 = "4a593d5"
 
 
-def released_code(folder):
-    """Unpack the released package, and return the folder to put first on PYTHONPATH.
+def released_code(folder, commit=RELEASE_0_1_0):
+    """Unpack the package of a release, and return the folder to put first on PYTHONPATH.
 
     Start the child as `python -P`, or a package in its current directory comes first.
     """
     folder = Path(folder).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     checkout = Path(__file__).parents[2]
-    archive = subprocess.check_output(["git", "archive", RELEASE, "asyncpool"], cwd=checkout)
+    archive = subprocess.check_output(["git", "archive", commit, "asyncpool"], cwd=checkout)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     imported = subprocess.check_output(
         [sys.executable, "-P", "-c", "import asyncpool; print(asyncpool.__file__)"],
@@ -24,6 +25,6 @@ def released_code(folder):
         env={**os.environ, "PYTHONPATH": str(folder)},
         text=True,
     ).strip()
-    if not Path(imported).is_relative_to(folder):
+    if not Path(imported).is_relative_to(folder, commit=RELEASE_0_1_0):
         raise RuntimeError(f"a child process imports {imported}, not the released code")
     return folder
