@@ -12,6 +12,7 @@ import pytest
 
 from tests.distributed.mail import app
 from tests.helpers import ROOT, python
+from tests.rig.pgbouncer import PGBOUNCER, PgBouncer
 from tests.rig.postgres import POSTGRES_BIN, Postgres
 from tests.rig.servers import NATS_SERVER, Server, three_nodes
 
@@ -80,6 +81,14 @@ def shared_postgres():
     server.remove()
 
 
+@pytest.fixture(scope="package")
+def shared_pgbouncer(shared_postgres):
+    needs(PGBOUNCER, "pgbouncer")
+    pooler = PgBouncer(shared_postgres)
+    yield pooler
+    pooler.remove()
+
+
 @pytest.fixture
 def own_postgres():
     """For a test that harms it."""
@@ -93,6 +102,11 @@ def own_postgres():
 def postgres_url(shared_postgres):
     shared_postgres.sql(f"CREATE SCHEMA {(schema := f'test_{uuid.uuid4().hex}')}")
     return f"{shared_postgres.url}?search_path={schema}"
+
+
+@pytest.fixture
+def pgbouncer_url(shared_postgres, shared_pgbouncer, postgres_url):
+    return postgres_url.replace(shared_postgres.url, shared_pgbouncer.url)
 
 
 @pytest.fixture
@@ -118,10 +132,10 @@ def url_on(*stores):
     return fixture
 
 
-url = url_on("memory", "sqlite", "postgres", "nats")
-shared_url = url_on("sqlite", "postgres", "nats")  # which other processes can reach
-sql_url = url_on("memory", "sqlite", "postgres")
-shared_sql_url = url_on("sqlite", "postgres")
+url = url_on("memory", "sqlite", "postgres", "pgbouncer", "nats")
+shared_url = url_on("sqlite", "postgres", "pgbouncer", "nats")  # which other processes can reach
+sql_url = url_on("memory", "sqlite", "postgres", "pgbouncer")
+shared_sql_url = url_on("sqlite", "postgres", "pgbouncer")
 
 
 @pytest.fixture
