@@ -25,15 +25,14 @@ def parse_options():
     add("--seconds", type=float, default=60, help="how long the faults go on (60)")
     add("--nodes", type=int, choices=(1, 3), default=1, help="NATS servers, and replicas (1)")
     add("--server", metavar="PATH", help="the NATS binary ($NATS_SERVER, or that on PATH)")
-    add("--released", action="store_true", help="test the released code, not the working tree")
     add("--without", nargs="+", default=[], metavar="RULE", help="drop rules, to see checks fail")
     add("--keep", metavar="FOLDER", type=Path, help="keep the logs, store and ledger here")
     options = parser.parse_args()
-    if options.store != "nats" and (options.released or options.server or options.nodes > 1):
-        parser.error("--released, --server and --nodes need --store nats")
-    rules = () if options.released else STORES[options.store].rules
+    if options.store != "nats" and (options.server or options.nodes > 1):
+        parser.error("--server and --nodes need --store nats")
+    rules = STORES[options.store].rules
     if not set(options.without) <= set(rules):
-        parser.error(f"--without: the rules of this run are: {' '.join(rules) or 'none'}")
+        parser.error(f"--without: the rules of this run are: {' '.join(rules)}")
     if options.server and not shutil.which(options.server):
         parser.error(f"--server: cannot run {options.server}")
     if options.keep and options.keep.exists() and any(options.keep.iterdir()):

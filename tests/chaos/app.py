@@ -11,6 +11,7 @@ from asyncpool import Retry, current_job
 from asyncpool.distributed import App, RemoteError
 from tests.chaos import load
 from tests.chaos.ledger import Ledger
+from tests.chaos.rules.lanes import all_lanes
 
 ledger = Ledger(Path.cwd())
 
@@ -25,13 +26,13 @@ async def announce_ready(cluster):
     yield
 
 
-options = json.loads(os.environ["CHAOS_APP_OPTIONS"])
-if "CHAOS_RULES" in os.environ:
-    from tests.chaos.rules.lanes import all_lanes
-
-    options["lanes"] = all_lanes()
-
-app = App(load.APP_NAME, queue_size=load.QUEUE_SIZE, lifespan=announce_ready, **options)
+app = App(
+    load.APP_NAME,
+    lanes=all_lanes(),
+    queue_size=load.QUEUE_SIZE,
+    lifespan=announce_ready,
+    **json.loads(os.environ["CHAOS_APP_OPTIONS"]),
+)
 
 
 @app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))

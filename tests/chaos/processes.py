@@ -11,7 +11,6 @@ from pathlib import Path
 from tests.chaos import load
 from tests.chaos.rules import plan
 from tests.chaos.waiting import within
-from tests.rig.released import released_code
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -94,20 +93,15 @@ class Fleet:
 
     def __init__(self, store, folder, ledger, options):
         code = folder / "code"
-        if options.released:
-            released_code(code)
-        else:  # a copy, so that a restarted worker does not pick up an edit made during the run
-            shutil.copytree(CHECKOUT / "asyncpool", code / "asyncpool")
+        # A copy, so that a restarted worker does not pick up an edit made during the run.
+        shutil.copytree(CHECKOUT / "asyncpool", code / "asyncpool")
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, (code, CHECKOUT))),
             "CHAOS_APP_OPTIONS": json.dumps(store.app_options),
+            "CHAOS_RULES": json.dumps([store.rules, options.without]),
         }
-        self.rules = () if options.released else store.rules
-        app, slots = "tests.chaos.app:app", load.SLOTS
-        if self.rules:
-            environment["CHAOS_RULES"] = json.dumps([self.rules, options.without])
-            app = "tests.chaos.rules.app:app"
-            slots += sum(lane.slots for lane in plan.lanes_for(self.rules).values())
+        app = "tests.chaos.rules.app:app"
+        slots = load.SLOTS + sum(lane.slots for lane in plan.lanes_for(store.rules).values())
         self._children = []
 
         def child(name, *arguments):
@@ -126,7 +120,7 @@ class Fleet:
             for n in range(load.PRODUCERS)
         ] + [
             child(f"ruled{n}", "tests.chaos.rules.producer", store.url, f"ruled{n}", seed)
-            for n in range(plan.PRODUCERS if self.rules else 0)
+            for n in range(plan.PRODUCERS)
         ]
         self.reader = child("reader", "tests.chaos.reader", store.url)
         self.failed_list = child("failed", "asyncpool", "failed", app, "--url", store.url)

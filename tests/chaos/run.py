@@ -17,13 +17,11 @@ PACE_WINDOW = 10  # seconds, so that one lucky burst is no recovery
 
 async def run(store, folder, options):
     """Print the faults and a report, and return whether everything held."""
-    code = "released code" if options.released else "working tree"
-    title = f"{store.description}, {code}, seed {options.seed}, {options.seconds:g} s of faults"
+    title = f"{store.description}, seed {options.seed}, {options.seconds:g} s of faults"
     print(title)
     ledger = Ledger(folder)
     with Fleet(store, folder, ledger, options) as fleet:
-        # One goes first, as the released code cannot set a store up twice at once.
-        for group in fleet.workers[:1], fleet.workers[1:] + fleet.producers:
+        for group in fleet.workers, fleet.producers:
             await asyncio.gather(*(child.start_until_ready() for child in group))
             if dead := [child for child in group if not child.running]:
                 dead[0].kill()
@@ -47,7 +45,7 @@ async def run(store, folder, options):
         pace=pace,
         recovery_seconds=recovery_seconds,
         recovered_span=(recovered_at - PACE_WINDOW, recovered_at),
-        rules=fleet.rules,
+        rules=store.rules,
         backlog_under_load=backlog_under_load,
         failed_ids=failed_ids,
         left=left,

@@ -19,8 +19,6 @@ CHECKS = [
 
 def judge_rules(ledger, rules, recovered_span):
     """Counts of what was tried, and for each way to break a rule, a line about each breach."""
-    if not rules:
-        return {}, {}
     history = History(ledger)
     submits = Counter(job["name"] for job in history.jobs if job["name"])
     tried = {
