@@ -8,11 +8,17 @@ import tempfile
 from pathlib import Path
 
 from tests.chaos.nats_store import NatsStore
-from tests.chaos.postgres_store import PostgresStore
+from tests.chaos.postgres_store import PgBouncerStore, PostgresStore
+from tests.chaos.rules import plan
 from tests.chaos.run import run
 from tests.chaos.sqlite_store import SqliteStore
 
-STORES = {"nats": NatsStore, "sqlite": SqliteStore, "postgres": PostgresStore}
+STORES = {
+    "nats": NatsStore,
+    "sqlite": SqliteStore,
+    "postgres": PostgresStore,
+    "pgbouncer": PgBouncerStore,
+}
 
 
 def parse_options():
@@ -22,17 +28,20 @@ def parse_options():
     add = parser.add_argument
     add("--store", choices=STORES, default="nats", help="where the jobs are kept (nats)")
     add("--seed", type=int, default=random.randrange(10**6), help="of faults and jobs (random)")
-    add("--seconds", type=float, default=60, help="how long the faults go on (60)")
+    add("--seconds", type=float, default=60, help="of faults, after a first outage (60)")
     add("--nodes", type=int, choices=(1, 3), default=1, help="NATS servers, and replicas (1)")
     add("--server", metavar="PATH", help="the NATS binary ($NATS_SERVER, or that on PATH)")
+    add("--latency", metavar="MS", type=float, default=0, help="of a round trip to PostgreSQL (0)")
     add("--without", nargs="+", default=[], metavar="RULE", help="drop rules, to see checks fail")
     add("--keep", metavar="FOLDER", type=Path, help="keep the logs, store and ledger here")
     options = parser.parse_args()
     if options.store != "nats" and (options.server or options.nodes > 1):
         parser.error("--server and --nodes need --store nats")
-    rules = STORES[options.store].rules
+    if options.latency and not issubclass(STORES[options.store], PostgresStore):
+        parser.error("--latency needs --store postgres or pgbouncer")
+    rules = [rule for rule in STORES[options.store].rules if rule not in plan.ALWAYS_IN_FORCE]
     if not set(options.without) <= set(rules):
-        parser.error(f"--without: the rules of this run are: {' '.join(rules)}")
+        parser.error(f"--without: this run can drop: {' '.join(rules)}")
     if options.server and not shutil.which(options.server):
         parser.error(f"--server: cannot run {options.server}")
     if options.keep and options.keep.exists() and any(options.keep.iterdir()):
@@ -43,8 +52,7 @@ def parse_options():
 async def main(options, folder):
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
-    settings = (options.nodes, options.server) if options.store == "nats" else ()
-    async with STORES[options.store](folder / "store", *settings) as store:
+    async with STORES[options.store](folder / "store", options) as store:
         return await run(store, folder, options)
 
 

@@ -38,7 +38,8 @@ app = App(
 @app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))
 async def work(label: str, failures: int) -> int:
     attempt = current_job().attempts
-    ledger.append("runs", label=label, attempt=attempt, time=time.time(), pid=os.getpid())
+    run = {"label": label, "failures": failures, "attempt": attempt}
+    ledger.append("runs", time=time.time(), pid=os.getpid(), **run)
     await asyncio.sleep(load.JOB_SECONDS)
     if attempt <= failures or failures >= load.ATTEMPTS:
         raise PlannedFailure(label)

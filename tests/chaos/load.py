@@ -9,6 +9,7 @@ SUBMITTERS = 4  # in each producer
 WORKERS = 2
 SLOTS = 25  # in each worker
 LEASE = 4
+LONG_OUTAGE = (1.3 * LEASE, 1.6 * LEASE)  # the least and the most seconds
 JOB_SECONDS = 0.4  # long beside a claim, so that a busy machine can keep the pace
 ATTEMPTS = 3
 IDEAL_PACE = WORKERS * SLOTS / JOB_SECONDS

@@ -10,7 +10,7 @@ from functools import partial
 import nats.errors
 from nats.aio.client import Client
 
-from tests.chaos.load import APP_NAME
+from tests.chaos.load import APP_NAME, LONG_OUTAGE
 from tests.chaos.rules import plan
 from tests.chaos.store import Store
 from tests.chaos.waiting import within
@@ -30,9 +30,10 @@ class NatsStore(Store):
     rules = plan.ON_EVERY_STORE
     clients_take_locks = False
 
-    def __init__(self, folder, nodes, binary):
+    def __init__(self, folder, options):
         super().__init__()
-        self._folder, self._nodes, self._binary = folder, nodes, binary
+        nodes = options.nodes
+        self._folder, self._nodes, self._binary = folder, nodes, options.server
         self.app_options = {"replicas": nodes}
         outages = {"kill": self._kill, "stop": self._stop, "freeze": self._freeze}
         self.faults = {
@@ -74,6 +75,9 @@ class NatsStore(Store):
 
     async def __aexit__(self, *_):
         await self._cleanup.aclose()
+
+    async def long_outage(self, random, announce):
+        await self._stall_nodes(list(self._proxies), random.uniform(*LONG_OUTAGE), False, announce)
 
     async def backlog(self):
         await self._revive_crashed()
@@ -140,6 +144,9 @@ class NatsStore(Store):
 
     async def _stall(self, only_replies, random, announce):
         names, seconds = self._some_nodes(random), random.uniform(1, 8)
+        await self._stall_nodes(names, seconds, only_replies, announce)
+
+    async def _stall_nodes(self, names, seconds, only_replies, announce):
         announce(f"of {', '.join(names)} for {seconds:.1f} s")
         for name in names:
             self._proxies[name].stall(only_replies=only_replies)

@@ -57,7 +57,7 @@ class ProcessFaults:
 
     async def _freeze(self, fewest_leases, most_leases, child, random, announce):
         seconds = load.LEASE * random.uniform(fewest_leases, most_leases)
-        announce(f"{child.name} for {seconds:.1f} s")
+        announce(f"{child.name} for {seconds:.1f} s", frozen=child.pid)
         child.send(signal.SIGSTOP)
         await asyncio.sleep(seconds)
         child.send(signal.SIGCONT)

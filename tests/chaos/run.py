@@ -21,12 +21,11 @@ async def run(store, folder, options):
     print(title)
     ledger = Ledger(folder)
     with Fleet(store, folder, ledger, options) as fleet:
-        for group in fleet.workers, fleet.producers:
-            await asyncio.gather(*(child.start_until_ready() for child in group))
-            if dead := [child for child in group if not child.running]:
-                dead[0].kill()
-                print("FAILED:", *fleet.problems)
-                return False
+        if not await start(fleet.workers, fleet):
+            return False
+        await store.spoil_statistics()
+        if not await start(fleet.producers, fleet):
+            return False
         schedule = Schedule(store, fleet, ledger, options.seed)
         await schedule.run(options.seconds)
         print("Healed. Measuring the pace.")
@@ -52,6 +51,14 @@ async def run(store, folder, options):
         problems=fleet.problems + store.problems,
     )
     return judge(ledger, findings)
+
+
+async def start(children, fleet):
+    await asyncio.gather(*(child.start_until_ready() for child in children))
+    if dead := [child for child in children if not child.running]:
+        dead[0].kill()
+        print("FAILED:", *fleet.problems)
+    return not dead
 
 
 async def recovered_pace(ledger):

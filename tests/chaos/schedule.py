@@ -1,7 +1,8 @@
 """Deals the faults. The seed fixes their order, targets and lengths; recoveries vary in time.
 
 A fault is `async fault(random, announce)`. It calls `announce(details)` as it strikes, with
-`victim=pid` if it ends a child, and returns once it has undone the damage.
+`victim=pid` if it ends a child or `frozen=pid` if it freezes one, and returns once it has undone
+the damage.
 """
 
 import asyncio
@@ -11,6 +12,8 @@ from contextlib import nullcontext
 from random import Random
 
 from tests.chaos.process_faults import ProcessFaults
+
+WARM_UP = 1  # seconds, to fill the workers
 
 
 class Schedule:
@@ -22,6 +25,7 @@ class Schedule:
         self._seed = seed
         # A child may exit if the store is unreachable as it starts, so a start holds this too.
         turn = asyncio.Lock()
+        self._long_outage = store.long_outage
         workers = ProcessFaults("worker", fleet.workers, store, turn)
         producers = ProcessFaults("producer", fleet.producers, store, turn)
         self._tracks = [(workers.faults, (2, 7) if store.faults else (1, 4), nullcontext())]
@@ -33,7 +37,10 @@ class Schedule:
     async def run(self, seconds):
         """Returns with everything healed."""
         self._began = time.monotonic()
-        self._ends = self._began + seconds
+        await asyncio.sleep(WARM_UP)
+        # First and alone, so that even a short run has one in which every worker is healthy.
+        await self._strike("long outage", self._long_outage, Random(self._seed))
+        self._ends = time.monotonic() + seconds
         async with asyncio.TaskGroup() as tracks:
             for track in self._tracks:
                 tracks.create_task(self._deal(*track))
@@ -52,8 +59,8 @@ class Schedule:
     async def _strike(self, kind, fault, random):
         record = {}
 
-        def announce(details, victim=None):
-            record.update(fault=kind, began=time.time(), victim=victim)
+        def announce(details, victim=None, frozen=None):
+            record.update(fault=kind, began=time.time(), victim=victim, frozen=frozen)
             self.counts[kind] += 1
             elapsed = time.monotonic() - self._began
             print(f"{time.strftime('%X')} {elapsed:6.1f} s  {kind}: {details}")

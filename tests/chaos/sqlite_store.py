@@ -1,13 +1,15 @@
-"""All that the harness knows of SQLite. It has no server, so all faults are its clients'."""
+"""All that the harness knows of SQLite. It has no server, so an outage is a held lock."""
 
+import asyncio
 import sqlite3
 from contextlib import closing
 
+from tests.chaos import load
 from tests.chaos.store import SQL_BACKLOG, Store
 
 
 class SqliteStore(Store):
-    def __init__(self, folder):
+    def __init__(self, folder, options):
         super().__init__()
         folder.mkdir(parents=True)
         self._path = folder / "jobs.db"
@@ -22,6 +24,16 @@ class SqliteStore(Store):
                 raise
             return True
         return False
+
+    async def spoil_statistics(self):
+        self._rows("ANALYZE")
+
+    async def long_outage(self, random, announce):
+        seconds = random.uniform(*load.LONG_OUTAGE)
+        with closing(sqlite3.connect(self._path, 30, check_same_thread=False)) as connection:
+            await asyncio.to_thread(connection.execute, "BEGIN IMMEDIATE")
+            announce(f"the write lock is held for {seconds:.1f} s")
+            await asyncio.sleep(seconds)
 
     async def backlog(self):
         return dict(self._rows(SQL_BACKLOG))

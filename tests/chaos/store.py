@@ -1,13 +1,18 @@
 """What a run needs from the store under test."""
 
+from tests.chaos import load
 from tests.chaos.rules import plan
 
-# Once the workers are idle. Ended jobs stay, and so do the links of those that may be retried.
-SQL_BACKLOG = """
-SELECT lane || ' ' || state, count(*) FROM asyncpool_jobs WHERE state <> 'ended' GROUP BY 1
-UNION ALL SELECT lane || ' keys', count(*) FROM asyncpool_keys WHERE key <> '' GROUP BY 1
-UNION ALL SELECT lane || ' stirs', count(*) FROM asyncpool_stirs GROUP BY 1
-UNION ALL SELECT 'stirred links', count(*) FROM asyncpool_links WHERE is_stirred GROUP BY 1
+# Once the workers are idle. The key '' is a lane's own row, which stays.
+SQL_BACKLOG = f"""
+SELECT * FROM (
+    SELECT lane || ' ' || state, count(*) AS held FROM asyncpool_jobs GROUP BY 1
+    UNION ALL SELECT lane || ' keys', count(*) FROM asyncpool_keys WHERE key <> '' GROUP BY 1
+    UNION ALL SELECT 'key slots', count(*) FROM asyncpool_key_slots
+    UNION ALL SELECT 'dirty keys', count(*) FROM asyncpool_dirty_keys
+    UNION ALL SELECT 'dependencies', count(*) FROM asyncpool_dependencies
+    UNION ALL SELECT 'dead workers', count(*) - {load.WORKERS} FROM asyncpool_workers
+) AS places WHERE held > 0
 """
 
 
@@ -28,6 +33,13 @@ class Store:
 
     async def __aexit__(self, *_):
         pass
+
+    async def spoil_statistics(self):
+        """Have the planner believe that the tables stay as empty as they are now."""
+
+    async def long_outage(self, random, announce):
+        """A fault that keeps every client out for `load.LONG_OUTAGE`."""
+        raise NotImplementedError
 
     async def backlog(self):
         """How much each place holds that should be empty once every job has ended."""

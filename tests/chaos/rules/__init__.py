@@ -1,4 +1,4 @@
-"""Further lanes, whose jobs must keep to rules: limits, rates, priorities, `after`, ids, cancels.
+"""Further lanes, whose jobs must keep to rules: limits, rates, `after`, ids, cancels and more.
 
 `plan` is their shape. Child processes load `lanes`, `app` and `producer`. `history` reads the
 ledger for the checks in `limits` and `outcomes`.

@@ -6,20 +6,40 @@ import time
 import uuid
 
 from asyncpool import Retry
+from asyncpool.distributed import BrokerError
 from tests.chaos import load
-from tests.chaos.app import PlannedFailure, app, ledger
+from tests.chaos.app import PlannedFailure, answer_of, app, ledger
 
 
 @app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))
 async def ruled(job: dict) -> int:
     run, attempt = uuid.uuid4().hex, app.current_job().attempt
     ledger.append("starts", run=run, attempt=attempt, began=time.time(), pid=os.getpid(), **job)
-    succeeded = False
+    succeeded, interrupted = False, True
     try:
         await asyncio.sleep(job["seconds"])
+        if job["child"]:
+            ledger.append("waits", run=run, began=time.time())
+            answer = await run_child(job["child"])
+            ledger.append("resumes", run=run, resumed=time.time(), answer=answer)
+            await asyncio.sleep(job["child"]["seconds"])
+        interrupted = False
         if attempt <= job["failures"] or load.fails_for_good(job):
             raise PlannedFailure(job["label"])
         succeeded = True
         return load.value_of(job["label"])
     finally:
-        ledger.append("ends", run=run, ended=time.time(), succeeded=succeeded)
+        outcome = {"succeeded": succeeded, "interrupted": interrupted}
+        ledger.append("ends", run=run, ended=time.time(), **outcome)
+
+
+async def run_child(child):
+    """It has an id, so every run of its parent awaits the same job."""
+    options = {"id": child["label"], "lane": child["lane"], "key": child["key"]}
+    while True:
+        try:
+            handle = await app.current_job().cluster.submit(ruled, child, **options)
+        except BrokerError:
+            await asyncio.sleep(0.1)
+        else:
+            return await answer_of(handle)

@@ -1,4 +1,4 @@
-"""The ledger's records of the ruled lanes, joined up."""
+"""The ledger's records of runs and faults, joined up."""
 
 import time
 from collections import defaultdict
@@ -17,13 +17,21 @@ class History:
         self._faults = ledger.read("faults")
         ends = {record["run"]: record for record in ledger.read("ends")}
         deaths = {fault["victim"]: fault["began"] for fault in self._faults}
+        waits = {record["run"]: record["began"] for record in ledger.read("waits")}
+        resumes = {record["run"]: record for record in ledger.read("resumes")}
         self.runs = []
         self.runs_of = defaultdict(list)  # by label
         for start in sorted(ledger.read("starts"), key=lambda start: start["began"]):
             died = max(start["began"], deaths.get(start["pid"], 0))
-            run = start | ends.get(start["run"], {"ended": died, "succeeded": False})
+            killed = {"ended": died, "succeeded": False, "interrupted": True}
+            run = start | ends.get(start["run"], killed) | resumes.get(start["run"], {})
+            run["waited"] = waits.get(run["run"])
             self.runs.append(run)
             self.runs_of[run["label"]].append(run)
+        # The default lane's jobs are far shorter than a worker's grace.
+        self.plain_runs = [
+            run | {"began": run["time"], "interrupted": False} for run in ledger.read("runs")
+        ]
         self._maybe_cancelled = {job["label"] for job in self.jobs if job["id"] in self.cancels}
 
     def runs_by_key(self, lane):
@@ -47,8 +55,33 @@ class History:
         """Such a run's outcome is refused, so its job runs again unless it is cancelled."""
         same_attempt = [r for r in self.runs_of[run["label"]] if r["attempt"] == run["attempt"]]
         was_dropped = len(same_attempt) > 1 or run["label"] in self._maybe_cancelled
-        # A lease is renewed well before half of it has gone.
-        return was_dropped and self.was_held_up(run["began"], run["ended"] - load.LEASE / 2)
+        return was_dropped and self._was_frozen_too_long(run, run["ended"])
+
+    def may_be_repeated(self, run, by):
+        """Whether this run's worker had given cause, by then, to run its job again."""
+        return self._was_ended_too_soon(run, by) or self._was_frozen_too_long(run, by)
+
+    def _was_ended_too_soon(self, run, by):
+        """A worker that is stopped stores what it finished, if it can reach the store."""
+        return any(
+            fault["fault"].startswith("kill")
+            or run["interrupted"]
+            or self.was_held_up(fault["began"], fault["ended"])
+            for fault in self._faults
+            if fault["victim"] == run["pid"] and fault["began"] <= by
+        )
+
+    def _was_frozen_too_long(self, run, by):
+        """Its last renewal came before the freeze, and an outage may add to its silence."""
+        return any(
+            freeze["ended"] - freeze["began"] >= load.LEASE / 2
+            or any(
+                other is not freeze and other["victim"] is None
+                for other in self._faults_in(freeze["began"], freeze["ended"] + SETTLE)
+            )
+            for freeze in self._faults_in(run["began"], by)
+            if freeze["frozen"] == run["pid"]
+        )
 
     def _faults_in(self, since, until):
         return [f for f in self._faults if f["began"] <= until and since <= f["ended"] + SETTLE]

@@ -2,7 +2,11 @@ from asyncpool import Lane, Rate
 from tests.chaos import load
 from tests.chaos.rules import plan
 
-SETTINGS = {"key_limit": plan.KEY_LIMIT, "key_rate": Rate(plan.KEY_RATE), "rate": Rate(plan.RATE)}
+SETTINGS = {
+    **{lane: {"key_limit": limit} for lane, limit in plan.KEY_LIMITS.items()},
+    "key_rate": {"key_rate": Rate(plan.KEY_RATE)},
+    "rate": {"rate": Rate(plan.RATE)},
+}
 
 
 def all_lanes():
@@ -10,6 +14,6 @@ def all_lanes():
     checked, in_force = plan.rules_of_this_child()
     lanes = {"default": Lane(limit=load.SLOTS)}
     for name, shape in plan.lanes_for(checked).items():
-        rule = {name: SETTINGS[name]} if name in in_force & SETTINGS.keys() else {}
-        lanes[name] = Lane(limit=shape.slots, queue_size=plan.QUEUE_SIZE, **rule)
+        rules = {rule: value for rule, value in SETTINGS.get(name, {}).items() if rule in in_force}
+        lanes[name] = Lane(limit=shape.slots, queue_size=plan.QUEUE_SIZE, **rules)
     return lanes

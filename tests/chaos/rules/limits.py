@@ -11,12 +11,13 @@ LEAST_USE = 0.5  # of a rate, once the faults are over
 
 
 def over_key_limit(history):
-    for key, runs in history.runs_by_key("key_limit").items():
-        leased = [run for run in runs if not history.may_have_lost_its_lease(run)]
-        for together in _overlaps(leased):
-            if len(together) > plan.KEY_LIMIT:
-                labels = ", ".join(run["label"] for run in together)
-                yield f"key {key} at {clock(together[-1]['began'])}: {labels}"
+    for lane, limit in plan.KEY_LIMITS.items():
+        for key, runs in history.runs_by_key(lane).items():
+            leased = [run for run in runs if not history.may_have_lost_its_lease(run)]
+            for together in _overlaps(leased):
+                if len(together) > limit:
+                    labels = ", ".join(run["label"] for run in together)
+                    yield f"{lane}: key {key} at {clock(together[-1]['began'])}: {labels}"
 
 
 def over_key_rate(history):
@@ -51,10 +52,11 @@ def overtaken(history):
 def not_reached(history, rules, since, until):
     """A place that a fault left taken would pass every other check, as would an idle lane."""
     recent = [run for run in history.runs if since <= run["began"] <= until]
-    for key in plan.KEYS if "key_limit" in rules else ():
-        runs = [run for run in recent if (run["lane"], run["key"]) == ("key_limit", key)]
-        if (most := max(map(len, _overlaps(runs)), default=0)) < plan.KEY_LIMIT:
-            yield f"key_limit: key {key} ran {most} at most"
+    for lane, limit in plan.KEY_LIMITS.items():
+        for key in plan.keys_for(rules) if lane in rules else ():
+            runs = [run for run in recent if (run["lane"], run["key"]) == (lane, key)]
+            if (most := max(map(len, _overlaps(runs)), default=0)) < limit:
+                yield f"{lane}: key {key} ran {most} at most"
     for lane, rate in ("rate", plan.RATE), ("key_rate", plan.KEY_RATE * len(plan.KEYS)):
         pace = sum(run["lane"] == lane for run in recent) / (until - since)
         if lane in rules and pace < LEAST_USE * rate:
@@ -64,9 +66,17 @@ def not_reached(history, rules, since, until):
 def _overlaps(runs):
     """At each start, the runs that are under way."""
     together = []
-    for run in runs:
-        together = [other for other in together if other["ended"] > run["began"]] + [run]
+    for span in sorted(_at_work(runs), key=lambda span: span["began"]):
+        together = [other for other in together if other["ended"] > span["began"]] + [span]
         yield together
+
+
+def _at_work(runs):
+    """A task lends its place for as long as it awaits a job, so that time is cut out."""
+    for run in runs:
+        yield run | {"ended": run["waited"] or run["ended"]}
+        if "resumed" in run:
+            yield run | {"began": run["resumed"]}
 
 
 def _too_fast(runs, rate):

@@ -19,6 +19,27 @@ def wrong_results(history):
             yield f"{job['id']} {job['label']}: {answer}"
 
 
+def wrong_child_results(history):
+    for run in history.runs:
+        if "answer" in run and run["answer"] != load.right_answer(run["child"]):
+            yield f"{run['label']} at {clock(run['resumed'])}: {run['answer']}"
+
+
+def needless_reruns(history):
+    """Of the runs of one attempt, all but one must have been on a worker that was at fault."""
+    attempts = defaultdict(list)
+    for run in history.plain_runs + history.runs:
+        attempts[run["label"], min(run["attempt"], load.expected_runs(run))].append(run)
+    for (label, attempt), runs in attempts.items():
+        if len(runs) == 1:
+            continue
+        last = max(run["began"] for run in runs)
+        healthy = [run for run in runs if not history.may_be_repeated(run, by=last)]
+        if len(healthy) > 1:
+            starts = ", ".join(f"{clock(run['began'])} in {run['pid']}" for run in healthy)
+            yield f"{label}, attempt {attempt}: {starts}"
+
+
 def ran_too_soon(history):
     labels = {job["id"]: job["label"] for job in history.jobs}
     for run in history.runs:

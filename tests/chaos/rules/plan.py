@@ -4,13 +4,14 @@ import json
 import os
 from typing import NamedTuple
 
-ON_EVERY_STORE = ("rate", "id", "cancel")
-ON_SQL = (*ON_EVERY_STORE, "key_limit", "key_rate", "priority", "after")
+ON_EVERY_STORE = ("rate", "id", "cancel", "await")
+ON_SQL = (*ON_EVERY_STORE, "key_limit", "key_rate", "priority", "after", "lease")
+ALWAYS_IN_FORCE = ("await", "lease")  # no setting turns these off
 
 PRODUCERS = 2
 QUEUE_SIZE = 40
 KEYS = ("a", "b", "c")
-KEY_LIMIT = 2
+KEY_LIMITS = {"key_limit": 2, "await": 1}  # by lane. At 1, a child needs its parent's place.
 KEY_RATE = 4
 RATE = 30
 IDS_A_SECOND = 5
@@ -29,11 +30,16 @@ LANES = {
     "key_rate": Shape(3, 0.02),
     "rate": Shape(3, 0.02),
     "id": Shape(2, 0.02),
+    "await": Shape(2, 0.1),
 }
 
 
 def lanes_for(rules):
     return {name: shape for name, shape in LANES.items() if name in rules}
+
+
+def keys_for(rules):
+    return KEYS if "key_limit" in rules else [None]
 
 
 def rules_of_this_child():

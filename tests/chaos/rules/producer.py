@@ -29,12 +29,14 @@ class Submitter:
 
     async def fill(self, lane):
         random = self._random
-        for key in cycle(plan.KEYS if "key_limit" in CHECKED else [None]):
+        for key in cycle(plan.keys_for(CHECKED)):
             if self._stopping.is_set():
                 return
             job = self._new_job(lane, key=key)
-            job["failures"] = random.choices([0, 1, load.ATTEMPTS], [94, 4, 2])[0]
-            if "priority" in CHECKED:
+            job["failures"] = self._draw_failures()
+            if lane == "await":  # with no priority, as a child goes ahead on its parent's place
+                job["child"] = self._new_job(lane, key=key) | {"failures": self._draw_failures()}
+            elif "priority" in CHECKED:
                 job["priority"] = random.randint(0, plan.TOP_PRIORITY)
             if "after" in CHECKED and len(self._recent) > 3 and random.random() < 0.1:
                 job["after"] = random.sample(self._recent, random.randint(1, 3))
@@ -66,7 +68,11 @@ class Submitter:
             "failures": 0,
             "priority": None,
             "after": None,
+            "child": None,
         }
+
+    def _draw_failures(self):
+        return self._random.choices([0, 1, load.ATTEMPTS], [94, 4, 2])[0]
 
     async def _submit(self, job):
         wanted = {"id": job["name"], "priority": job["priority"], "after": job["after"]}

@@ -14,6 +14,8 @@ CHECKS = [
     ("id", "not one job for an id", outcomes.split_ids),
     ("cancel", "wrong cancel", outcomes.wrong_cancels),
     ("cancel", "ran after cancel", outcomes.ran_after_cancel),
+    ("await", "wrong result of a child", outcomes.wrong_child_results),
+    ("lease", "rerun of a healthy job", outcomes.needless_reruns),
 ]
 
 
@@ -24,6 +26,7 @@ def judge_rules(ledger, rules, recovered_span):
     tried = {
         "accepted": len(history.jobs),
         "cancelled": sum(bool(cancel["answer"]) for cancel in history.cancels.values()),
+        "awaited by tasks": sum("answer" in run for run in history.runs),
         "repeated ids": sum(count > 1 for count in submits.values()),
     }
     if "after" in rules:
