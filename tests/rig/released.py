@@ -25,6 +25,6 @@ def released_code(folder, commit=RELEASE_0_1_0):
         env={**os.environ, "PYTHONPATH": str(folder)},
         text=True,
     ).strip()
-    if not Path(imported).is_relative_to(folder, commit=RELEASE_0_1_0):
+    if not Path(imported).is_relative_to(folder):
         raise RuntimeError(f"a child process imports {imported}, not the released code")
     return folder
