@@ -27,15 +27,13 @@ async def enqueue_all(enqueue, count):
 
 
 async def asyncpool(url, count):
-    from asyncpool.distributed import App, worker
+    from asyncpool.distributed import App
 
     app = App("bench")
     app.task(noop)
     if count:
         async with app.connect(url) as cluster:
             await enqueue_all(lambda: cluster.submit(noop), count)
-    elif hasattr(worker, "local_pool"):  # 0.1.0, whose connect() runs no worker
-        await worker.Worker(app, worker.local_pool(app, CONCURRENCY, None), 30, 30).serve(url)
     else:
         async with app.connect(url, workers=CONCURRENCY):
             await asyncio.Event().wait()

@@ -18,7 +18,7 @@ import redis
 
 from bench.harness import ROOT, median, print_table
 from tests.helpers import free_port
-from tests.rig.released import released_code
+from tests.rig.released import RELEASE_0_2_0, released_code
 from tests.rig.servers import NATS_SERVER, Server
 
 
@@ -99,7 +99,7 @@ def report(scale):
     count = max(1000, int(200 * scale) * 100)
     with tempfile.TemporaryDirectory() as folder:
         queues = {"asyncpool": ("asyncpool", ROOT)}
-        queues["asyncpool 0.1.0"] = ("asyncpool", released_code(folder))
+        queues["asyncpool 0.2.0"] = ("asyncpool", released_code(folder, RELEASE_0_2_0))
         queues |= {name: (name, ROOT) for name in ("taskiq", "saq", "streaq")}
         runs = defaultdict(list)
         for _, processes, label in product(range(3), (1, 2), queues):  # in turns, against drift
