@@ -1,21 +1,25 @@
 """Durable jobs on SQLite and PostgreSQL.
 
-throughput, backlogs, latency   the tables
-queues, tasks                   what the measured processes run
-rig                             empty stores, and worker processes
+PARTS           the tables, each of which `python -m bench.stores PART` prints alone
+queues, tasks   what the measured processes run
+rig             empty stores, and worker processes
 """
 
+from importlib import import_module
 
-def report(scale, builds):
+from tests.rig.pgbouncer import PGBOUNCER
+from tests.rig.postgres import POSTGRES_BIN
+
+PARTS = ("throughput", "distance", "snapshots", "backlogs", "latency", "migration")
+
+
+def report(scale, builds, parts=PARTS):
     """Measures only the first build, to save time: no code of the stores is compiled."""
-    # Not at the top, or every measured process would import the peers' drivers.
-    from bench.stores import backlogs, latency, throughput
-    from tests.rig.postgres import POSTGRES_BIN
-
-    if POSTGRES_BIN is None:
-        print("\nThe stores benchmark needs PostgreSQL.")
+    if not (POSTGRES_BIN and PGBOUNCER):
+        print("\nThe stores benchmark needs PostgreSQL and PgBouncer.")
         return
     build, package = next(iter(builds.items()))
     print(f"\n## Stores ({build})", flush=True)
-    for part in throughput, backlogs, latency:
-        part.report(scale, package)
+    for part in parts:
+        # Not at the top, or every measured process would import the peers' drivers.
+        import_module(f"bench.stores.{part}").report(scale, package)

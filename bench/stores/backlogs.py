@@ -5,10 +5,19 @@ from contextlib import ExitStack
 
 from bench.harness import median, print_table
 from bench.stores.rig import SQL_STORES, fresh, repeats, run, verdict
-from bench.stores.tasks import CONCURRENCY, hold, limited, noop, roomy, time_drain, time_submits
+from bench.stores.tasks import (
+    CONCURRENCY,
+    FILLERS,
+    hold,
+    limited,
+    noop,
+    roomy,
+    submitter,
+    time_drain,
+    time_submits,
+)
 
-TARGET = 1.5
-FILLERS = 1000  # producers of a backlog, which is not timed
+TARGET = 1.3
 OTHER_KEYS = 100
 # The app, and the task and options of the jobs in the backlog.
 KINDS = {
@@ -29,15 +38,15 @@ async def fill(url, kind, count):
 async def pass_through(url, kind, count):
     """Submits as many jobs as it then drains, so the backlog keeps its size."""
     app, _, options = KINDS[kind]
-    keys = itertools.cycle(range(OTHER_KEYS) if "key" in options else [None])
+    keys = OTHER_KEYS if "key" in options else 0
     async with app.connect(url) as cluster:
-        submitting = await time_submits(lambda: cluster.submit(noop, key=next(keys)), count)
+        submitting = await time_submits(submitter(cluster, keys), count)
     async with app.connect(url, workers=CONCURRENCY):
         return {"submitting": submitting, "draining": await time_drain(count)}
 
 
 def compare(store, kind, sizes, scale, package):
-    count = max(300, int(5000 * scale))
+    count = max(300, int(30_000 * scale))
     with ExitStack() as stack:
         runs = {stack.enter_context(fresh(store)): [] for _ in sizes}
         for url, size in zip(runs, sizes, strict=True):
@@ -48,7 +57,7 @@ def compare(store, kind, sizes, scale, package):
     for by in "draining", "submitting":
         few, many = (median(each, by)[by] * 1e6 for each in runs.values())
         ratio = verdict(f"{many / few:.2f}x", many / few <= TARGET)
-        row += [f"{few:.0f} µs", f"{many:.0f} µs", ratio]
+        row += [f"{few:.1f} µs", f"{many:.1f} µs", ratio]
     return row
 
 

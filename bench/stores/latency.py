@@ -7,9 +7,17 @@ import time
 
 from asyncpool import JobState
 from bench.harness import print_table
-from bench.stores.backlogs import FILLERS
 from bench.stores.rig import SQL_STORES, fresh, run, verdict, worker
-from bench.stores.tasks import APPS, CONCURRENCY, KEY_LIMIT, cpu_seconds, nap, plain, time_submits
+from bench.stores.tasks import (
+    APPS,
+    CONCURRENCY,
+    FILLERS,
+    KEY_LIMIT,
+    cpu_seconds,
+    nap,
+    plain,
+    time_submits,
+)
 
 JOB_SECONDS = 0.02  # of the big tenant
 BUSY_SECONDS = 4  # at least, before its backlog falls below the size that is asked for

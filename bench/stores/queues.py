@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 from bench.stores import tasks
-from bench.stores.tasks import CONCURRENCY, noop, time_drain, time_submits
+from bench.stores.tasks import CONCURRENCY, noop, submitter, time_drain, time_submits
 
 
-async def asyncpool(url, count, drains):
-    async with tasks.plain.connect(url, workers=CONCURRENCY if drains else 0) as cluster:
+async def asyncpool(url, count, drains, app="plain", keys=0):
+    async with tasks.APPS[app].connect(url, workers=CONCURRENCY if drains else 0) as cluster:
         if drains:
             return await time_drain(count)
-        return await time_submits(lambda: cluster.submit(noop), count)
+        return await time_submits(submitter(cluster, keys), count)
 
 
 async def pgqueuer(url, count, drains, connections=1, **settings):

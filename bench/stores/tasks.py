@@ -1,20 +1,33 @@
 """The work that every queue is given, and the two stopwatches."""
 
 import asyncio
+import itertools
 import time
 
-from asyncpool import Lane
+from asyncpool import Lane, Rate
 from asyncpool.distributed import App
 
 CONCURRENCY = 100
 KEY_LIMIT = 10
+MANY_KEYS = 1000
+FILLERS = 1000  # producers of a backlog, which is not timed
 LONGEST_DRAIN = 3  # seconds, which are enough to tell a slow queue's pace
 
 plain = App("bench")
 # Bounded, as the default is, since keeping to a bound has a cost of its own.
 roomy = App("bench", queue_size=1_000_000)
 limited = App("bench", queue_size=1_000_000, lanes={"default": Lane(key_limit=KEY_LIMIT)})
-APPS = {"plain": plain, "roomy": roomy, "limited": limited}
+paired = App("bench", queue_size=1_000_000, lanes={"default": Lane(key_limit=2)})
+serial = App("bench", lanes={"default": Lane(key_limit=1)})
+rated = App("bench", lanes={"default": Lane(rate=Rate(100))})
+APPS = {
+    "plain": plain,
+    "roomy": roomy,
+    "limited": limited,
+    "paired": paired,
+    "serial": serial,
+    "rated": rated,
+}
 
 starts = []
 drained = asyncio.Event()
@@ -55,6 +68,14 @@ async def cpu_seconds() -> float:
     return time.process_time()
 
 
+def submitter(cluster, keys=0):
+    """A function that submits a no-op job, under each of so many keys in turn."""
+    if not keys:
+        return lambda: cluster.submit(noop)
+    turns = itertools.cycle(range(keys))
+    return lambda: cluster.submit(noop, key=next(turns))
+
+
 async def time_submits(submit, count, producers=CONCURRENCY):
     """Seconds for each job. A producer waits until one is stored before it submits the next."""
     left = iter(range(count))
@@ -66,6 +87,11 @@ async def time_submits(submit, count, producers=CONCURRENCY):
     began = time.perf_counter()
     await asyncio.gather(*(produce() for _ in range(producers)))
     return (time.perf_counter() - began) / count
+
+
+async def until_started(count):
+    while len(starts) < count:
+        await asyncio.sleep(0.01)
 
 
 async def time_drain(count):

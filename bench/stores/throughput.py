@@ -1,43 +1,62 @@
 """No-op jobs a second on each store, against the other queues that use it."""
 
-import sqlite3
 from collections import defaultdict
-from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import psycopg
 
 from bench.distributed import stored_results
 from bench.harness import median, print_table
-from bench.stores.rig import SQL_STORES, fresh, repeats, run, verdict
-from bench.stores.tasks import CONCURRENCY
+from bench.stores.rig import count_rows, fresh, repeats, run, verdict
+from bench.stores.tasks import CONCURRENCY, MANY_KEYS
 from tests.rig.servers import NATS_SERVER
 
-OVER_PEERS, OVER_NATS = 2, 1  # the targets
 
-
-class Entrant(NamedTuple):
+@dataclass(eq=False)
+class Entrant:
     label: str
     store: str
     queue: str
-    settings: dict
+    jobs: int  # about two seconds' worth
+    settings: dict = field(default_factory=dict)
 
 
+KEYS = {"app": "paired", "keys": MANY_KEYS}
 # A connection each to listen, claim and finish, and the largest batch that this concurrency allows.
 PGQUEUER = {"connections": 3, "max_concurrent_tasks": CONCURRENCY, "batch_size": CONCURRENCY // 2}
-OURS = {store: Entrant("asyncpool", store, "asyncpool", {}) for store in SQL_STORES}
-ON_NATS = Entrant("asyncpool on NATS", "NATS", "asyncpool", {})
-PEERS = [
-    Entrant("pgqueuer, defaults", "PostgreSQL", "pgqueuer", {}),
-    Entrant("pgqueuer, 3 connections, batches of 50", "PostgreSQL", "pgqueuer", PGQUEUER),
+
+DIRECT = Entrant("asyncpool", "PostgreSQL", "asyncpool", 60_000)
+KEYED = Entrant("asyncpool, 1,000 keys, `key_limit=2`", "PostgreSQL", "asyncpool", 40_000, KEYS)
+POOLED = Entrant("asyncpool through PgBouncer", "PgBouncer", "asyncpool", 60_000)
+ON_SQLITE = Entrant("asyncpool", "SQLite", "asyncpool", 60_000)
+ON_NATS = [Entrant("asyncpool on NATS", "NATS", "asyncpool", 15_000)] if NATS_SERVER else []
+POSTGRES_PEERS = [
+    Entrant("pgqueuer, defaults", "PostgreSQL", "pgqueuer", 10_000),
+    Entrant("pgqueuer, 3 connections, batches of 50", "PostgreSQL", "pgqueuer", 20_000, PGQUEUER),
     # It claims one job at a time, so a larger pool of connections gains it little.
-    Entrant("procrastinate", "PostgreSQL", "procrastinate", {}),
-    # By default huey leaves `synchronous` as SQLite has it, which is FULL.
-    Entrant("huey, 100 threads", "SQLite", "huey", {}),
-    Entrant("huey, 1 thread", "SQLite", "huey", {"threads": 1}),
+    Entrant("procrastinate", "PostgreSQL", "procrastinate", 2000),
 ]
+SQLITE_PEERS = [
+    # By default huey leaves `synchronous` as SQLite has it, which is FULL.
+    Entrant("huey, 100 threads", "SQLite", "huey", 6000),
+    Entrant("huey, 1 thread", "SQLite", "huey", 10_000, {"threads": 1}),
+]
+ENTRANTS = {
+    "PostgreSQL": [DIRECT, KEYED, POOLED, *POSTGRES_PEERS, *ON_NATS],
+    "SQLite": [ON_SQLITE, *SQLITE_PEERS],
+}
+# A label, our entrant, those whose best it is held against, and the target for draining.
+RATIOS = {
+    "PostgreSQL": [
+        ("against the best peer", DIRECT, POSTGRES_PEERS, 2),
+        ("with keys, against the best peer with none", KEYED, POSTGRES_PEERS, 0.75),
+        ("through PgBouncer, against direct", POOLED, [DIRECT], 0.6),
+        ("against NATS", DIRECT, ON_NATS, 1),
+    ],
+    "SQLite": [("against the best peer", ON_SQLITE, SQLITE_PEERS, 5)],
+}
 SUCCEEDED = {
-    "asyncpool": "asyncpool_jobs WHERE outcome = 'succeeded'",
+    "asyncpool": "asyncpool_history WHERE outcome = 'succeeded'",
     "pgqueuer": "pgqueuer_log WHERE status = 'successful'",
     "procrastinate": "procrastinate_jobs WHERE status = 'succeeded'",
     "huey": "kv",
@@ -47,51 +66,44 @@ SUCCEEDED = {
 def succeeded(entrant, url):
     if entrant.store == "NATS":
         return stored_results("asyncpool", url)
-    is_file = entrant.store == "SQLite"
-    database = sqlite3.connect(url.removeprefix("sqlite:///")) if is_file else psycopg.connect(url)
-    with closing(database):
-        return database.execute(f"SELECT count(*) FROM {SUCCEEDED[entrant.queue]}").fetchone()[0]
+    return count_rows(url, SUCCEEDED[entrant.queue])
 
 
-def submit_and_drain(entrant, count, package):
+def submit_and_drain(entrant, scale, package):
+    count = max(300, int(entrant.jobs * scale) // CONCURRENCY * CONCURRENCY)
     with fresh(entrant.store) as url:
         job = "queues:timed", entrant.queue, url, count
         submitting = run(package, *job, False, entrant.settings)
-        if entrant.store == "PostgreSQL":
+        if url.startswith("postgresql:"):
             # As autovacuum soon would. Without statistics, procrastinate is several times slower.
             with psycopg.connect(url, autocommit=True) as database:
                 database.execute("ANALYZE")
         draining = run(package, *job, True, entrant.settings)
         if (stored := succeeded(entrant, url)) != draining["started"]:
             raise RuntimeError(f"{entrant}: {draining['started']} jobs ran, and {stored} succeeded")
-    return {"draining": draining["seconds"], "submitting": submitting["seconds"]}
+    return {"jobs": count, "draining": draining["seconds"], "submitting": submitting["seconds"]}
 
 
-def rows_for(store, rates):
-    def rates_of(entrant):
-        return rates[entrant.label, entrant.store]
+def rows_for(store, runs):
+    def best(entrants, by):
+        return max(1 / median(runs[entrant], by)[by] for entrant in entrants)
 
-    def against(label, theirs, target):
-        ratios = [ours / other for ours, other in zip(rates_of(OURS[store]), theirs, strict=True)]
-        cells = [verdict(f"{ratio:.2f}x", ratio >= target) for ratio in ratios]
-        return [f"against {label} (target {target}x)", *cells]
-
-    peers = [peer for peer in PEERS if peer.store == store]
-    on_nats = [ON_NATS] if store == "PostgreSQL" and NATS_SERVER else []
-    for entrant in OURS[store], *peers, *on_nats:
-        yield [entrant.label, *(f"{rate:,.0f}" for rate in rates_of(entrant))]
-    yield against("the best peer", map(max, *map(rates_of, peers)), OVER_PEERS)
-    if on_nats:
-        yield against("NATS", rates_of(ON_NATS), OVER_NATS)
+    columns = "draining", "submitting"
+    for entrant in ENTRANTS[store]:
+        rates = (f"{best([entrant], by):,.0f}" for by in columns)
+        yield [entrant.label, *rates, f"{runs[entrant][0]['jobs']:,}"]
+    for label, ours, others, target in RATIOS[store]:
+        if others:
+            draining, submitting = (best([ours], by) / best(others, by) for by in columns)
+            met = verdict(f"{draining:.2f}x", draining >= target)
+            yield [f"{label} (target {target}x for draining)", met, f"{submitting:.2f}x", ""]
 
 
 def report(scale, package):
-    count = max(300, int(100 * scale) * 100)
-    runs = defaultdict(list)
-    for _ in repeats(scale):  # in turns, against drift
-        for entrant in *OURS.values(), *PEERS, *([ON_NATS] if NATS_SERVER else []):
-            runs[entrant.label, entrant.store].append(submit_and_drain(entrant, count, package))
-    columns = ["draining", "submitting"]
-    rates = {name: [1 / median(each, by)[by] for by in columns] for name, each in runs.items()}
-    for store in SQL_STORES:
-        print_table(f"No-op jobs on {store}", ["jobs a second", *columns], rows_for(store, rates))
+    for store, entrants in ENTRANTS.items():
+        runs = defaultdict(list)
+        for _ in repeats(scale):  # in turns, against drift
+            for entrant in entrants:
+                runs[entrant].append(submit_and_drain(entrant, scale, package))
+        header = ["jobs a second", "draining", "submitting", "jobs"]
+        print_table(f"No-op jobs on {store}", header, rows_for(store, runs))
