@@ -1,6 +1,7 @@
 """Measures, and writes docs/benchmarks.md. It needs Linux, 6 GB and an otherwise idle machine.
 
-With --only or --pure it just prints its tables, and so it does with --scale unless given --output.
+With --only it rewrites just the sections that it measured. With --pure it only prints its tables,
+and so it does with --scale unless given --output.
 """
 
 import argparse
@@ -50,11 +51,11 @@ def main():
     parser.add_argument("--output", type=Path, help="write the page here")
     options = parser.parse_args()
     output = None
-    if set(options.only) == set(PARTS) and not options.pure:
-        output = options.output or (ROOT / "docs" / "benchmarks.md" if options.scale == 1 else None)
+    if not options.pure:
+        output = options.output or (page.PUBLISHED if options.scale == 1 else None)
     if output:
         if not (NATS_SERVER and POSTGRES_BIN and shutil.which("redis-server")):
-            sys.exit("a whole run needs nats-server, PostgreSQL and redis-server: or pass --only")
+            sys.exit("the page needs nats-server, PostgreSQL and redis-server: or pass --pure")
         print(page.setting(), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         builds = {"pure Python": ROOT}
@@ -83,6 +84,7 @@ def main():
             stores.report(options.scale, builds)
     if output:
         page.write(TABLES, output)
+    if output and "peers" in options.only:
         chart.draw(ratios, output.with_name("benchmarks.svg"))
 
 

@@ -8,9 +8,12 @@ from importlib.metadata import version
 from os import cpu_count
 from pathlib import Path
 
+from bench.harness import ROOT
 from tests.rig.postgres import POSTGRES_BIN
 from tests.rig.servers import NATS_SERVER
 
+PUBLISHED = ROOT / "docs" / "benchmarks.md"
+SLOT = re.compile(r"\{\{(.*)\}\}")
 PACKAGES = (
     *("uvloop", "aiohttp", "aiojobs", "asyncio-pool", "aiometer", "aiomultiprocess"),
     *("pgqueuer", "procrastinate", "huey", "taskiq", "saq", "streaq"),
@@ -38,7 +41,34 @@ def setting():
 
 
 def write(tables, path):
-    parts = tables | {"Setting": setting()}
-    template = Path(__file__).with_suffix(".md").read_text()
-    path.write_text(re.sub(r"\{\{(.*)\}\}", lambda slot: parts.pop(slot[1]), template))
-    assert not parts, f"page.md has no place for {list(parts)}"
+    """A section whose tables were not measured stays as it is published."""
+    template = _sections(Path(__file__).with_suffix(".md"))
+    published = _sections(PUBLISHED)
+    slots = {title: set(SLOT.findall(text)) - {"Setting"} for title, text in template.items()}
+    unplaced = set(tables).difference(*slots.values())
+    assert not unplaced, f"page.md has no place for {unplaced}"
+    kept = {title for title in template if not slots[title] <= set(tables)}
+    measured_on = setting()
+    if kept:
+        measured = [title for title in template if slots[title] and title not in kept]
+        measured_on = _with_later_run(published["Benchmarks"], measured, measured_on)
+    parts = tables | {"Setting": measured_on}
+    sections = (
+        published.get(title) if title in kept else SLOT.sub(lambda slot: parts[slot[1]], text)
+        for title, text in template.items()
+    )
+    path.write_text("\n\n".join(filter(None, sections)) + "\n")
+
+
+def _sections(path):
+    texts = re.split(r"\n\n(?=#+ )", path.read_text().strip())
+    return {text.partition("\n")[0].lstrip("# "): text for text in texts}
+
+
+def _with_later_run(introduction, titles, measured_on):
+    earlier = introduction[introduction.index("The machine has") :]
+    names = ", ".join(f'"{title}"' for title in titles)
+    note = f"A later run measured these sections: {names}."
+    if not earlier.startswith(measured_on):
+        note += f" {measured_on}"
+    return earlier.removesuffix(f"\n\n{note}") + f"\n\n{note}"
