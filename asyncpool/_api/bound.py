@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from asyncpool._api.result import result_or_leave
 from asyncpool._base import checks
-from asyncpool._base.carried import CarriedCall
+from asyncpool._base.carried import carried_by
 from asyncpool._base.options import JobOptions
 from asyncpool._core.admission import Submitted
 from asyncpool._core.job import Job
@@ -58,6 +58,7 @@ class BoundOptions:
         checks.job_function(fn)
         bound = partial(fn, **kwargs) if kwargs else fn
         job = self._maker.make_with(bound, args, self._options.copy())
-        if isinstance(fn, CarriedCall):
-            job.attempts = fn.earlier_attempts
+        if (carried := carried_by(fn)) is not None:
+            job.attempts = carried.earlier_attempts
+            job.submitted_at -= carried.wait
         return job

@@ -1,17 +1,34 @@
 """What a durable job and the pool that runs one attempt of it tell each other."""
 
 from asyncio import Future
+from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, Final
 
 # Of the durable job that this code runs in, for logs and spans.
 JOB_ID: Final[ContextVar[str | None]] = ContextVar("asyncpool.job_id", default=None)
 
 
-class CarriedCall(partial[Any]):
-    """A job's function, for `options(...).submit`."""
+class CarriedCall:
+    """One attempt of a job that is kept elsewhere. A pool knows it by a method that is submitted.
 
-    earlier_attempts: int  # made elsewhere. They count as the job's own.
-    # The pool adds each that the job leaves behind: its outcome, and whether that is the job's.
-    threads: list[tuple[Future[Any], bool]]
+    The pool decides whether the job is to be retried, but leaves the waiting to its keeper.
+    """
+
+    __slots__ = ("function", "earlier_attempts", "wait", "retry_in", "threads")
+
+    function: Callable[..., Any]  # which that method calls
+    earlier_attempts: int
+    wait: float  # seconds for which it had been ready
+    # The pool sets these. Of each thread left behind: its outcome, and whether that is the job's.
+    retry_in: float | None
+    threads: tuple[tuple[Future[Any], bool], ...]
+
+
+class NotRetried(Exception):
+    """An error that a retry would only repeat, side effects and all."""
+
+
+def carried_by(fn: object) -> CarriedCall | None:
+    owner = getattr(fn, "__self__", None)
+    return owner if isinstance(owner, CarriedCall) else None

@@ -10,11 +10,12 @@ from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
 from typing import Any, Final, cast
 
+from asyncpool._base.carried import NotRetried, carried_by
 from asyncpool._base.log import EXITS, guarded, report_hook_failure
 from asyncpool._base.settings import matches
 from asyncpool._base.timing import EPSILON
 from asyncpool._core.callgraph import CallGraph
-from asyncpool._core.calling import NotAwaitable, call, interruption_of
+from asyncpool._core.calling import call, interruption_of
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.hooks import Hooks
@@ -204,10 +205,15 @@ class Attempts:
         now = self._end(job, error, is_own, wait)
         if wait is None:
             self._settler.fail(job, FAILED, error, now)
-        else:
-            self._meters[job.spec.lane].retried += 1
-            self._hooks.note_retry(job, error, wait)
+            return
+        self._meters[job.spec.lane].retried += 1
+        self._hooks.note_retry(job, error, wait)
+        carried = carried_by(job.fn)
+        if carried is None:
             self._settler.requeue(job, wait, error, now)
+        else:
+            carried.retry_in = wait
+            self._settler.fail(job, FAILED, error, now)
 
     def _end(
         self,
@@ -241,7 +247,7 @@ class Attempts:
         retry = job.spec.retry
         if retry is None or job.phase == CANCELLING or not self._status.draining:
             return None
-        if isinstance(error, NotAwaitable):
+        if isinstance(error, NotRetried):
             return None
         try:
             wait = self._agreed_backoff.get(job)

@@ -11,6 +11,7 @@ from functools import partial
 from inspect import isawaitable
 from typing import Any
 
+from asyncpool._base.carried import NotRetried
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.hooks import Attempt, Wrapper, with_own_error
 from asyncpool._base.log import guarded
@@ -19,8 +20,8 @@ from asyncpool._core.record import CURRENT, PAST_DEADLINE, JobRecord
 from asyncpool._scheduling.phases import PREEMPTED, TIMED_OUT
 
 
-class NotAwaitable(TypeError):
-    """A mistake in the program, which a retry would only repeat, side effects and all."""
+class NotAwaitable(TypeError, NotRetried):
+    """A job's function returned something that cannot be awaited."""
 
 
 async def call(fn: Callable[..., object], args: tuple[Any, ...]) -> object:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
-from asyncpool._base.carried import CarriedCall
+from asyncpool._base.carried import carried_by
 from asyncpool._base.loans import Loans
 from asyncpool._core.borrowers import Gates as Gates
 from asyncpool._core.cleanup import LAST_CHANCE as LAST_CHANCE
@@ -45,7 +45,7 @@ def is_the_whole_job(fn: object) -> bool:
     job = CURRENT.get()
     if job is None or not control_of(job).is_in_task_of(job):
         return False
-    called = job.fn
+    called = job.fn if (carried := carried_by(job.fn)) is None else carried.function
     while isinstance(called, partial):
         called = called.func
     return getattr(called, "__func__", called) is fn
@@ -60,8 +60,8 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     if job is None or not RUNNING < job.phase < SUCCEEDED:
         return False
     is_whole_job = is_the_whole_job(fn)
-    if isinstance(job.fn, CarriedCall):
-        job.fn.threads.append((outcome, is_whole_job))
+    if (carried := carried_by(job.fn)) is not None:
+        carried.threads += ((outcome, is_whole_job),)
     control_of(job).lingering.add(job, Straggler(outcome, is_whole_job, stack))
     return True
 

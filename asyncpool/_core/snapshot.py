@@ -13,7 +13,6 @@ def take_snapshot(clock: Clock, capacity: Capacity, meters: list[Meter]) -> Pool
     now = clock.now_from_any_thread()
     # A young pool's throughput is over its own life, not over a minute that it did not see.
     span = max(now - max(window_start(now), clock.bound_at), 1.0)
-    reserved = sum(lane.reserved for lane in capacity.lanes)
     lanes: dict[str, LaneStats] = {}
     sums: dict[str, Any] = {}
     overall = Period(now)
@@ -36,7 +35,7 @@ def take_snapshot(clock: Clock, capacity: Capacity, meters: list[Meter]) -> Pool
         overall.merge(recent)
         sums = {name: sums.get(name, 0) + count for name, count in counts.items()}
         lanes[lane.name] = LaneStats(
-            workers=min(lane.limit, capacity.workers - reserved + lane.reserved),
+            workers=capacity.most_for(lane),
             idle=max(0, capacity.free_for(lane)),
             oldest_wait=lane.oldest_wait(now),
             target=meter.target,

@@ -41,6 +41,23 @@ class Capacity(Throttle):
     def count_reserve(self) -> None:
         self.unused_reserve = sum([max(0, lane.reserved - lane.running) for lane in self.lanes])
 
+    def count_running(self, lane: LaneState, change: int) -> None:
+        before = lane.running
+        self.running += change
+        lane.running = before + change
+        if lane.reserved:
+            used_before = min(before, lane.reserved)
+            self.unused_reserve -= min(lane.running, lane.reserved) - used_before
+
+    def share_of(self, lane: LaneState) -> float:
+        """The workers that it has for its weight. The lane with the fewest gets the next."""
+        # When the shared rate is what is scarce, lanes take turns at that instead.
+        return 0.0 if self._rate_bound else (lane.running - lane.reserved) / lane.weight
+
+    def turn_of(self, lane: LaneState) -> float:
+        """Among lanes with equal shares, the lowest goes first."""
+        return lane.turn if lane.turn > self._turn else self._turn
+
     def free_for(self, lane: LaneState) -> int:
         """Workers that the lane could take. Below zero if a limit is already exceeded."""
         free = self.workers - self.running - self.unused_reserve
@@ -49,6 +66,11 @@ class Capacity(Throttle):
             free = min(own + max(free, 0), self.workers - self.running + self.parked)
         below_limit = lane.limit - lane.running
         return free if free < below_limit else below_limit
+
+    def most_for(self, lane: LaneState) -> int:
+        """Workers that the lane could have if no other had work."""
+        reserved = sum([each.reserved for each in self.lanes])
+        return min(lane.limit, self.workers - reserved + lane.reserved)
 
     def is_full(self) -> bool:
         return self.running >= self.workers and not self.parked
@@ -111,10 +133,9 @@ class Capacity(Throttle):
                 if entry is not None:
                     return entry
                 lane.owed = 0
-            # When the shared rate is what is scarce, lanes take turns at that instead.
-            share = 0.0 if self._rate_bound else (lane.running - lane.reserved) / lane.weight
+            share = self.share_of(lane)
             if share <= least:
-                turn = lane.turn if lane.turn > self._turn else self._turn
+                turn = self.turn_of(lane)
                 if share < least or turn < earliest:
                     entry = self._head(lane, now)
                     if entry is not None:

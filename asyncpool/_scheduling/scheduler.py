@@ -154,7 +154,7 @@ class Scheduler:
         lane = self.lanes[entry.spec.lane]
         self._timeouts.stop(entry, SUSPENDED, now)
         self.preemption.discard(lane, entry)
-        self._count_running(lane, -1)
+        self.capacity.count_running(lane, -1)
         self.nesting.set_parked(entry, False, now)
         lane.owed += 1
         entry.phase = SUSPENDED
@@ -214,7 +214,7 @@ class Scheduler:
     def end_attempt(self, entry: Entry, now: float) -> None:
         """Free the worker, and all else that an attempt holds."""
         lane = self.lanes[entry.spec.lane]
-        self._count_running(lane, -1)
+        self.capacity.count_running(lane, -1)
         if entry.alarm is not None:
             self.deadlines.unset(entry)
         elif entry.spec.timeout is not None:
@@ -429,21 +429,13 @@ class Scheduler:
             if spec.preemptible:
                 self.preemption.add(lane, entry)
         room.leave(first, len(run))
-        self._count_running(lane, len(run))
+        self.capacity.count_running(lane, len(run))
         if lane.adaptive is not None:
             lane.adaptive.in_use = lane.running
         if first.key is not None:
             lane.keys.refresh(lane.keys.named(first.key), now)
         if self.nesting.in_use and first in self.nesting.waits:
             self.nesting.set_parked(first, True, now)
-
-    def _count_running(self, lane: LaneState, change: int) -> None:
-        capacity, before = self.capacity, lane.running
-        capacity.running += change
-        lane.running = before + change
-        if lane.reserved:
-            used_before = min(before, lane.reserved)
-            capacity.unused_reserve -= min(lane.running, lane.reserved) - used_before
 
     def _throttles(self, lane: LaneState | None, key: Hashable) -> list[Throttle]:
         if key is None:

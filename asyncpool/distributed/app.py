@@ -20,14 +20,16 @@ from asyncpool._base import checks
 from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import UNSET, Overflow, check_retry, with_defaults
 from asyncpool.distributed import format
+from asyncpool.distributed._client.caller import CALLER
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._client.loop_thread import LoopThread
 from asyncpool.distributed._client.options import refuse_unknown
 from asyncpool.distributed._client.sync import SyncCluster
 from asyncpool.distributed._store.urls import MEMORY, import_driver, open_store, scheme_of
-from asyncpool.distributed._worker.context import CURRENT_JOB, RunningJob
+from asyncpool.distributed._worker.context import RunningJob
+from asyncpool.distributed._worker.execution import JobExecution
 from asyncpool.distributed._worker.hosting import hosted
-from asyncpool.distributed._worker.worker import LEASE, Worker
+from asyncpool.distributed._worker.worker import GRACE, LEASE, Worker
 from asyncpool.distributed.hooks import Propagator, Submission
 from asyncpool.distributed.schedules import schedule_for
 from asyncpool.distributed.tasks import Task, TaskRegistry
@@ -46,6 +48,7 @@ class TaskOptions(TypedDict, total=False):
     cron: str | None
     timezone: str | tzinfo | None
     every: float | timedelta | None
+    keep_args: bool
 
 
 class App:
@@ -96,7 +99,7 @@ class App:
         self.lifespan = lifespan
         self.nats_options = dict(nats_options or {})
         self._registry = TaskRegistry(self)
-        self._sync_clusters: dict[tuple[str, int | None], SyncCluster] = {}
+        self._sync_clusters: dict[tuple[object, ...], SyncCluster] = {}
 
     @overload
     def task(self, fn: F, /) -> F: ...
@@ -108,6 +111,7 @@ class App:
         """Register an async function, under `name` or its own. It stays an ordinary function.
 
         `aliases` are its earlier names. With `cron` or `every`, workers submit it at each tick.
+        With `keep_args=False`, a job's arguments are dropped once it has succeeded.
         """
         for option in options:
             refuse_unknown(option, TaskOptions.__annotations__)
@@ -121,56 +125,81 @@ class App:
             check_retry(retry)
         if isinstance(aliases := options.get("aliases", ()), str):
             raise TypeError(f"aliases is a list of names: write aliases=[{aliases!r}]")
+        keeps_args = checks.instance("keep_args", options.get("keep_args", True), bool, "a bool")
 
         def register(fn: Any) -> Any:
             if not inspect.iscoroutinefunction(fn):
                 raise TypeError("a task is an async def: wrap a plain one in asyncpool.in_thread")
             names = [options.get("name") or fn.__name__, *aliases]
-            self._registry.add(Task(names[0], fn, lane, timeout, retry, schedule), names)
+            self._registry.add(
+                Task(names[0], fn, lane, timeout, retry, schedule, keeps_args), names
+            )
             return fn
 
         return register if fn is None else register(fn)
 
     def current_job(self) -> RunningJob | None:
         """The job that this code runs in, or None if the task was called as a plain function."""
-        return CURRENT_JOB.get()
+        caller = CALLER.get()
+        return caller.running_job() if isinstance(caller, JobExecution) else None
 
     @asynccontextmanager
     async def connect(
-        self, url: str = MEMORY, *, workers: int | None = None, **nats_options: Any
+        self,
+        url: str = MEMORY,
+        *,
+        workers: int | None = None,
+        grace: float | None = None,
+        lease: float = LEASE,
+        **nats_options: Any,
     ) -> AsyncIterator[Cluster]:
         """Connect to a store. With `workers`, also run that many jobs at once in this process.
 
         With no `url` nothing is durable, `workers` is 100, and leaving the block waits for every
-        job. Otherwise running jobs get 30 seconds to finish. An exception hands them back at once.
+        job. Otherwise running jobs get `grace` seconds to finish. If that is not given they get
+        30, and none after an exception. If this process dies, they run again after `lease`.
         """
-        scheme = scheme_of(url)
+        scheme, known = scheme_of(url), ["workers", "grace", "lease"]
         if scheme != "nats" and nats_options:
-            checks.unknown_option(min(nats_options), ["workers"], "only NATS takes options here")
+            checks.unknown_option(min(nats_options), known, "only NATS takes options here")
+        seconds = GRACE if grace is None else checks.not_negative("grace", grace)
+        if checks.number("lease", lease) < 1:
+            raise ValueError(f"lease must be at least 1 second, not {lease}")
         if workers is None:
             workers = 100 if scheme == "memory" else 0
         (registry := self._registry).check_tasks()
-        worker = Worker(registry, workers) if checks.count("workers", workers, least=0) else None
-        async with open_store(self, url, self.nats_options | nats_options, LEASE) as store:
+        has_worker = checks.count("workers", workers, least=0) > 0
+        worker = Worker(registry, workers, None, lease, seconds) if has_worker else None
+        async with open_store(self, url, self.nats_options | nats_options, lease) as store:
             await store.prepare()
             cluster = Cluster(registry, store)
             if worker is None:
                 yield cluster
                 return
             async with self.lifespan(cluster):
-                async with hosted(registry, worker, store, cluster, is_volatile=scheme == "memory"):
+                await worker.open(store, cluster)
+                async with hosted(registry, worker, store, scheme == "memory", grace is not None):
                     yield cluster
 
-    def connect_sync(self, url: str = MEMORY, *, workers: int | None = None) -> SyncCluster:
+    def connect_sync(
+        self,
+        url: str = MEMORY,
+        *,
+        workers: int | None = None,
+        grace: float | None = None,
+        lease: float = LEASE,
+    ) -> SyncCluster:
         """`connect`, for synchronous code in any thread. Nothing happens until its first use.
 
         The same arguments give the same cluster, so this costs nothing to call for each request.
         """
-        if (known := self._sync_clusters.get((url, workers))) is not None:
+        if (
+            known := self._sync_clusters.get(arguments := (url, workers, grace, lease))
+        ) is not None:
             return known
         import_driver(scheme_of(url))  # here, as a fork would inherit the lock of a thread's import
-        cluster = SyncCluster(LoopThread(partial(self.connect, url, workers=workers)))
-        return self._sync_clusters.setdefault((url, workers), cluster)
+        connect = partial(self.connect, url, workers=workers, grace=grace, lease=lease)
+        return self._sync_clusters.setdefault(arguments, SyncCluster(LoopThread(connect)))
 
     @contextmanager
     def testing(self) -> Iterator[list[Submission]]:

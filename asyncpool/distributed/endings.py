@@ -53,7 +53,7 @@ def too_late(task: str, progress: format.Progress) -> format.Result:
 
 def dependency_failed(task: str, what_happened: str) -> format.Result:
     error = format.Error(DependencyFailed.__name__, what_happened)
-    return failure(task, error, format.Progress(1), "dependency")
+    return failure(task, error, format.NO_PROGRESS, "dependency")
 
 
 def exception_for(error: format.Error, cause: format.Cause | None = None) -> Exception:

@@ -1,6 +1,7 @@
 """The exceptions of durable jobs."""
 
 from asyncpool import JobExpired, PoolError
+from asyncpool._base.carried import NotRetried
 
 
 class BrokerError(PoolError):
@@ -16,7 +17,7 @@ class JobNotFound(PoolError):
 
 
 class RemoteError(PoolError):
-    """A job failed. Its exception crosses the wire as text, and is never rebuilt."""
+    """A job failed. Its exception arrives as text, and is never rebuilt."""
 
     def __init__(self, type: str, message: str, traceback: str = "") -> None:
         super().__init__(type, message, traceback)
@@ -38,7 +39,7 @@ class RemoteJobExpired(RemoteError, JobExpired):
     """It is caught as a pool's expiry is, and as any other failure of a durable job."""
 
 
-class PermanentFailure(RemoteError):
+class PermanentFailure(RemoteError, NotRetried):
     """A failure that is the worker's finding, not the task's, and that no retry would change."""
 
 

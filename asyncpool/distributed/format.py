@@ -7,15 +7,20 @@ optional; any other needs a new version. The samples are in `tests/fixtures/`.
 import os
 import re
 import time
+from array import array
 from functools import cache
 from hashlib import blake2s
+from itertools import accumulate
 from math import inf
 from typing import Any, Final, Literal
 
 import msgspec
 
+from asyncpool import Retry
+
 HANDLE: Final = re.compile("[0-9a-f]{32}")
-HEADROOM: Final = 4096  # bytes of a NATS server's max_payload that are kept for headers
+MAX_DEPTH: Final = 200  # of a value's nesting, so that any process can read it from any stack
+LONGEST_WAIT: Final = 1000 * 365 * 86_400  # a datetime must hold its end
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
 UNREADABLE: Final = (ValueError, RecursionError, msgspec.MsgspecError)
 
@@ -28,6 +33,9 @@ class Backoff(msgspec.Struct):
     max_backoff: float = 0
     jitter: bool = False
 
+    def as_retry(self) -> Retry:
+        return Retry(**msgspec.structs.asdict(self))
+
 
 class Message(msgspec.Struct, omit_defaults=True):
     """A job. Unset options come from the task. Times are Unix times on the store's clock."""
@@ -39,18 +47,13 @@ class Message(msgspec.Struct, omit_defaults=True):
     retry: Backoff | None = None
     not_before: float | None = None
     id: str | None = None  # if its submitter chose one
-    unset: dict[str, list[str]] = {}  # see `unset.py`
+    unset: dict[str, list[str]] = {}  # see `codec.find_unset`
     headers: dict[str, str] = {}  # what the app's propagators saved, such as a trace's context
-    # Version 2. A worker of 0.1.0 would run the job without these, so it must fail it.
+    # Version 2.
     kwargs: dict[str, msgspec.Raw] = {}
     cost: float | None = None
     start_by: float | None = None
     end_by: float | None = None
-
-    def encode(self) -> bytes:
-        is_plain = self.cost is None and self.start_by is None and self.end_by is None
-        self.v = 1 if is_plain and not self.kwargs else 2
-        return msgspec.json.encode(self)
 
 
 class Envelope(msgspec.Struct):
@@ -75,10 +78,6 @@ def envelope_of(message: bytes) -> Envelope:
         return Envelope()
 
 
-def seconds_until_due(message: bytes) -> float:
-    return (envelope_of(message).not_before or 0) - time.time()
-
-
 def without_time_limits(message: bytes) -> bytes:
     """For a failed job that is queued again. It keeps the fields of a newer version."""
     if gives_up_at(envelope_of(message), has_started=False) == inf:
@@ -98,13 +97,14 @@ class Error(msgspec.Struct):
     traceback: str = ""
 
 
-class Progress(msgspec.Struct, omit_defaults=True):
+class Progress(msgspec.Struct, omit_defaults=True, frozen=True):
     """Kept only for a job that has reported, failed an attempt or been delivered again."""
 
     v: Literal[1]
     attempts: int = 0  # that failed
-    strikes: int = 0  # runs that began and never reported back
-    began: bool = False  # a run was handed back, so `expires` is met
+    strikes: int = 0  # crashes after the first, where the store cannot count them itself
+    began: bool = False  # a run was handed back or lost, so `expires` is met
+    suspects: int = 0  # the size of the group that it last ran in, after its workers kept dying
     report: Any = None
     error: Error | None = None  # why it was put off
     due_at: float | None = None  # and until when
@@ -113,6 +113,18 @@ class Progress(msgspec.Struct, omit_defaults=True):
     @property
     def has_started(self) -> bool:
         return self.began or self.attempts > 0 or self.strikes > 0
+
+
+NO_PROGRESS: Final = Progress(1)
+_decode_progress: Final = msgspec.json.Decoder(Progress).decode
+
+
+def decode_progress(stored: bytes | None) -> Progress:
+    """A note that cannot be read says only that its job has started, so that it harms no other."""
+    try:
+        return _decode_progress(stored) if stored else NO_PROGRESS
+    except UNREADABLE:
+        return Progress(1, began=True)
 
 
 class Presence(msgspec.Struct):
@@ -138,7 +150,29 @@ class Result(msgspec.Struct, omit_defaults=True):
     report: Any = None
 
 
-decode_result: Final = msgspec.json.Decoder(Result).decode
+_decode_result: Final = msgspec.json.Decoder(Result).decode
+
+
+def decode_result(stored: bytes) -> Result:
+    try:
+        return _decode_result(stored)
+    except RecursionError:  # it is from before `MAX_DEPTH`
+        return Result(1, "", error=Error("BadResult", "it is nested too deeply to be read"))
+
+
+def check_depth(data: bytes) -> bytes:
+    """Raise `ValueError` for JSON that is nested more deeply than `MAX_DEPTH`."""
+    if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        steps = array("b", outside_strings.translate(_STEPS, _NOT_BRACKETS))
+        if max(accumulate(steps), default=0) > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    return data
+
+
+_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS: Final = bytes(set(range(256)) - set(b"[{]}"))
 Outcome = Literal["succeeded", "failed", "cancelled", "expired"]
 
 
@@ -151,10 +185,6 @@ def outcome_of(result: Result) -> Outcome:
 def new_handle() -> str:
     """It begins with the time, so that a table's index grows at one end."""
     return f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
-
-
-def age_of(new_handle: str) -> float:
-    return time.time() - int(new_handle[:12], 16) / 1000
 
 
 def handle_of(job_id: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, Final, get_type_hints
 import msgspec
 
 from asyncpool.distributed.codec import UNFIT, Codec
+from asyncpool.distributed.format import check_depth
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -74,7 +75,7 @@ class Parameters:
 
     def _encode(self, place: Place, codec: Codec, value: object) -> msgspec.Raw:
         try:
-            data = msgspec.Raw(codec.encode(value))
+            data = msgspec.Raw(check_depth(codec.encode(value)))
         except UNFIT as error:
             raise TypeError(f"cannot encode {self._name(place)}: {error}") from None
         if not codec.are_equal(value, arrived := self._decode(place, codec, data)):

@@ -1,4 +1,4 @@
-"""All that an `App` has declared, for its clients and workers."""
+"""An app's tasks, and the registry in which its clients and workers find them."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from asyncpool.distributed.parameters import Parameters
 from asyncpool.distributed.schedules import Schedule
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     name: str
     fn: Callable[..., Awaitable[Any]]
@@ -27,6 +27,7 @@ class Task:
     timeout: float | Unset | None
     retry: Retry | Unset | None
     schedule: Schedule | None
+    keeps_args: bool
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -34,17 +35,15 @@ class Task:
         return Parameters(self.name, self.fn)
 
     def encode_result(
-        self, name: str, value: object, progress: format.Progress, limit: int
+        self, name: str, value: object, attempts: int, report: Any, limit: int
     ) -> bytes:
         """`name` is the one that its submitter knows, which may be an alias."""
         codec = self.parameters.result
         try:
-            codec.decode(raw := codec.encode(value))
-        except UNFIT as error:
+            codec.decode(raw := format.check_depth(codec.encode(value)))
+        except Exception as error:  # a validator may raise anything
             raise PermanentFailure("BadResult", f"cannot store what it returned: {error}") from None
-        result = format.Result(
-            1, name, msgspec.Raw(raw), attempts=progress.attempts, report=progress.report
-        )
+        result = format.Result(1, name, msgspec.Raw(raw), None, None, attempts, report)
         if len(data := msgspec.json.encode(result)) > limit:
             raise PermanentFailure("ResultTooLarge", f"{len(data):,} bytes; the limit is {limit:,}")
         return data
@@ -107,13 +106,10 @@ class TaskRegistry:
             raise ValueError(f"{problem}: pass lane= one of {list(self.lanes)}")
         return name or "default"
 
-    def limits(self, message: format.Message, lane: str) -> tuple[float | None, Retry | None]:
-        """A job's timeout and retry: its own, or else its task's, or else its lane's."""
-        task, settings = self.tasks[message.task], self.lanes[lane]
-        timeout: Any = settings.timeout if task.timeout is UNSET else task.timeout
-        retry: Any = settings.retry if task.retry is UNSET else task.retry
-        if message.timeout is not msgspec.UNSET:
-            timeout = checks.time_limit("timeout", message.timeout)
-        if message.retry is not None:
-            retry = Retry(**msgspec.structs.asdict(message.retry))
-        return timeout, retry
+    def limits(self, task: Task, lane: str) -> dict[str, Any]:
+        """The `timeout` and `retry` of a job that has none of its own."""
+        settings = self.lanes[lane]
+        return {
+            "timeout": settings.timeout if task.timeout is UNSET else task.timeout,
+            "retry": settings.retry if task.retry is UNSET else task.retry,
+        }

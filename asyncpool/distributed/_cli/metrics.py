@@ -32,7 +32,7 @@ class WorkerMeter:
 
     def __init__(self, app: TaskRegistry, worker: Worker) -> None:
         self.name = app.name
-        self.lanes: Mapping[str, object] = worker.places.lanes
+        self.lanes: Mapping[str, object] = worker.pool.lanes
         self._hooks = app.hooks
         self._worker = worker
         self._collector = PoolCollector(self)
@@ -44,12 +44,13 @@ class WorkerMeter:
         return self._hooks.wrappers.add(wrapper)
 
     def stats(self) -> PoolStats:
-        stats, held = self._worker.places.stats(), self._worker.places_held()
+        worker = self._worker
+        stats, held, total = worker.pool.stats(), worker.slots_held(), worker.slots.workers
         lanes = {}
         for name, lane in stats.lanes.items():
-            workers = 0 if self._worker.has_retired else lane.workers
-            idle = max(0, min(workers - held[name], stats.workers - held.total()))
-            totals = {what: self._worker.tally[name, what] for what in _TALLIED}
+            workers = 0 if worker.has_retired else worker.slots.most_for(name)
+            idle = max(0, min(workers - held[name], total - held.total()))
+            totals = {what: worker.state.tally[name, what] for what in _TALLIED}
             lanes[name] = replace(lane, workers=workers, idle=idle, running=held[name], **totals)  # type: ignore[arg-type]
         return replace(stats, lanes=lanes)
 

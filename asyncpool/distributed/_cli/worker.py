@@ -108,13 +108,14 @@ async def _work(
         async with AsyncExitStack() as stack:
             store = await stack.enter_async_context(connected(app, options.url, options.lease))
             stack.enter_context(counting(store))
-            session, cluster = await worker.open(store), Cluster(registry_of(app), store)
+            await store.prepare()
+            await worker.open(store, cluster := Cluster(registry_of(app), store))
             await stack.enter_async_context(app.lifespan(cluster))
             if send is not None:
                 measure = _meter(app, worker) if options.metrics_port is not None else None
                 await stack.enter_async_context(beating(worker, store, measure, send))
             to_cancel = None
-            await worker.work(store, session, cluster)
+            await worker.work()
             if worker.is_stopping:
                 to_cancel = asyncio.current_task()  # a further signal cuts the lifespan's end short
     except asyncio.CancelledError:

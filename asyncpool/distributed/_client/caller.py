@@ -1,16 +1,22 @@
-"""The jobs that one attempt submits to its own lane, which its kin may have filled for good."""
+"""The durable task that is calling the client, if any. It gives up its worker while it waits."""
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Final, Protocol
 
 from asyncpool._base.waiting import Signal
 from asyncpool.distributed.errors import JobNotFound
 
 
 class Children:
-    """The first `queue_size` need no room, as in a pool. Later ones can take an earlier one's."""
+    """The jobs that one attempt submits to its own lane, which its kin may have filled for good.
+
+    The first `queue_size` need no room, as in a pool. Later ones can take an earlier one's.
+    """
 
     def __init__(self, queue_size: int) -> None:
         self._passes = queue_size
@@ -33,3 +39,59 @@ class Children:
             with suppress(JobNotFound):
                 await wait_for(self._handles[0])
             self._handles.popleft()
+
+
+class Caller(Protocol):
+    @property
+    def app_name(self) -> str: ...
+
+    @property
+    def handle(self) -> str: ...
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """The loop that it runs on, or None once it has ended."""
+
+    def children_in(self, lane: str) -> Children | None:
+        """None unless that is the task's own lane, and submitters wait there."""
+
+    def waiting(self, awaited: str | None) -> AbstractAsyncContextManager[None]:
+        """Around a wait for the job with that handle, or else for room."""
+
+
+CALLER: Final[ContextVar[Caller | None]] = ContextVar("asyncpool.durable", default=None)
+
+
+def calling_task(app: str | None = None) -> Caller | None:
+    """The task that this code runs in, if that is on this loop, and of the app that is named."""
+    caller = CALLER.get()
+    if caller is None or caller.loop is not asyncio.get_running_loop():
+        return None
+    return caller if app in (None, caller.app_name) else None
+
+
+def while_waiting(awaited: str | None) -> AbstractAsyncContextManager[None]:
+    caller = calling_task()
+    return nullcontext() if caller is None else caller.waiting(awaited)
+
+
+@contextmanager
+def while_blocked(awaited: str | None) -> Iterator[None]:
+    """`while_waiting`, around a blocking call in one of a task's threads."""
+
+    async def stand_in(caller: Caller) -> None:
+        async with caller.waiting(awaited):
+            await asyncio.shield(asyncio.wrap_future(returned))
+
+    caller = CALLER.get()
+    if caller is None or (loop := caller.loop) is None or loop is asyncio._get_running_loop():
+        yield
+        return
+    returned: Future[None] = Future()
+    standing_in = asyncio.run_coroutine_threadsafe(stand_in(caller), loop)
+    try:
+        yield
+    finally:
+        returned.set_result(None)
+        while not (loop.is_closed() or standing_in.done() or caller.loop is None):
+            wait([standing_in], 1)

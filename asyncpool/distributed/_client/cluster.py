@@ -9,9 +9,9 @@ from typing import Any, Final, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._base import checks
 from asyncpool._base.keywords import check_not_declared
+from asyncpool.distributed._client.caller import calling_task, while_waiting
 from asyncpool.distributed._client.job import Client, RemoteJob, check_id
 from asyncpool.distributed._client.options import RemoteOptions, check_options, make_job
-from asyncpool.distributed._client.place import Place, while_waiting
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob, entry_for, stats_of
 from asyncpool.distributed._store.interface import Store
 from asyncpool.distributed.hooks import Submission
@@ -141,9 +141,9 @@ class BoundCluster:
         client.check_loop()
         job = await make_job(app, store, app.task_for(fn), args, kwargs, self._options)
         children = None
-        if (place := Place.of_caller(app.name)) is not None:
-            job.parent = place.handle
-            children = place.children_in(job.lane, app.lanes[job.lane]) if job.needs_room else None
+        if (caller := calling_task(app.name)) is not None:
+            job.parent = caller.handle
+            children = caller.children_in(job.lane) if job.needs_room else None
         if children is not None:
             job.needs_room = not children.take_a_pass()
             job.instead_of_room = partial(children.one_has_ended, self._wait_for)

@@ -14,7 +14,7 @@ import msgspec
 from asyncpool import JobState
 from asyncpool._base import checks
 from asyncpool.distributed import endings, format
-from asyncpool.distributed._client.place import Place, while_waiting
+from asyncpool.distributed._client.caller import calling_task, while_waiting
 from asyncpool.distributed._store.interface import Store, Unfinished
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.tasks import TaskRegistry
@@ -24,6 +24,7 @@ T_co = TypeVar("T_co", covariant=True)
 MAX_ID: Final = 200
 LOOK_AFTER: Final = 1.0  # seconds of waiting, for the time limits of a job that another submitted
 SHORTEST_LOOK: Final = 0.1
+LATEST: Final = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 class Client(NamedTuple):
@@ -58,7 +59,7 @@ class JobStatus:
 class JobDetails:
     """What the store keeps of a job. `args`, `kwargs` and `result` are plain JSON values.
 
-    The arguments are None once the job can never run again, and so is the `lane` on NATS.
+    The arguments are None if they were not kept, and on NATS the `lane` then is too.
     """
 
     id: str
@@ -147,7 +148,7 @@ class RemoteJob(Generic[T_co]):
 
     async def _result(self) -> T_co:
         self._client.check_loop()
-        if (place := Place.of_caller(self._client.app.name)) and place.handle == self._handle:
+        if (caller := calling_task(self._client.app.name)) and caller.handle == self._handle:
             raise RuntimeError(f"job {self.id!r} awaits itself, and so could never end")
         async with while_waiting(self._handle):
             result = format.decode_result(await self._wait())
@@ -215,7 +216,7 @@ def _status_of(found: bytes | Unfinished) -> JobStatus:
     if found.is_running:
         return JobStatus(JobState.RUNNING, progress.attempts + 1, progress.report, None, error)
     due_at = progress.due_at or format.envelope_of(found.data).not_before
-    ready_at = None if due_at is None else datetime.fromtimestamp(due_at, UTC)
+    ready_at = None if due_at is None else datetime.fromtimestamp(min(due_at, LATEST), UTC)
     return JobStatus(JobState.QUEUED, progress.attempts, progress.report, ready_at, error)
 
 

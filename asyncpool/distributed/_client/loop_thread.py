@@ -13,8 +13,8 @@ from weakref import WeakSet
 
 from asyncpool._base.detached import keep_for_ever
 from asyncpool._base.waiting import wake
+from asyncpool.distributed._client.caller import while_blocked
 from asyncpool.distributed._client.cluster import Cluster
-from asyncpool.distributed._client.place import while_blocked
 from asyncpool.distributed.errors import BrokerError, Disconnected
 
 T = TypeVar("T")

@@ -12,13 +12,13 @@ from asyncpool._base.settings import check_retry, ignores_cost
 from asyncpool.distributed import format
 from asyncpool.distributed._client.job import RemoteJob, check_id
 from asyncpool.distributed._store.interface import NewJob, Store
+from asyncpool.distributed._store.rates import check_cost
 from asyncpool.distributed.codec import UNFIT, find_unset
 from asyncpool.distributed.schedules import seconds_in
 from asyncpool.distributed.tasks import Task, TaskRegistry
 
 MAX_KEY: Final = 1024  # bytes of JSON, which must fit in an index
 MAX_AFTER: Final = 100_000
-LONGEST_DELAY: Final = 1000 * 365 * 86_400  # a datetime must hold its end
 
 
 class RemoteOptions(TypedDict, total=False):
@@ -75,9 +75,11 @@ async def make_job(
 ) -> NewJob:
     lane = app.lane_named(options.get("lane") or task.lane)
     settings, job_id = app.lanes[lane], options.get("id")
+    if "cost" in options:
+        check_cost(options["cost"], settings)
     encoded_args, encoded_kwargs = task.parameters.encode(args, kwargs)
     message = format.Message(
-        1,
+        2,
         task.name,
         encoded_args,
         options.get("timeout", msgspec.UNSET),
@@ -89,7 +91,7 @@ async def make_job(
         cost=options.get("cost"),
     )
     await _set_times(message, store, settings, options)
-    if len(data := message.encode()) > store.size_limit:
+    if len(data := msgspec.json.encode(message)) > store.size_limit:
         raise ValueError(
             f"the arguments of {task.name!r} take {len(data):,} bytes and the limit is "
             f"{store.size_limit:,}: store the data elsewhere and pass a reference"
@@ -105,7 +107,7 @@ async def make_job(
         name=message.id,
         not_before=message.not_before,
         needs_room=message.not_before is None and not options.get("after"),
-        priority=priority,
+        priority=float(priority),
         key=options.get("key", ""),
         after=options.get("after", ()),
         connection=options.get("connection"),
@@ -134,7 +136,7 @@ def _check(app: TaskRegistry, name: str, value: Any) -> object:
         case "id":
             return check_id(value)
         case "delay":
-            if (delay := checks.not_negative(name, seconds_in(value))) > LONGEST_DELAY:
+            if (delay := checks.not_negative(name, seconds_in(value))) > format.LONGEST_WAIT:
                 raise ValueError(f"delay must be under 1,000 years, not {value} seconds")
             return delay
         case "at":
@@ -144,7 +146,7 @@ def _check(app: TaskRegistry, name: str, value: Any) -> object:
                 raise ValueError(f"at must be before the year 9999, not {value}")
             return value.timestamp()
         case "cost":
-            return checks.cost(value, ignores_cost(None, app.lanes))
+            return float(checks.cost(value, ignores_cost(None, app.lanes)))
         case "priority":
             return checks.number(name, value)
         case "key":
@@ -180,4 +182,6 @@ def _as_data(retry: Retry) -> format.Backoff:
         raise TypeError(
             "a retry with on= or a backoff function cannot be sent: set it in @app.task"
         )
+    if retry.backoff > format.LONGEST_WAIT:
+        raise ValueError(f"backoff must be under 1,000 years, not {retry.backoff} seconds")
     return format.Backoff(retry.attempts, retry.backoff, retry.max_backoff, bool(retry.jitter))

@@ -3,18 +3,12 @@
 A store knows a job by its handle (see `format.handle_of`), and its message and result as bytes.
 """
 
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Collection,
-    Coroutine,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
 
 from asyncpool import Lane
 from asyncpool.distributed import format
@@ -60,7 +54,7 @@ class Unfinished(NamedTuple):
 
 class Located(NamedTuple):
     lane: str
-    data: bytes | None  # its message, unless it can never run again
+    data: bytes | None  # its message, if that is kept
 
 
 class Failure(NamedTuple):
@@ -86,75 +80,74 @@ class QueueCounts(NamedTuple):
     workers: list[format.Presence]
 
 
-class Claim(Protocol):
-    """A worker's hold on one job. The store renews it until `finish`, `retry` or `release`."""
+class ClaimedJob(msgspec.Struct, eq=False):
+    """A job that one worker holds, until it has been in a `Completion`."""
 
     handle: str
     lane: str
-    data: bytes
+    message: bytes
     progress: format.Progress
-    starts_at: float  # on the loop's clock: its turn under the rates
-    holds_a_key: bool  # a place under `key_limit`
-
-    @property
-    def priority(self) -> float: ...
-
-    @property
-    def ready_at(self) -> float:
-        """Since when it could have started, on the store's clock."""
-
-    # The worker sets these.
-    is_running: bool
-    on_called_off: Callable[[], None]  # the job was cancelled, or is another worker's now
-
-    async def open(self) -> bool:
-        """Read `progress`. False if the job needs no run now, and has been dealt with."""
-
-    @property
-    def unexplained(self) -> bool:
-        """It may have killed a worker, and the store will not count it if it does so again."""
-
-    async def note(self, progress: format.Progress) -> None:
-        """Store this, if there is space, for `look_up` and for whoever claims the job next."""
-
-    async def lend_key(self, handle: str) -> None:
-        """Until cancelled, lend this job's place to one with its key that the awaited job needs."""
-
-    async def finish(self, result: bytes, outcome: format.Outcome) -> None:
-        """End the job with this result, unless it has one already. It may be stored later."""
-
-    async def retry(self, progress: format.Progress, wait: float) -> None: ...
-
-    async def release(self, wait: float = 0) -> None:
-        """Hand the job back. Does nothing after `finish`, `retry` or another `release`."""
+    ready_at: float  # since when it could have started
+    receipt: Any  # whatever the store needs to complete it
+    priority: float = 0
+    crashes: int = 0  # workers that died while they held it
+    starts_at: float = 0  # its turn under the rates
+    holds_key: bool = False  # a place under `key_limit`
 
 
-class LaneSource(Protocol):
-    """Where one worker process gets one lane's jobs."""
+class Completion(msgspec.Struct):
+    """The end of a claim. The job ends with `result`, or else runs again after `wait`.
 
-    @property
-    def backlog(self) -> int:
-        """A guess at how many could be claimed now."""
+    A job that is "put_off" is delayed meanwhile. One that is "released" still counts as ready.
+    """
 
-    async def wait_for_work(self) -> None:
-        """Return within a moment, sooner if `backlog` rises."""
+    job: ClaimedJob
+    outcome: format.Outcome | Literal["put_off", "released"]
+    started_at: float | None  # if the task was called
+    result: bytes | None = None
+    progress: format.Progress | None = None  # if it has changed
+    wait: float = 0
+    keeps_args: bool = True
+    keeps_key: bool = False  # for a thread that runs on. The job is "released" once it returns.
 
-    async def claim(self, count: int) -> Sequence[Claim]:
-        """At most `count` jobs, without waiting for more to be submitted."""
+
+class ClaimResult(NamedTuple):
+    jobs: Sequence[ClaimedJob]  # in the order in which they are to start
+    clock_offset: float  # the store's time less the loop's
+    ask_again_in: Mapping[str, float]  # seconds, for each lane that was asked
+
+
+class SessionListener(Protocol):
+    def on_work(self, lane: str) -> None:
+        """The lane may have jobs sooner than the last `ClaimResult` said."""
+
+    def on_revoked(self, job: ClaimedJob) -> None:
+        """The job was cancelled, or is another worker's now. It must still be completed."""
 
 
 class Session(Protocol):
     """One worker process's dealings with a store."""
 
     @property
-    def sources(self) -> Mapping[str, LaneSource]: ...
-
-    @property
     def is_saving(self) -> bool:
-        """Whether some outcome is not stored yet."""
+        """Whether a completion that `exchange` took is still on its way to the store."""
 
-    def chores(self) -> list[Coroutine[Any, Any, None]]:
-        """To run for as long as this process holds jobs. None ends, but by failing."""
+    async def exchange(
+        self, completions: Sequence[Completion], wanted: Mapping[str, int]
+    ) -> ClaimResult:
+        """Complete these jobs, and claim up to so many in each lane, without waiting for any.
+
+        After a `BrokerError` the same completions are offered again, but not after `Disconnected`.
+        """
+
+    async def save_progress(self, job: ClaimedJob, progress: format.Progress) -> None:
+        """Store this, if there is space, for `look_up` and for whoever claims the job next."""
+
+    async def lend_key(self, job: ClaimedJob, awaited: str) -> None:
+        """Until cancelled, lend the job's place to one with its key that the awaited job needs."""
+
+    async def maintain(self) -> None:
+        """Keep the lease, and look after the store. It ends only by failing."""
 
     async def close(self) -> None: ...
 
@@ -214,4 +207,6 @@ class Store(Protocol):
     async def discard(self, handle: str) -> bool:
         """Take a failed job off the list. False if it was not on it."""
 
-    async def open_session(self, worker: format.Presence, lease: float) -> Session: ...
+    async def open_session(
+        self, worker: format.Presence, lease: float, listener: SessionListener
+    ) -> Session: ...

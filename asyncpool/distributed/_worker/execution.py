@@ -1,223 +1,387 @@
-"""What a worker does with one claimed job: run it, then record the outcome or hand it back."""
+"""One claimed job's whole path through a worker: decode it, run it in the pool, complete it."""
+
+from __future__ import annotations
 
 import asyncio
 import random
-from contextlib import suppress
-from math import inf
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Final
 
 import msgspec
 from msgspec.structs import replace
 
-from asyncpool import JobState, JobTimeout
-from asyncpool._base.log import log
-from asyncpool._base.nobody import nobody
-from asyncpool.distributed import format
-from asyncpool.distributed._client.place import CURRENT_PLACE, Place
-from asyncpool.distributed._store.interface import Claim
-from asyncpool.distributed._worker.context import CURRENT_JOB, RunningJob, name_in_logs
-from asyncpool.distributed._worker.desk import Desk
-from asyncpool.distributed._worker.recorder import Recorder
-from asyncpool.distributed._worker.runner import Origin, Run, TaskCall
+from asyncpool import Job, JobState, JobTimeout, Pool
+from asyncpool._base.carried import JOB_ID, CarriedCall
+from asyncpool._base.log import EXITS, log
+from asyncpool.distributed import endings, format
+from asyncpool.distributed._client.caller import CALLER, Children
+from asyncpool.distributed._client.cluster import Cluster
+from asyncpool.distributed._store.interface import ClaimedJob, Completion, Session
+from asyncpool.distributed._worker.context import RunningJob
+from asyncpool.distributed._worker.slots import Slots, WorkerSlot
 from asyncpool.distributed.codec import restore_unset
 from asyncpool.distributed.errors import BrokerError, PermanentFailure, UndecodableJob
+from asyncpool.distributed.tasks import Task, TaskRegistry
 
-# A run that never reports back is a strike. Suspects run one at a time, so that a job that kills
-# its worker does not take those that were running beside it to the limit too.
-SUSPECT_FROM: Final = 2
-MAX_STRIKES: Final = 4
-NOTE_PATIENCE: Final = 5.0
+MAX_CRASHES: Final = 5  # if it was the only suspect in the last of them
+REPORT_PATIENCE: Final = 5.0
+# Seconds of waiting that cost a task its slot. Getting one back can take as long as any job.
+RESULT_PATIENCE: Final = 0.01
+OTHER_PATIENCE: Final = 1.0
 # A job that this worker does not understand is put off by a tenth of the time since that began.
 SHORTEST_DEFERRAL: Final = 0.1
 LONGEST_DEFERRAL: Final = 30.0
+BRIEF_ERROR: Final = 16 * 1024  # what `describe` is allowed for a job that will run again
 
 _decode_message: Final = msgspec.json.Decoder(format.Message).decode
 
 
-class Delivery:
-    def __init__(self, desk: Desk, claim: Claim, place: Place) -> None:
-        self._desk = desk
-        self._claim = claim
-        self.place = place
-        self._recorder = Recorder(desk, claim)
-        self._attempt: Run | None = None
-        self._turn: asyncio.Future[None] | None = None
-        self._noted = claim.progress
+@dataclass
+class WorkerState:
+    """What the executions in one worker process share."""
+
+    app: TaskRegistry
+    slots: Slots
+    pool: Pool
+    session: Session
+    cluster: Cluster
+    size_limit: int
+    wakeup: asyncio.Event  # of the claim loop
+    executions: dict[ClaimedJob, JobExecution] = field(default_factory=dict)
+    in_pool: dict[Job[Any], JobExecution] = field(default_factory=dict)
+    completions: list[Completion] = field(default_factory=list)  # for the next exchange
+    tally: Counter[tuple[str, str]] = field(default_factory=Counter)  # by lane, and by outcome
+    helpers: set[asyncio.Task[None]] = field(default_factory=set)  # which few jobs need
+    clock_offset: float = 0
+    is_stopping: bool = False
+
+    def __post_init__(self) -> None:
+        import structlog.contextvars  # late, as a process that only submits may never log
+
+        self.loop = asyncio.get_running_loop()
+        self.bind_log_fields = structlog.contextvars.bind_contextvars
+        # Checking options takes longer than a short job.
+        self.submitter = lru_cache(256)(self._submitter)
+
+    def now(self) -> float:
+        return self.loop.time() + self.clock_offset
+
+    def _submitter(self, task: Task, lane: str, **options: Any) -> Callable[..., Job[Any]]:
+        options = self.app.limits(task, lane) | options
+        return self.pool.options(name=task.name, lane=lane, **options).submit_nowait
+
+
+class JobExecution(CarriedCall):
+    __slots__ = (
+        *("job", "slot", "id", "headers", "progress", "_state", "_task", "_task_name", "_args"),
+        *(
+            "_kwargs",
+            "_result",
+            "_started_at",
+            "_current",
+            "_children",
+            "_is_called_off",
+            "_is_over",
+        ),
+    )
+
+    def __init__(self, state: WorkerState, job: ClaimedJob) -> None:
+        self.job, self.slot = job, WorkerSlot(state.slots, job.lane)
+        self.id, self._task_name = job.handle, ""  # until its message has been read
+        self.progress = job.progress
+        self.retry_in, self.threads = None, ()
+        self._state = state
+        self._result: bytes | None = None
+        self._started_at: float | None = None
+        self._current: Job[Any] | asyncio.Future[None] | None = None  # what calling it off cancels
+        self._children: Children | None = None
         self._is_called_off = self._is_over = False
-        claim.on_called_off = self.call_off
+        state.executions[job] = self
 
-    async def run(self) -> None:
-        claim = self._claim
+    # From the claim to the start
+
+    def start(self, is_prepared: bool = False) -> None:
+        """It sets variables in the caller's context, of which the task gets a copy."""
+        state, job, progress = self._state, self.job, self.progress
+        now = state.now()
         try:
-            await self._process()
+            if state.is_stopping or self._is_called_off:
+                return self.release()
+            message, submit = self._decode()
+            if now >= format.gives_up_at(message, progress.has_started):
+                self._give_up()
+            elif not is_prepared and (job.starts_at > now or progress is not job.progress):
+                self._current = self._spawn(self._prepare())
+            else:
+                self._submit(submit, now)
+        except UndecodableJob as error:
+            self._leave_to_others(error, now)
         except Exception as error:
-            log.error("cannot handle a job", **self._recorder.log_fields, exc_info=error)
-            await claim.release(5)
-        finally:
-            self._is_over, self._attempt = True, None
-            claim.on_called_off = nobody  # which ends a cycle that would keep its arguments
-            self.place.leave(False, None)
-            await claim.release()
+            self._fail(error)
 
-    def call_off(self) -> None:
-        self._is_called_off = True
-        self.stop_waiting()
-        if self._attempt is not None:
-            self._attempt.job.cancel()
-
-    def stop_waiting(self) -> None:
-        if self._turn is not None:
-            self._turn.cancel()
-
-    async def _process(self) -> None:
-        claim, desk = self._claim, self._desk
-        if not await claim.open():
-            return
+    def _decode(self) -> tuple[format.Message, Callable[..., Job[Any]]]:
+        state, job = self._state, self.job
         try:
-            message, call = self._decode()
-        except UndecodableJob as verdict:
-            return await self._leave_to_others(verdict)
-        except PermanentFailure as verdict:
-            return await self._recorder.fail(verdict, claim.progress)
-        if claim.progress.strikes < SUSPECT_FROM:
-            return await self._deliver(message, call)
-        if not all(suspect.is_waiting for suspect in desk.suspects):
-            return await claim.release(random.uniform(1, 5))
-        desk.suspects.add(self.place)
-        try:
-            await self._deliver(message, call)
-        finally:
-            desk.suspects.remove(self.place)
-
-    def _decode(self) -> tuple[format.Message, TaskCall]:
-        app, claim = self._desk.app, self._claim
-        try:
-            message = _decode_message(claim.data)
+            message = _decode_message(job.message)
         except format.UNREADABLE as error:
             is_json = isinstance(error, msgspec.ValidationError)  # perhaps of a newer version
-            raise (UndecodableJob if is_json else PermanentFailure)(
-                "MalformedMessage", str(error)
-            ) from None
-        self._recorder.job_id, self._recorder.task_name = message.id or claim.handle, message.task
-        if (task := app.tasks.get(message.task)) is None:
+            kind = UndecodableJob if is_json else PermanentFailure
+            raise kind("MalformedMessage", str(error)) from None
+        self.id, self._task_name = message.id or job.handle, message.task
+        self.headers: Mapping[str, str] = message.headers
+        if (task := state.app.tasks.get(message.task)) is None:
             raise UndecodableJob("UnknownTask", f"this worker has no task {message.task!r}")
+        if is_to_blame(job):
+            raise PermanentFailure("WorkerLost", "its worker died each time that it ran")
         try:
-            args, kwargs = task.parameters.decode(message.args, message.kwargs)
+            self._task = task
+            self._args, self._kwargs = task.parameters.decode(message.args, message.kwargs)
             if message.unset:
-                restore_unset((args, kwargs), message.unset)
-            self._timeout, self._retry = app.limits(message, claim.lane)
+                restore_unset((self._args, self._kwargs), message.unset)
+            return message, state.submitter(task, job.lane, **self._own_options(message))
         except Exception as error:
             raise UndecodableJob("MalformedMessage", str(error)) from None
-        if claim.progress.strikes >= MAX_STRIKES:
-            raise PermanentFailure("WorkerLost", "its worker died each time that it ran")
-        return message, TaskCall(task.fn, *args, **kwargs)
 
-    async def _leave_to_others(self, verdict: UndecodableJob) -> None:
-        """During a deploy, workers with newer or older code run beside this one."""
-        progress, now = self._claim.progress, await self._desk.store.now()
-        since = progress.unknown_since or now
-        if (left := since + self._desk.app.settings.unknown_after - now) <= 0:
-            return await self._recorder.fail(verdict, progress)
-        if progress.unknown_since is None:
-            fields = self._recorder.log_fields
-            log.warning("leaving a job to other workers", **fields, why=str(verdict)[:500])
-        wait = min(max((now - since) / 10, SHORTEST_DEFERRAL), LONGEST_DEFERRAL)
-        progress = replace(progress, unknown_since=since)
-        await self._recorder.put_off(verdict, progress, min(wait * random.uniform(0.5, 1), left))
+    def _own_options(self, message: format.Message) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if message.timeout is not msgspec.UNSET:
+            options["timeout"] = message.timeout
+        if message.retry is not None:
+            options["retry"] = message.retry.as_retry()
+        if message.end_by is not None:  # the pool counts from when the job was ready
+            options["deadline"] = max(message.end_by - min(self.job.ready_at, self.now), 1e-9)
+        if self.job.priority:
+            options["priority"] = self.job.priority
+        return options
 
-    async def _deliver(self, message: format.Message, call: TaskCall) -> None:
-        claim, desk, progress = self._claim, self._desk, self._claim.progress
-        await self._wait_for_turn()
-        now = await desk.store.now()
-        if now >= (limit := format.gives_up_at(message, progress.has_started)):
-            return await self._recorder.give_up(progress)
-        self._noted = replace(
-            progress,
-            strikes=progress.strikes + claim.unexplained,
-            began=progress.began or limit < inf,
-            unknown_since=None,
+    async def _prepare(self) -> None:
+        """Wait for its turn under the rates, and store what must be known if it crashes."""
+        if self.progress is not self.job.progress:
+            await self._save_progress()
+        async with self.slot.given_up(OTHER_PATIENCE):
+            await asyncio.sleep(self.job.starts_at - self.now)
+        self._current = None
+        self.start(is_prepared=True)
+
+    def _submit(self, submit: Callable[..., Job[Any]], now: float) -> None:
+        self.function, self.earlier_attempts = self._task.fn, self.progress.attempts
+        self.wait, self._started_at = max(now - self.job.ready_at, 0), now
+        self.enter_context()
+        self._current = job = submit(self._run)
+        self._state.in_pool[job] = self
+
+    def enter_context(self) -> None:
+        CALLER.set(self)
+        JOB_ID.set(self.id)
+        self._state.bind_log_fields(job_id=self.id)
+
+    # While the task runs
+
+    async def _run(self) -> None:
+        """Whatever a task raises is its failure, unless the pool cancelled it."""
+        try:
+            self._encode_result(await self.function(*self._args, **self._kwargs))
+        except (asyncio.CancelledError, *EXITS) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+                raise
+            raise RuntimeError(f"the task raised {error!r}") from error
+
+    def _encode_result(self, value: object) -> None:
+        attempts, limit = self.earlier_attempts + 1, self._state.size_limit
+        self._result = self._task.encode_result(
+            self._task_name, value, attempts, self.progress.report, limit
         )
-        if claim.unexplained or (self._noted.began and not progress.has_started):
-            await self._note()
-        if not (desk.is_stopping or self._is_called_off):
-            self._attempt = self._start(message, call, now)
-            await desk.runner.end_of(self._attempt)
-            if await self._record(self._attempt):
-                return
-        if claim.unexplained:  # a hand-back is no crash
-            self._noted = replace(self._noted, strikes=progress.strikes)
-            await self._note()
 
-    async def _wait_for_turn(self) -> None:
-        loop = asyncio.get_running_loop()
-        wait = self._claim.starts_at - loop.time()
-        if wait > 0 and not (self._desk.is_stopping or self._is_called_off):
-            self._turn = loop.create_future()
-            async with self.place.given_up(None):  # a costly job's turn may be far off
-                await asyncio.wait([self._turn], timeout=wait)
+    @property
+    def now(self) -> float:
+        return self._state.now()
 
-    def _start(self, message: format.Message, call: TaskCall, now: float) -> Run:
-        desk, claim, job_id = self._desk, self._claim, self._recorder.job_id
-        earlier = claim.progress.attempts
-        CURRENT_PLACE.set(self.place)
-        CURRENT_JOB.set(
-            RunningJob(job_id, earlier + 1, desk.cluster, self._report, desk.store.size_limit)
-        )
-        name_in_logs(job_id)
-        claim.is_running = True
-        return desk.runner.start(
-            call,
-            earlier,
-            Origin(claim.priority, max(now - claim.ready_at, 0), message.headers),
-            name=desk.app.tasks[message.task].name,
-            lane=claim.lane,
-            timeout=self._timeout,
-            retry=self._retry,
-            deadline=message.end_by and message.end_by - now,
-        )
+    @property
+    def app_name(self) -> str:
+        return self._state.app.name
+
+    @property
+    def handle(self) -> str:
+        return self.job.handle
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        return None if self.slot.is_over else self._state.loop
+
+    def running_job(self) -> RunningJob:
+        state, attempt = self._state, self.job.progress.attempts + 1
+        return RunningJob(self.id, attempt, state.cluster, self._report, state.size_limit)
+
+    def children_in(self, lane: str) -> Children | None:
+        settings = self._state.app.lanes[self.job.lane]
+        if lane != self.job.lane or settings.overflow != "wait":
+            return None
+        if self._children is None and isinstance(settings.queue_size, int):
+            self._children = Children(settings.queue_size)
+        return self._children
+
+    @asynccontextmanager
+    async def waiting(self, awaited: str | None) -> AsyncIterator[None]:
+        loan = None
+        async with self.slot.given_up(OTHER_PATIENCE if awaited is None else RESULT_PATIENCE):
+            if awaited is not None and self.job.holds_key:
+                loan = asyncio.create_task(self._state.session.lend_key(self.job, awaited))
+            try:
+                yield
+            finally:
+                if loan is not None:
+                    loan.cancel()
 
     async def _report(self, value: Any) -> None:
         if not self._is_over:
-            self._noted = replace(self._noted, report=value)
-            await self._note()
+            self.progress = replace(self.progress, report=value)
+            await self._save_progress()
 
-    async def _note(self) -> None:
+    async def _save_progress(self) -> None:
         with suppress(TimeoutError, BrokerError):
-            async with asyncio.timeout(NOTE_PATIENCE):
-                await self._claim.note(self._noted)
+            async with asyncio.timeout(REPORT_PATIENCE):
+                await self._state.session.save_progress(self.job, self.progress)
 
-    async def _record(self, attempt: Run) -> bool:
-        """False if the job is to be handed back. It keeps its place while its threads run."""
-        self._is_over = True
-        job, before, recorder = attempt.job, self._claim.progress, self._recorder
-        progress = replace(self._noted, attempts=before.attempts + 1, strikes=before.strikes)
-        error = job.exception() if attempt.retry is None else attempt.retry[0]
-        has_outcome, verdict = error is None or not self._is_called_off, None
+    def call_off(self) -> None:
+        """Cancel the task, and hand the job back unless the task succeeds all the same."""
+        self._is_called_off = True
+        if self._current is not None:
+            self._current.cancel()
+        if self._started_at is None and self._current is not None:
+            self.release()
+
+    @property
+    def has_started(self) -> bool:
+        return self._started_at is not None
+
+    # From the task's end to the completion
+
+    def on_done(self, job: Job[Any]) -> None:
+        self._current, self._args, self._kwargs = None, [], {}
+        try:
+            self._conclude(job)
+        except Exception as error:  # or the job would be held for ever
+            self._fail(PermanentFailure("BadResult", f"cannot record how it ended: {error!r}"))
+        if self.threads:
+            self._spawn(self._outlive_threads())
+
+    def _conclude(self, job: Job[Any]) -> None:
+        error = job.exception()
+        if self.slot.lane.adaptive is not None and not job.cancelled():
+            self._state.slots.learn(self.slot.lane, error, self.now - (self._started_at or 0))
         if error is None:
-            verdict = await recorder.succeed(job.result(), progress)
-        elif has_outcome:
-            await self._record_error(attempt, error, progress)
-        elif not self._desk.is_stopping:
-            recorder.count("cancelled")
-        self._desk.runner.tell_observers(attempt, verdict)
+            self._succeed(job.result())
+        elif self._is_called_off:
+            if not self._state.is_stopping:
+                self._state.tally[self.job.lane, "cancelled"] += 1
+            if not self.threads:
+                self.release()
+        elif job.state is JobState.EXPIRED:
+            self._give_up()
+        else:
+            self._after_failure(
+                RuntimeError("the task cancelled itself") if job.cancelled() else error
+            )
         if isinstance(error, JobTimeout) and error.__cause__ is not None:
             error.__cause__.__traceback__ = None  # its frames' timers refer to the job: a cycle
-        for thread, is_whole_job in attempt.threads:
-            await asyncio.wait([thread])
-            if is_whole_job and not (has_outcome or thread.cancelled() or thread.exception()):
-                await recorder.succeed(thread.result(), progress)  # rather than run it all again
-                has_outcome, error = True, None
-        self.place.leave(has_outcome, error if isinstance(error, Exception) else None)
-        return has_outcome
 
-    async def _record_error(
-        self, attempt: Run, error: BaseException, progress: format.Progress
-    ) -> None:
-        if attempt.retry is not None:
-            await self._recorder.retry(error, progress, attempt.retry[1])
-        elif attempt.job.state is JobState.EXPIRED:
-            await self._recorder.give_up(self._claim.progress)
-        elif attempt.job.cancelled():
-            await self._recorder.fail(RuntimeError("the task cancelled itself"), progress)
+    async def _outlive_threads(self) -> None:
+        """They keep the job's slot and its key's place, and one that was called off may succeed."""
+        await asyncio.wait([thread for thread, _ in self.threads])
+        threads, self.threads = self.threads, ()
+        for thread, is_whole_job in threads:
+            if is_whole_job and not (self._is_over or thread.cancelled() or thread.exception()):
+                return self._succeed(thread.result())
+        self.release()
+
+    def _succeed(self, late_value: object) -> None:
+        try:
+            if self._result is None:  # a thread returned it after the task was interrupted
+                self._encode_result(late_value)
+        except PermanentFailure as error:
+            return self._after_failure(error)
+        self._end("succeeded", self._result, self._task.keeps_args)
+
+    def _after_failure(self, error: BaseException) -> None:
+        self.progress = replace(self.progress, attempts=self.earlier_attempts + 1)
+        if self.retry_in is None:
+            return self._fail(error)
+        self._state.tally[self.job.lane, "retried"] += 1
+        self._put_off(error, min(self.retry_in, format.LONGEST_WAIT), unknown_since=None)
+
+    def _leave_to_others(self, error: UndecodableJob, now: float) -> None:
+        """During a deploy, workers with newer or older code run beside this one."""
+        since = self.progress.unknown_since or now
+        if (left := since + self._state.app.settings.unknown_after - now) <= 0:
+            return self._fail(error)
+        if self.progress.unknown_since is None:
+            log.warning(
+                "leaving a job to other workers", **self._log_fields(), why=str(error)[:500]
+            )
+        wait = min(max((now - since) / 10, SHORTEST_DEFERRAL), LONGEST_DEFERRAL)
+        self._put_off(error, min(wait * random.uniform(0.5, 1), left), unknown_since=since)
+
+    def _put_off(self, error: BaseException, wait: float, unknown_since: float | None) -> None:
+        why = replace(endings.describe(error, BRIEF_ERROR), traceback="")
+        progress = replace(
+            self.progress, error=why, due_at=self.now + wait, unknown_since=unknown_since
+        )
+        self._complete(Completion(self.job, "put_off", self._started_at, None, progress, wait))
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, PermanentFailure):
+            log.error("job failed", **self._log_fields(), error=str(error)[:500])
         else:
-            await self._recorder.fail(error, progress)
+            log.error("job failed", **self._log_fields(), exc_info=error)
+        described = endings.describe(error, self._state.size_limit)
+        result = endings.failure(self._task_name, described, self.progress)
+        self._end("failed", msgspec.json.encode(result))
+
+    def _give_up(self) -> None:
+        self._started_at, result = None, endings.too_late(self._task_name, self.progress)
+        log.warning("job waited for too long", **self._log_fields())
+        self._end(format.outcome_of(result), msgspec.json.encode(result))
+
+    def _end(self, outcome: format.Outcome, result: bytes | None, keeps_args: bool = True) -> None:
+        self._state.tally[self.job.lane, outcome] += 1
+        self._complete(Completion(self.job, outcome, self._started_at, result, None, 0, keeps_args))
+
+    def release(self, wait: float = 0) -> None:
+        """Hand the job back, uncounted. If it has been completed, free what its threads kept."""
+        if self.slot.is_over:
+            return
+        self.threads, progress = (), None
+        if self.has_started and not self._is_over:
+            progress = replace(self.progress, began=True, unknown_since=None)
+        self._complete(Completion(self.job, "released", self._started_at, None, progress, wait))
+
+    def _complete(self, completion: Completion) -> None:
+        state, self._is_over = self._state, True
+        state.completions.append(completion)
+        state.wakeup.set()
+        if self.threads:
+            completion.keeps_key = True
+        elif state.executions.pop(self.job, None) is not None:
+            self.slot.leave()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._state.helpers.add(task := self._state.loop.create_task(work))
+        task.add_done_callback(self._state.helpers.discard)
+        return task
+
+    def _log_fields(self) -> dict[str, Any]:
+        return {"job": self._task_name[:256], "job_id": self.id, "lane": self.job.lane}
+
+
+def is_to_blame(job: ClaimedJob) -> bool:
+    """Whether it has shown that it is the job which kills its workers."""
+    return job.crashes >= MAX_CRASHES and job.progress.suspects == 1
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

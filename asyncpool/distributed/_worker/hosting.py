@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 from math import inf
 from typing import Final
 
+import anyio
+
 from asyncpool._base.log import log
 from asyncpool._base.waiting import Signal
-from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._store.interface import Store
 from asyncpool.distributed._store.sql.store import SqlStore
 from asyncpool.distributed._worker.worker import Worker
@@ -21,11 +22,10 @@ TESTS_WAIT_FOR: Final = 1.0  # seconds, for a job to fall due
 
 @asynccontextmanager
 async def hosted(
-    app: TaskRegistry, worker: Worker, store: Store, cluster: Cluster, *, is_volatile: bool
+    app: TaskRegistry, worker: Worker, store: Store, is_volatile: bool, is_patient: bool
 ) -> AsyncIterator[None]:
-    """Leaving the block stops the worker: as SIGTERM does or, on an exception, at once."""
-    session, ended = await worker.open(store), Signal()
-    working = asyncio.create_task(worker.work(store, session, cluster))
+    """Leaving the block stops the worker. An exception skips the grace, unless `is_patient`."""
+    working, ended = asyncio.create_task(worker.work()), Signal()
     began_in_a_test = bool(app.hooks.recordings)
 
     def on_end(_: object) -> None:
@@ -44,10 +44,15 @@ async def hosted(
             await _drain(worker, store, working, patience)
     except BaseException:
         worker.stop()
+        if not is_patient:
+            worker.stop()
         raise
-    finally:
+    else:
         worker.stop()
-        await ended.wait_out(working.done, lambda _: worker.stop())
+    finally:
+        # The scope that cancelled the block would otherwise cancel the grace too.
+        with anyio.CancelScope(shield=is_patient):
+            await ended.wait_out(working.done, lambda _: worker.stop())
     working.result()
 
 

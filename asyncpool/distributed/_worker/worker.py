@@ -1,36 +1,45 @@
-"""One process's worker: feeders that claim jobs, and the local pools that run them."""
+"""One process's worker: the claim loop, and the pool that runs what it claims."""
 
 import asyncio
 import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Collection
-from contextvars import Context
-from math import inf
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from contextvars import Context, copy_context
+from functools import partial
+from math import ceil, inf
 from typing import Any, Final, Literal
 
-from asyncpool import Job, Lane, Pool, PoolLane
-from asyncpool._base.log import log
+from msgspec.structs import replace
+
+from asyncpool import Attempt, AttemptReport, Job, Lane, Pool
+from asyncpool._base.log import guarded, log
 from asyncpool._base.waiting import wake
 from asyncpool.distributed import format
+from asyncpool.distributed._client.caller import CALLER
 from asyncpool.distributed._client.cluster import Cluster
-from asyncpool.distributed._client.place import Place
-from asyncpool.distributed._store.interface import Claim, Session, Store
-from asyncpool.distributed._worker.desk import Desk
-from asyncpool.distributed._worker.execution import Delivery
-from asyncpool.distributed._worker.feeder import Feeder, Quota
-from asyncpool.distributed._worker.runner import Runner
+from asyncpool.distributed._store.interface import ClaimedJob, Completion, Store
+from asyncpool.distributed._store.retries import RETRY_EVERY, LogOnce
+from asyncpool.distributed._worker.execution import JobExecution, WorkerState, is_to_blame
+from asyncpool.distributed._worker.slots import Slots
 from asyncpool.distributed._worker.ticker import keep_ticking
+from asyncpool.distributed.errors import BrokerError, Disconnected
+from asyncpool.distributed.hooks import Propagator
 from asyncpool.distributed.tasks import TaskRegistry
 
 LEASE: Final = 30.0
 GRACE: Final = 30.0
-LAST_CLAIM: Final = 1.5  # seconds for a claim that is under way at a stop, whose jobs go back
-SHORTEST_SAVE: Final = 1.0  # seconds for outcomes to be stored, however short the grace
+MOST_AT_ONCE: Final = 500  # jobs that one exchange claims, or completes
+MOST_BYTES: Final = 1024 * 1024  # of results in one exchange, but for its last
+SUSPECT_FROM: Final = 3  # crashes
+SUSPECTS_WAIT: Final = 0.5  # seconds until those that could not run yet are offered again
+SHORTEST_SAVE: Final = 2.5  # seconds for outcomes to be stored, however short the grace
+NO_LIMIT: Final = 10**9  # a job has its slot before it reaches the pool
 
-# Of a worker that has claimed its last job. It is "idle" while no task holds a place, and "overdue"
-# if it has kept places empty for longer than the grace.
+# Of a worker that has claimed its last job. It is "idle" while no task holds a slot, and "overdue"
+# if it has kept slots empty for longer than the grace.
 Retirement = Literal["idle", "overdue"]
 
 
@@ -45,50 +54,74 @@ class Worker:
         max_jobs: float = inf,
     ) -> None:
         served = {name: app.lanes[app.lane_named(name)] for name in lanes or app.lanes}
-        shares = {
-            name: Lane(reserved=lane.reserved, limit=lane.limit, weight=lane.weight)
-            for name, lane in served.items()
-        }
-        # A delivery records and logs its own failure, so reading it here keeps the pool quiet.
-        self.places = Pool(workers, None, lanes=shares, name=app.name, on_done=Job.exception)
-        self._runner = Runner(app.name, served, app.hooks)
-        self.tally: Counter[tuple[str, str]] = Counter()  # see `Desk`
-        self._under_way: dict[asyncio.Task[None], Delivery] = {}
-        self._quota = Quota(max_jobs)
-        self._retired_at = inf
+        self._wakeup = asyncio.Event()
+        self.slots = Slots(workers, served, self._wakeup.set)
+        self.pool = Pool(
+            NO_LIMIT,
+            None,
+            lanes=dict.fromkeys(served, Lane()),
+            name=app.name,
+            on_done=self._on_done,
+        )
         self._app = app
         self._lease = lease
         self._grace = grace
-        loop = asyncio.get_running_loop()
+        self._unclaimed = max_jobs
+        self._loop = loop = asyncio.get_running_loop()
+        self._ask_at = dict.fromkeys(served, -inf)  # when each lane may have work
+        self._looked_at = -inf
+        self._is_exchanging = False
+        self._suspects: list[JobExecution] = []
+        self._hooks: tuple[object, ...] = (False,)
+        self._remove_hooks: list[Callable[[], None]] = []
         self._stop: asyncio.Future[None] = loop.create_future()
         self._hurry: asyncio.Future[None] = loop.create_future()
+        self._retired: asyncio.Future[None] = loop.create_future()
+        self._retired_at = inf
         self._tickers: list[asyncio.Task[None]] = []
 
-    @property
-    def is_stopping(self) -> bool:
-        return self._stop.done()
+    async def open(self, store: Store, cluster: Cluster) -> None:
+        lanes, workers = list(self.slots.lanes), self.slots.workers
+        presence = format.Presence(socket.gethostname(), os.getpid(), lanes, workers, time.time())
+        self._store, session = store, await store.open_session(presence, self._lease, self)
+        self.state = WorkerState(
+            self._app, self.slots, self.pool, session, cluster, store.size_limit, self._wakeup
+        )
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether any task does more than wait for other jobs."""
-        return not all(each.place.is_waiting for each in self._under_way.values())
-
-    @property
-    def has_retired(self) -> bool:
-        return self._quota.used_up.done()
-
-    @property
-    def retirement(self) -> Retirement | None:
-        if (waited := asyncio.get_running_loop().time() - self._retired_at) < 0:
-            return None
-        if not (held := self.places_held().total()):
-            return "idle"
-        return "overdue" if waited > self._grace and held < self.places.workers else None
-
-    def places_held(self) -> Counter[str]:
-        """By lane."""
-        places = (delivery.place for delivery in self._under_way.values())
-        return Counter(place.lane for place in places if place.is_held)
+    async def work(self) -> None:
+        """Until `stop`, or the end of its last job. Cancelling this hands the jobs back at once."""
+        app, state = self._app, self.state
+        chores = [*map(asyncio.create_task, (self._claim_loop(), state.session.maintain()))]
+        self._tickers = [  # a tick belongs to no trace that was open when the worker began
+            asyncio.create_task(
+                keep_ticking(task, task.schedule, app, self._store), context=Context()
+            )
+            for name, task in app.tasks.items()
+            if task.schedule is not None and name == task.name
+        ]
+        log.info("worker ready", app=app.name, lanes=list(self.slots.lanes))
+        try:
+            ends = [*chores, self._stop]
+            await asyncio.wait([*ends, self._retired], return_when=asyncio.FIRST_COMPLETED)
+            if self.has_retired:  # with no grace, or a long job would be handed back for ever
+                log.info("worker has taken its last job")
+                await self._wait_while(lambda: state.executions, inf, *ends)
+        except asyncio.CancelledError:
+            wake(self._hurry)
+            raise
+        finally:
+            log.info("worker stopping", grace=self._grace)
+            self.stop_ticking()
+            try:
+                await self._wind_down(chores[0])
+            finally:
+                for task in (tasks := [*chores, *self._tickers, *state.helpers]):
+                    task.cancel()
+                await asyncio.wait(tasks)
+                await state.session.close()
+        for error in [task.exception() for task in tasks if not task.cancelled()]:
+            if error is not None:
+                raise error
 
     def stop(self) -> None:
         """The first call lets running jobs finish within the grace. A second hands them back."""
@@ -98,100 +131,197 @@ class Worker:
         for ticker in self._tickers:
             ticker.cancel()
 
-    async def open(self, store: Store) -> Session:
-        lanes, workers = list(self.places.lanes), self.places.workers
-        presence = format.Presence(socket.gethostname(), os.getpid(), lanes, workers, time.time())
-        return await store.open_session(presence, self._lease)
+    # The claim loop
 
-    async def work(self, store: Store, session: Session, cluster: Cluster) -> None:
-        """Until `stop`, or the end of its last job. Cancelling this hands the jobs back at once."""
-        app, places = self._app, self.places
-        desk = Desk(app, store, cluster, self._runner, self.tally)
-
-        def accept(lane: PoolLane, claim: Claim) -> Place:
-            delivery = Delivery(desk, claim, place := Place(app.name, lane, claim, desk.overdraft))
-            self._under_way[task := asyncio.create_task(delivery.run())] = delivery
-            task.add_done_callback(self._under_way.pop)
-            return place
-
-        feeders = [
-            Feeder(session.sources[name], lane, places.workers, self._quota, accept)
-            for name, lane in places.lanes.items()
-        ]
-        feeding = [asyncio.create_task(feeder.run()) for feeder in feeders]
-        chores = list(map(asyncio.create_task, session.chores()))
-        self._tickers = [  # a tick belongs to no trace that was open when the worker began
-            asyncio.create_task(keep_ticking(task, task.schedule, app, store), context=Context())
-            for name, task in app.tasks.items()
-            if task.schedule is not None and name == task.name
-        ]
-        tasks = [*feeding, *chores, *self._tickers]
-        log.info("worker ready", app=app.name, lanes=list(places.lanes))
-        try:
-            ends = [*chores, self._stop]
-            await _first_of(*feeding, *ends, self._quota.used_up)
-            if self.has_retired:
-                await self._retire(feeders, ends)
-        except asyncio.CancelledError:
-            wake(self._hurry)
-            raise
-        finally:
-            log.info("worker stopping", grace=self._grace)
-            self.stop_ticking()
-            for feeder in feeders:
-                feeder.stop()
+    async def _claim_loop(self) -> None:
+        state, context = self.state, copy_context()
+        warning = LogOnce("holding results and claiming no jobs until the store answers")
+        while True:
+            self._wakeup.clear()
+            completions = self._next_completions()
+            wanted = self._set_aside_slots()
+            if not (completions or wanted):
+                await self._sleep()
+                continue
+            jobs: Sequence[ClaimedJob] = ()
+            self._is_exchanging = True
             try:
-                await self._wind_down(desk, session, feeding)
+                jobs, state.clock_offset, waits = await state.session.exchange(completions, wanted)
+                warning.reset()
+            except Disconnected:
+                raise
+            except BrokerError as error:
+                state.completions[:0], waits = completions, dict.fromkeys(wanted, 0.0)
+                warning.log(error)
+                await asyncio.sleep(RETRY_EVERY)
             finally:
-                for task in (*tasks, *self._under_way):
-                    task.cancel()
-                await asyncio.wait([*tasks, *self._under_way])
-                await places.close(0)
-                await session.close()
-        for error in [task.exception() for task in tasks if not task.cancelled()]:
-            if error is not None:
-                raise error
+                self._is_exchanging = False
+            claimed, now = Counter([job.lane for job in jobs]), self._loop.time()
+            for lane, count in wanted.items():
+                self.slots.keep(lane, count, claimed[lane])
+                self._ask_at[lane] = min(self._ask_at[lane], now + waits[lane])
+            if jobs:
+                context.copy().run(self._start, jobs)
+            del jobs, completions  # which would keep their data while the loop sleeps
 
-    async def _retire(self, feeders: list[Feeder], ends: list[asyncio.Future[None]]) -> None:
-        """No grace applies, or a job that takes longer would be handed back again and again."""
-        log.info("worker has taken its last job")
-        self._retired_at = asyncio.get_running_loop().time()
-        for feeder in feeders:
-            feeder.stop()
-        for task in list(self._under_way):
-            await _first_of(task, *ends)
+    def _next_completions(self) -> list[Completion]:
+        waiting, size, count = self.state.completions, 0, 0
+        for completion in waiting[:MOST_AT_ONCE]:
+            self._ask_at[completion.job.lane] = -inf  # it may free a key, or be due again soon
+            count += 1
+            if (size := size + len(completion.result or b"")) > MOST_BYTES:
+                break
+        batch, waiting[:count] = waiting[:count], ()
+        return batch
 
-    async def _wind_down(
-        self, desk: Desk, session: Session, feeding: list[asyncio.Task[None]]
-    ) -> None:
-        loop = asyncio.get_running_loop()
-        grace_ends = loop.time() + self._grace
-        desk.is_stopping = True
-        for delivery in self._under_way.values():
-            delivery.stop_waiting()
+    def _set_aside_slots(self) -> dict[str, int]:
+        """None while outcomes pile up, as all of those jobs would run again after a crash."""
+        if self.state.is_stopping or self.state.completions:
+            return {}
+        now = self._loop.time()
+        lanes = [lane for lane, at in self._ask_at.items() if at <= now]
+        wanted = self.slots.set_aside(lanes, int(min(self._unclaimed, MOST_AT_ONCE)))
+        self._ask_at |= dict.fromkeys(wanted, inf)
+        self._looked_at = now
+        return wanted
+
+    async def _sleep(self) -> None:
+        """Lanes that are due already wait for a slot."""
+        at = min((at for at in self._ask_at.values() if at > self._looked_at), default=inf)
+        is_timed = at < inf and not self.state.is_stopping
+        wait = max(at - self._loop.time(), 0.001)
+        timer = self._loop.call_later(wait, self._wakeup.set) if is_timed else None
         try:
-            await self._wait_for(self._under_way, grace_ends)
+            await self._wakeup.wait()
         finally:
-            for delivery in list(self._under_way.values()):
-                delivery.call_off()
-            await self._runner.pool.close(0)
-        await asyncio.wait(feeding, timeout=LAST_CLAIM)
-        if self._under_way:
-            await asyncio.wait(list(self._under_way), timeout=SHORTEST_SAVE)
-        if stuck := [task for task in self._under_way if task.cancel()]:
-            await asyncio.wait(stuck, timeout=SHORTEST_SAVE)  # they hand their jobs back
-        soonest = loop.time() + SHORTEST_SAVE
-        while session.is_saving and (
-            loop.time() < (soonest if self._hurry.done() else max(soonest, grace_ends))
-        ):
-            await asyncio.sleep(0.005)
+            if timer is not None:
+                timer.cancel()
 
-    async def _wait_for(self, tasks: Collection[asyncio.Future[Any]], until: float) -> None:
-        loop = asyncio.get_running_loop()
-        for task in list(tasks):
-            if not self._hurry.done() and (left := until - loop.time()) > 0:
-                await _first_of(task, self._hurry, timeout=left)
+    def _start(self, jobs: Sequence[ClaimedJob]) -> None:
+        self._follow_hooks()
+        self._unclaimed -= len(jobs)
+        if not self._unclaimed:
+            self._retired_at = self._loop.time()
+            wake(self._retired)
+        suspects = []
+        for job in jobs:
+            execution = JobExecution(self.state, job)
+            if job.crashes < SUSPECT_FROM or is_to_blame(job):
+                execution.start()
+            else:
+                suspects.append(execution)
+        if suspects:
+            self._start_suspects(suspects)
+
+    def _start_suspects(self, suspects: list[JobExecution]) -> None:
+        """Run one group at a time, of half the size of the last that these jobs crashed in."""
+        self._suspects = [each for each in self._suspects if not each.slot.is_over]
+        group = []
+        if all(each.slot.waits and each.has_started for each in self._suspects):
+            sizes = [each.progress.suspects or len(suspects) for each in suspects]
+            largest = max(sizes)  # and so the least suspicious
+            group = [each for each, size in zip(suspects, sizes, strict=True) if size == largest]
+            del group[ceil(largest / 2) :]
+        self._suspects += group
+        for each in suspects:
+            if each in group:
+                each.progress = replace(each.progress, suspects=len(group))
+                each.start()
+            else:
+                each.release(SUSPECTS_WAIT)
+
+    def on_work(self, lane: str) -> None:
+        if lane in self._ask_at:
+            self._ask_at[lane] = -inf
+            self._wakeup.set()
+
+    def on_revoked(self, job: ClaimedJob) -> None:
+        if (execution := self.state.executions.get(job)) is not None:
+            execution.call_off()
+
+    # The pool's side
+
+    def _on_done(self, job: Job[Any]) -> None:
+        self.state.in_pool.pop(job).on_done(job)
+
+    def _follow_hooks(self) -> None:
+        """Give the pool the app's present hooks. It is quicker with none."""
+        hooks = self._app.hooks
+        if (wanted := (bool(hooks.observers), *hooks.propagators, *hooks.wrappers)) == self._hooks:
+            return
+        for remove in self._remove_hooks:
+            remove()
+        self._hooks = wanted
+        wrappers = [*(partial(_restore, each) for each in hooks.propagators), *hooks.wrappers]
+        self._remove_hooks = list(map(self.pool.add_wrapper, wrappers))
+        if hooks.observers:
+            self._remove_hooks.append(self.pool.add_observer(self._observe))
+
+    def _observe(self, report: AttemptReport) -> None:
+        (context := copy_context()).run(self.state.in_pool[report.job].enter_context)
+        for observer in self._app.hooks.observers:
+            context.run(guarded, "observer", observer, report)
+
+    # Stopping, and what others ask
+
+    async def _wind_down(self, claiming: asyncio.Task[None]) -> None:
+        state, grace_ends = self.state, self._loop.time() + self._grace
+        state.is_stopping = True
+        for execution in [each for each in state.executions.values() if not each.has_started]:
+            execution.call_off()
+        try:
+            await self._wait_while(lambda: state.executions, grace_ends, self._hurry)
+        finally:
+            for execution in list(state.executions.values()):
+                execution.call_off()
+            await self.pool.close(0)
+        if state.helpers:
+            await asyncio.wait(state.helpers, timeout=0.01)  # for threads that have just returned
+        for execution in list(state.executions.values()):
+            execution.release()
+
+        def is_saving() -> object:
+            return state.completions or self._is_exchanging or state.session.is_saving
+
+        await self._wait_while(is_saving, self._loop.time() + SHORTEST_SAVE, claiming)
+        await self._wait_while(is_saving, grace_ends, claiming, self._hurry)
+
+    async def _wait_while(
+        self, condition: Callable[[], object], until: float, *ends: asyncio.Future[None]
+    ) -> None:
+        pause = 0.001
+        while condition() and self._loop.time() < until and not any(end.done() for end in ends):
+            await asyncio.wait(ends, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+            pause = min(1.5 * pause, 0.05)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop.done()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any task does more than wait for other jobs."""
+        executions = self.state.executions.values()
+        return not all(each.slot.waits and each.has_started for each in executions)
+
+    @property
+    def has_retired(self) -> bool:
+        return self._retired.done()
+
+    @property
+    def retirement(self) -> Retirement | None:
+        if (waited := self._loop.time() - self._retired_at) < 0:
+            return None
+        if not (held := self.slots_held().total()):
+            return "idle"
+        return "overdue" if waited > self._grace and held < self.slots.workers else None
+
+    def slots_held(self) -> Counter[str]:
+        """By lane."""
+        return Counter(job.lane for job, each in self.state.executions.items() if each.slot.is_held)
 
 
-async def _first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> None:
-    await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+def _restore(propagator: Propagator, _: Attempt) -> AbstractContextManager[object]:
+    execution = CALLER.get()
+    assert isinstance(execution, JobExecution)
+    return propagator.restore(execution.headers)

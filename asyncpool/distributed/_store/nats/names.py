@@ -1,10 +1,11 @@
 """The streams and subjects of storage format 4."""
 
 from hashlib import blake2s
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from asyncpool.distributed.format import HANDLE, name_in, token
 
+HEADROOM: Final = 4096  # bytes of a server's max_payload that are kept for headers
 Topic = Literal["lease", "running", "census", "cancel", "pause", "resume", "hold", "release", "*"]
 
 

@@ -24,7 +24,7 @@ from asyncpool.distributed._store.sql.waiters import READ_AT_ONCE, Waiters
 from asyncpool.distributed.errors import JobNotFound
 
 # The default of a NATS server, so that what works on one store works on all.
-SIZE_LIMIT: Final = 1024 * 1024 - format.HEADROOM
+SIZE_LIMIT: Final = 1024 * 1024 - 4096
 
 
 class SqlStore:
