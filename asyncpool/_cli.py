@@ -16,7 +16,7 @@ def main() -> None:
     parser = _parser()
     options = parser.parse_args()
     options.url = options.url or os.environ.get("ASYNCPOOL_URL") or os.environ.get("NATS_URL")
-    if not options.url:
+    if not options.url and options.command != "schema":
         parser.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")
     try:
         from asyncpool.distributed import _cli
@@ -36,9 +36,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="asyncpool", description="Run and steer durable jobs.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str, asks: bool = False) -> argparse.ArgumentParser:
+    def command(
+        name: str, text: str, asks: bool = False, app: bool = True
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
-        sub.add_argument("app", help="the App, as module:name")
+        if app:
+            sub.add_argument("app", help="the App, as module:name")
         sub.add_argument("--url", help="the store (default: $ASYNCPOOL_URL, then $NATS_URL)")
         if asks:
             sub.add_argument("--yes", "-y", action="store_true", help="do not ask first")
@@ -85,6 +88,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--lane", help="only this lane's")
     add("--task", help="only this task's")
     add("--error", metavar="TYPE", help="only those that ended in this, such as ValueError")
+
+    add = command("migrate", "create the tables, or bring them up to date", app=False).add_argument
+    add("--check", action="store_true", help="change nothing, and exit with 1 if that is due")
+    add = command(
+        "schema", "print that SQL, for PostgreSQL if there is no URL", app=False
+    ).add_argument
+    add("--from", dest="old", type=int, default=0, metavar="VERSION", help="of the present tables")
     return parser
 
 

@@ -1,14 +1,12 @@
 """Durable jobs, on SQLite, PostgreSQL or NATS JetStream.
 
-wire, codec, parameters, unset, endings      what is stored, and how values get there
-schedules, task, hooks, registry              what an app declares
-store, outages, room, pacing                 the interface of a store, and what all stores share
-sql, jetstream, urls                         the stores, and picking one
-children, place, job, options, stats         the client, which tasks use too
-cluster, background, sync                    its two faces
-running, runner, desk, recorder, delivery    one job in a worker
-feeder, ticker, worker, hosting, app         what puts them together
-command                                      the `asyncpool` command
+format, endings, codec, parameters   what is stored, and how values get there
+schedules, hooks, tasks              what an app declares
+_store                               where jobs are kept
+_client                              submitting and awaiting them, which tasks do too
+_worker                              running them
+app                                  what puts those together
+_cli                                 the `asyncpool` command
 """
 
 from asyncpool._base.extras import needs_extra

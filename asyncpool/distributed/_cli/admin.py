@@ -39,9 +39,7 @@ def run(options: Namespace) -> None:
 def _check(options: Namespace) -> None:
     """Before connecting. It leaves the ids that were given in `options.ids`, once each."""
     if (file := file_of(options.url)) is not None and not file.exists():
-        if options.command != "status":  # it would seem to work, on a store that nobody uses
-            raise ValueError(f"there is no store at {str(file)!r}: check the path")
-        print(f"asyncpool: there was no store at {str(file)!r}, so it is empty", file=sys.stderr)
+        raise ValueError(f"there is no store at {str(file)!r}: check the path")
     if options.command == "failed":
         options.ids = options.retry or options.discard or []
         options.acts = options.retry is not None or options.discard is not None
@@ -55,8 +53,7 @@ def _check(options: Namespace) -> None:
 
 async def _run(app: App, options: Namespace) -> None:
     async with connected(app, options.url) as store:
-        if getattr(options, "retry", None) is not None:
-            await store.prepare()
+        await (store.check() if getattr(options, "retry", None) is None else store.prepare())
         await _COMMANDS[options.command](app, Cluster(registry_of(app), store), options)
 
 

@@ -3,7 +3,7 @@
 A store knows a job by its handle (see `format.handle_of`), and its message and result as bytes.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol
@@ -158,9 +158,12 @@ class Store(Protocol):
         """The bytes that a job's message, or its result, may take."""
 
     async def prepare(self) -> None:
-        """Make what storing a job needs, and apply the app's settings. Reading needs neither."""
+        """Create or migrate what storing a job needs, and apply the app's settings."""
 
-    def check_options(self, given: Collection[str]) -> None:
+    async def check(self) -> None:
+        """In place of `prepare`: change nothing, but raise if the store cannot be read as it is."""
+
+    def check_options(self, given: Mapping[str, Any]) -> None:
         """Raise a `TypeError` that names one which this store cannot honour."""
 
     async def now(self) -> float:

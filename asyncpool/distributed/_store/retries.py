@@ -23,6 +23,8 @@ class TransientError(Exception):
 class NoAnswer(BrokerError):
     """That reason did not pass in time."""
 
+    reason = ""
+
 
 class Retrier:
     def __init__(self, store: str, pause: float = RETRY_EVERY) -> None:
@@ -42,8 +44,9 @@ class Retrier:
             except TransientError as error:
                 now = loop.time()
                 if now >= began + patience:
-                    text = f"{self._store} was not ready for {PATIENCE:g} s: {error}"
-                    raise NoAnswer(text) from None
+                    failure = NoAnswer(f"{self._store} was not ready for {PATIENCE:g} s: {error}")
+                    failure.reason = str(error)
+                    raise failure from None
                 if now >= max(began + WARN_AFTER, self._warned_at + PATIENCE):
                     self._warned_at = now
                     log.warning(f"waiting for {self._store}", error=str(error))
@@ -69,7 +72,7 @@ class LogOnce:
 
 async def keep_doing(
     chore: Callable[[], Awaitable[None]],
-    every: float,
+    every: float | Callable[[], float],
     sooner: asyncio.Event | None = None,
     *,
     rest: float,
@@ -87,7 +90,8 @@ async def keep_doing(
         except BrokerError as error:
             check_open()
             warning.log(error)
-        if (wait := began + min(every, rest) - loop.time()) > 0:
+        period = every() if callable(every) else every
+        if (wait := began + min(period, rest) - loop.time()) > 0:
             await asyncio.sleep(wait)
-        if (wait := began + every - loop.time()) > 0:
+        if (wait := began + period - loop.time()) > 0:
             await wait_at_most(sooner, wait)

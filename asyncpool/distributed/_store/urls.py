@@ -11,6 +11,7 @@ from typing import Any, Final
 from asyncpool._base import checks
 from asyncpool._base.extras import needs_extra
 from asyncpool.distributed._store.interface import Store, StoreSettings
+from asyncpool.distributed._store.sql.database import Database
 from asyncpool.distributed._store.sql.sqlite import InMemory, SqliteFile, path_of
 from asyncpool.distributed._store.sql.store import SqlStore
 
@@ -53,18 +54,24 @@ def open_store(
     app: StoreSettings, url: str, nats_options: Mapping[str, Any], lease: float = inf
 ) -> AbstractAsyncContextManager[Store]:
     """A server that falls silent is left well within `lease`."""
-    scheme, rest = scheme_of(url), url.strip().partition("://")[2]
-    import_driver(scheme)
+    import_driver(scheme := scheme_of(url))
     if scheme == "nats":
         from asyncpool.distributed._store.nats import NatsStore
 
         return NatsStore.connect(app, url, nats_options, lease)
+    return SqlStore.connect(app, database_at(url, app.name, lease))
+
+
+def database_at(url: str, app: str = "", lease: float = inf) -> Database:
+    """For a URL of SQLite, PostgreSQL or memory."""
+    scheme, rest = scheme_of(url), url.strip().partition("://")[2]
+    import_driver(scheme)
     if scheme == "postgresql":
         from asyncpool.distributed._store.sql.postgres import Postgres
 
-        return SqlStore.connect(app, Postgres(f"postgresql://{rest}", app.name, lease))
+        return Postgres(f"postgresql://{rest}", app, lease)
     if scheme == "sqlite":
-        return SqlStore.connect(app, SqliteFile(rest, app.name))
+        return SqliteFile(rest, app)
     if rest:
         raise ValueError(f"{MEMORY} takes no name: each connection has a store of its own")
-    return SqlStore.connect(app, InMemory())
+    return InMemory()

@@ -1,12 +1,10 @@
 """The store on SQLite and on PostgreSQL. Each module imports only those that are named before it.
 
-database                          transactions and news
-sqlite_thread, sqlite, postgres   the two ways to make them
-schema                            the tables, and what their columns mean
-changes, adding, links, records   the statements, each set a function of a transaction
-operating                         counts, pauses, purges and the workers that are alive
-turns, claiming                   which jobs start next; taking them
-batches, waiters                  many calls in one transaction; awaiting results
-loans, claims, lanes              a worker's side
-session, store                    put them together
+database                        statements, and notifications between processes
+sqlite_file, sqlite, postgres   the two databases, with the few statements that differ
+schema                          an overview of the tables, and the way to `migrations/`
+batches, jobs, history          many calls in one statement; live jobs; ended ones
+waiters, dependencies, loans    awaiting results; `after`; lending a key's place
+picker, leases, claims          which jobs start next; a worker's lease; its session
+store                           puts them together
 """

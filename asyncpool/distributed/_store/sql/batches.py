@@ -1,4 +1,4 @@
-"""Gives one transaction all the calls that came while the last was under way."""
+"""Gives one request all the calls that came while the last was under way."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 MOST_ITEMS: Final = 1000
-MOST_BYTES: Final = 4 * 1024 * 1024
+MOST_BYTES: Final = 1024 * 1024
 
 
 class _Call(NamedTuple):
@@ -25,11 +25,14 @@ class _Call(NamedTuple):
 
 
 class Batches(Generic[Item, Answer]):
-    """`handle` returns an answer for each item, or None if there are none to give."""
+    """`handle` returns an answer for each item, or None if there are none to give.
+
+    An answer that is an exception is raised to that item's caller alone.
+    """
 
     def __init__(
         self,
-        handle: Callable[[list[Item]], Awaitable[Sequence[Answer] | None]],
+        handle: Callable[[list[Item]], Awaitable[Sequence[Answer | Exception] | None]],
         most: int = MOST_ITEMS,
     ) -> None:
         self._handle = handle
@@ -61,8 +64,7 @@ class Batches(Generic[Item, Answer]):
                     _fail(batch + self._out_of_patience(error), error)
                     continue
                 for index, call in enumerate(batch):
-                    if not call.answer.done():
-                        call.answer.set_result(answers and answers[index])
+                    settle((call.answer,), answers and answers[index])
                 await asyncio.sleep(0)  # so that those who were answered can join the next
         finally:
             self._serving = None

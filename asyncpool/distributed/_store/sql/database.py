@@ -1,71 +1,87 @@
 """What the store needs from SQLite or PostgreSQL.
 
-Statements are written once, with these parts filled in for each database:
-
-:name                  a parameter; `:app` and `:now` need no value
-IN {names}             a parameter that is a list of text
-{rows: a text, b ...}  a table `batch` with these columns, from a parameter that is a list of tuples
-{skip locked}          at the end of a SELECT, takes only the rows that no other transaction has
+Statements are plain SQL with `:name` parameters. A list stands for its items, as in `IN (:ids)`.
+The database fills in `:app` and `:now`. Each call of `run` is one round trip, so no lock is held
+while a client thinks.
 """
 
 import os
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from math import inf
-from typing import Any, Final, Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
-from asyncpool.distributed._store.retries import PATIENCE, RETRY_EVERY, Retrier
-from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed._store.retries import PATIENCE, RETRY_EVERY, Retrier, TransientError
+from asyncpool.distributed.errors import BrokerError, Disconnected
 
-T = TypeVar("T")
+Dialect: TypeAlias = Literal["sqlite", "postgres"]
+Rows: TypeAlias = list[Any]
 
-LIST: Final = re.compile(r"IN \{(\w+)\}")
-BATCH: Final = re.compile(r"\{(\w+): ([^}]+)\}")
-SKIP_LOCKED: Final = "{skip locked}"
+NOW: Final = {
+    "postgres": "date_part('epoch', statement_timestamp())",
+    "sqlite": "((julianday('now') - 2440587.5) * 86400)",
+}
 
-# News is words: one of these, and then a lane's token or a job's handle where it says so.
+# A notification is words: one of these, and then a lane's token or a job's handle where it says so.
 WORK: Final = "w"  # in that lane
 ENDED: Final = "e"  # that job
-CALLED_OFF: Final = "c"
-LINKS: Final = "l"
-MISSED: Final = "?"  # any news may have been missed
+CANCELLED: Final = "c"  # some job that was running
+DEPENDENCIES: Final = "d"
+MISSED: Final = "?"  # any may have been missed
 
 
-def columns_of(declared: str) -> list[tuple[str, str]]:
-    return [(name, kind) for name, kind in map(str.split, declared.split(","))]
+class Step(NamedTuple):
+    """Statements with semicolons between them. It gives the rows of them all."""
+
+    sql: str
+    parameters: Mapping[str, Any]
 
 
-class Transaction(ABC):
-    dialect: Literal["sqlite", "postgres"]
-
-    def __init__(self) -> None:
-        self.news: dict[str, None] = {}
-
-    @abstractmethod
-    async def rows(self, statement: str, /, **parameters: Any) -> Sequence[Any]: ...
-
-    @abstractmethod
-    async def lock(self, name: str) -> None:
-        """Until this transaction ends. The statements that follow see all that came before."""
-
-    def announce(self, kind: str, subjects: Iterable[str] = ("",)) -> None:
-        """To every process of the app, once this is committed."""
-        self.news |= dict.fromkeys([kind + subject for subject in subjects])
+def step(sql: str, /, **parameters: Any) -> Step:
+    return Step(sql, parameters)
 
 
-# It may run more than once, and in another thread. So it awaits nothing but its transaction.
-Work = Callable[[Transaction], Awaitable[T]]
-Mode = Literal["read", "write", "urgent"]
+@cache
+def statements_in(sql: str) -> list[str]:
+    return [statement for statement in sql.split(";") if statement.strip()]
+
+
+class Request(NamedTuple):
+    writes: Sequence[Step] = ()  # in one transaction
+    reads: Sequence[Step] = ()  # which see the writes, and may be large, as they hold no lock
+    notify: Iterable[str] = ()
+    is_repeatable: bool = True  # if it is not known whether it took effect
+    is_urgent: bool = False  # so that it waits for no other
+    is_slow: bool = False  # it reads whole lanes, and has a longer time limit
+
+
+class MaybeDone(TransientError):
+    """The request was sent, and may have taken effect."""
+
+
+class BadValue(BrokerError):
+    """The database cannot hold one of the request's values."""
 
 
 class Database(ABC):
-    takes_connections = False  # in `write_within`
-    poll_every = 1.0  # seconds between looks for what no news has told of
+    dialect: Dialect
+    poll_every = 1.0  # seconds between looks for what no notification has told of
+    is_notified = True  # by other processes, at present
 
-    def __init__(self, name: str, pause: float = RETRY_EVERY) -> None:
+    # The statements that differ between the databases. `postgres_3.sql` says what each does.
+    has_tables: str
+    submit: str
+    complete: str
+    claim: str
+    candidates: str
+    take: str
+    notify: str
+    most_jobs: str  # an expression that is quick, and at least the number of ready and running jobs
+
+    def __init__(self, name: str, app: str, pause: float = RETRY_EVERY) -> None:
         self.name = name
-        self._origin = os.urandom(8).hex()  # our own news is told here, with no round trip
+        # Our own notifications are delivered here, with no round trip.
+        self._constants = {"app": app, "origin": os.urandom(8).hex()}
         self._listeners: list[Callable[[Sequence[str]], None]] = []
         self._retrier = Retrier(name, pause)
         self._is_closed = False
@@ -76,31 +92,56 @@ class Database(ABC):
     @abstractmethod
     async def now(self) -> float: ...
 
+    @abstractmethod
+    async def run_script(self, script: str) -> None:
+        """Run SQL that has a transaction of its own, with no time limit."""
+
+    @staticmethod
+    @abstractmethod
+    def in_json(record: bytes) -> bytes | str:
+        """A stored record, in the form that its statements take inside JSON."""
+
     async def close(self) -> None:
         self._is_closed = True
         await self._close()
 
     def check_open(self) -> None:
         if self._is_closed:
-            raise BrokerError(f"the connection to {self.name} is closed")
+            raise Disconnected(f"the connection to {self.name} is closed")
 
-    async def read(self, work: Work[T], patience: float = PATIENCE) -> T:
-        return await self._retrier.with_retries(lambda: self._try(work, "read"), patience)
+    async def read(self, sql: str, /, **parameters: Any) -> Rows:
+        return (await self.run(Request(reads=[Step(sql, parameters)])))[0]
 
-    async def write(self, work: Work[T], patience: float = PATIENCE) -> T:
-        return await self._retrier.with_retries(lambda: self._try(work, "write"), patience)
+    async def write(self, sql: str, /, **parameters: Any) -> Rows:
+        return (await self.run(Request([Step(sql, parameters)])))[0]
 
-    async def write_urgently(self, statement: str, /, **parameters: Any) -> Sequence[Any]:
-        """It waits for no other and needs few turns of the loop, so it gets through a busy one.
+    async def run(self, request: Request, patience: float = PATIENCE) -> list[Rows]:
+        """The rows of each of the request's writes, and then of each of its reads."""
+        words, count = list(request.notify), len(request.writes)
+        if words and self.notify:
+            notes = [step(self.notify, word=word) for word in words]
+            request = request._replace(writes=[*request.writes, *notes])
 
-        One at a time. It is tried until it succeeds.
-        """
-        return await self._retrier.with_retries(
-            lambda: self._try(lambda tx: tx.rows(statement, **parameters), "urgent"), inf
-        )
+        async def attempt() -> list[Rows]:
+            self.check_open()
+            try:
+                return await self._run(request)
+            except MaybeDone as error:
+                if request.is_repeatable:
+                    raise
+                raise BrokerError(f"{self.name} gave no answer: {error}") from None
 
-    async def write_within(self, connection: Any, work: Work[T]) -> T:
-        """In a transaction of the caller's."""
+        answers = await self._retrier.with_retries(attempt, patience)
+        del answers[count : len(request.writes)]
+        if words:
+            self.tell(words)
+        return answers
+
+    def check_connection(self, connection: object) -> None:
+        """Raise `TypeError` unless a job can be submitted on this connection of a caller's."""
+        raise TypeError("connection needs the PostgreSQL store")
+
+    async def submit_on(self, connection: Any, submit: Step) -> Rows:
         raise NotImplementedError
 
     def listen(self, listener: Callable[[Sequence[str]], None]) -> None:
@@ -109,29 +150,23 @@ class Database(ABC):
         if len(self._listeners) == 1:
             self._follow_others()
 
-    async def _try(self, work: Work[T], mode: Mode) -> T:
-        self.check_open()
-        value, news = await self._transact(work, mode)
-        if news:
-            self._tell(list(news))
-        return value
-
-    def _tell(self, news: Sequence[str]) -> None:
+    def tell(self, words: Sequence[str]) -> None:
+        """Notify the listeners in this process."""
         for listener in self._listeners:
-            listener(news)
+            listener(words)
 
     def _hear(self, text: str) -> None:
-        origin, *news = text.split(" ")
-        if origin != self._origin:
-            self._tell(news)
+        origin, *words = text.split(" ")
+        if origin != self._constants["origin"]:
+            self.tell(words)
 
     @abstractmethod
-    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
-        """One try, which returns its news too."""
+    async def _run(self, request: Request) -> list[Rows]:
+        """One try. Raises `TransientError` if another is worth making."""
 
     @abstractmethod
     def _follow_others(self) -> None:
-        """From now on, pass other processes' news to `_hear`."""
+        """From now on, pass other processes' notifications to `_hear`."""
 
     @abstractmethod
     async def _close(self) -> None: ...

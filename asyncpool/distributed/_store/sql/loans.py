@@ -1,21 +1,19 @@
 """A task that awaits a job lends its key's place, if that job cannot end without one.
 
 The borrower is the awaited job, or one that this needs or has submitted, at any remove. It goes
-first in its lane, and does not count against `key_limit`. Once the loan is taken back it counts
-again, and no further job of that key starts while they are too many.
+first in its lane, and does not count against `key_limit`. The loan is written on the lender's
+slot, and so ends with that slot at the latest.
 """
 
 import asyncio
 from collections import Counter
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from math import inf
 from typing import Final
 
-from asyncpool.distributed._store.sql.changes import CHANGED, IN_APP, follow_up
-from asyncpool.distributed._store.sql.database import Database, Transaction
-from asyncpool.distributed._store.sql.turns import ON_LOAN
+from asyncpool.distributed._store.sql.database import Database, Request, step
+from asyncpool.distributed._store.sql.jobs import work_in
 from asyncpool.distributed._store.sql.waiters import Waiters
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 
@@ -23,32 +21,33 @@ AT_ONCE: Final = 500
 SHORTEST_LOOK: Final = 0.02
 LONGEST_LOOK: Final = 1.0
 
-_BORROWER: Final = f"""
+_BORROWER: Final = """
 SELECT id FROM asyncpool_jobs
-WHERE id IN {{handles}} AND {IN_APP} AND lane = :lane AND key = :key AND outcome IS NULL
+WHERE id IN (:handles) AND app = :app AND lane = :lane AND key = :key
     AND state || '' IN ('ready', 'running')
 LIMIT 1
 """
 _NEEDED: Final = f"""
-SELECT job, needs FROM asyncpool_links WHERE job IN {{handles}} AND is_met = false AND {IN_APP}
-UNION ALL SELECT parent, id FROM asyncpool_jobs
-WHERE parent IN {{handles}} AND parent IS NOT NULL AND outcome IS NULL AND {IN_APP}
-LIMIT {AT_ONCE}
+SELECT job, needs FROM asyncpool_dependencies
+WHERE job IN (:handles) AND state IN ('dirty', 'waiting') AND app = :app LIMIT {AT_ONCE};
+
+SELECT parent, id FROM asyncpool_jobs
+WHERE parent IN (:handles) AND parent IS NOT NULL AND app || '' = :app LIMIT {AT_ONCE}
 """
-_SET: Final = f"""
-UPDATE asyncpool_jobs SET priority = CASE WHEN :is_lent THEN {ON_LOAN} ELSE own_priority END
-WHERE id = :handle AND {IN_APP} AND (priority = {ON_LOAN}) <> :is_lent {CHANGED}
+_LEND: Final = """
+UPDATE asyncpool_key_slots SET lent_to = :borrower WHERE worker = :worker AND id = :slot;
+
+INSERT INTO asyncpool_dirty_keys (app, lane, key) VALUES (:app, :lane, :key)
 """
 
 
 class Lender:
     """One running job's place, which it lends to one job at a time."""
 
-    def __init__(self, database: Database, waiters: Waiters, lane: str, key: str) -> None:
+    def __init__(self, database: Database, waiters: Waiters, **slot: str) -> None:
         self._database = database
         self._waiters = waiters
-        self._lane = lane
-        self._key = key
+        self._slot = slot  # its worker, slot, lane and key
         self._awaited: Counter[str] = Counter()
         self._place = asyncio.Lock()
         self._lending: asyncio.Task[None] | None = None
@@ -72,42 +71,37 @@ class Lender:
     async def _lend(self) -> None:
         pause = SHORTEST_LOOK
         async with self._place:  # the last loan may still be on its way back
-            with suppress(BrokerError):
-                while True:
-                    find = partial(self._find, awaited=list(islice(self._awaited, AT_ONCE)))
-                    if (found := await self._database.read(find, inf)) is None:
-                        await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
-                    elif found[0] in self._awaited:
+            while True:
+                with suppress(BrokerError):
+                    found = await self._find(list(islice(self._awaited, AT_ONCE)))
+                    if found is not None and found[0] in self._awaited:
                         pause, self._on_behalf_of = SHORTEST_LOOK, found[0]
                         await self._lend_to(found[1])
+                        continue
+                await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
 
-    async def _find(self, tx: Transaction, awaited: list[str]) -> tuple[str, str] | None:
+    async def _find(self, awaited: list[str]) -> tuple[str, str] | None:
         """An awaited job, and the nearest borrower on its behalf."""
         roots, level = {handle: handle for handle in awaited}, awaited
         while level:
-            if found := await tx.rows(_BORROWER, handles=level, lane=self._lane, key=self._key):
+            reads = [step(_BORROWER, handles=level, **self._slot), step(_NEEDED, handles=level)]
+            found, needed = await self._database.run(Request(reads=reads))
+            if found:
                 return roots[found[0][0]], found[0][0]
-            needed = await tx.rows(_NEEDED, handles=level)
             further = {job: roots[above] for above, job in needed if job not in roots}
             roots, level = roots | further, list(further)
         return None
 
     async def _lend_to(self, borrower: str) -> None:
         try:
-            while True:
-                await self._set(borrower, is_lent=True)  # again, as another lender may take it back
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(LONGEST_LOOK):
-                        with suppress(JobNotFound):
-                            await self._waiters.result(borrower)
-                        return
+            await self._write(borrower)
+            with suppress(JobNotFound):
+                await self._waiters.result(borrower)
         finally:
-            taking_back = asyncio.ensure_future(self._set(borrower, is_lent=False))
+            taking_back = asyncio.ensure_future(self._write(None))
             taking_back.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.shield(taking_back)  # the wait may end just as the borrower has
 
-    async def _set(self, handle: str, is_lent: bool) -> None:
-        async def work(tx: Transaction) -> None:
-            await follow_up(tx, await tx.rows(_SET, handle=handle, is_lent=is_lent))
-
-        await self._database.write(work, inf)
+    async def _write(self, borrower: str | None) -> None:
+        lending = step(_LEND, borrower=borrower, **self._slot)
+        await self._database.run(Request([lending], notify=work_in([self._slot["lane"]])), inf)

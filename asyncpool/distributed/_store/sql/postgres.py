@@ -1,275 +1,292 @@
-"""PostgreSQL, through asyncpg. News goes by NOTIFY."""
+"""PostgreSQL, through psycopg's libpq.
+
+Each request is one simple query, which the server has whole before it takes a lock. It leaves no
+state in the session, so a pooler in transaction mode may give the connection to anybody next.
+"""
 
 import asyncio
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from hashlib import blake2s
 from math import inf
-from operator import itemgetter
-from typing import Any, Final, TypeVar
-from urllib.parse import urlsplit
+from typing import Any, Final, Self
+from urllib.parse import parse_qsl, unquote
 
-import asyncpg
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from asyncpool._base.nobody import nobody
-from asyncpool.distributed._store.retries import PATIENCE, RETRY_EVERY, TransientError
+from asyncpool._base.waiting import wake
+from asyncpool.distributed._store.retries import RETRY_EVERY, TransientError
 from asyncpool.distributed._store.sql.database import (
-    BATCH,
-    LIST,
     MISSED,
-    SKIP_LOCKED,
+    NOW,
+    BadValue,
     Database,
-    Mode,
-    Transaction,
-    Work,
-    columns_of,
+    MaybeDone,
+    Request,
+    Rows,
+    Step,
+    statements_in,
+    step,
 )
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.waiting import silence_limit, wait_at_most
-
-T = TypeVar("T")
+from asyncpool.distributed.waiting import silence_limit
 
 OLDEST: Final = 13
-CONNECTIONS: Final = 3  # at most, and one each for news and for urgent writes
+CONNECTIONS: Final = 3  # at most, and one each for notifications and for the lease
 LONGEST_SILENCE: Final = 10.0  # then a connection counts as dead
 SHORTEST_SILENCE: Final = 3.0
+SLOW_SILENCE: Final = 75.0
+SERVERS_SHARE: Final = 0.8  # of that time, so that what we give up on has stopped
+SLOWEST_LINK: Final = 50_000  # bytes a second. The kernel hides how far a request has got.
+POLL_EVERY: Final = 0.4  # no notification tells of a job in a caller's transaction
+POLL_UNAIDED_EVERY: Final = 0.05
 CLOCK_FRESH_FOR: Final = 10.0
-LONGEST_NOTIFICATION: Final = 7000  # the server takes 8,000 bytes
-NOW: Final = "date_part('epoch', statement_timestamp())"
 # A queue swings between empty and huge faster than its statistics follow, so the planner is left
-# only the indexes. A process that freezes in a transaction must not keep its locks. And the server
-# must give up on a lock before we do, or it would keep a connection that we have left.
-SETTINGS: Final = """
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off;
-    SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
-    SET idle_in_transaction_session_timeout = {idle:.0f}; SET lock_timeout = {lock:.0f}
-"""
-# Every other worker may wait for this one, so it has less time.
-LOCK: Final = """
-SELECT set_config('idle_in_transaction_session_timeout', '2s', true), pg_advisory_xact_lock(:number)
-"""
+# only the indexes.
+SETTINGS: Final = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
+    "extra_float_digits": "1",
+}
 # A lost connection, a deadlock, no connection free, a lock's timeout, a shutdown, a standby.
-PASSING_STATES: Final = ("08", "40", "53300", "55P03", "57", "25P03", "25006")
-_LOST: Final = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
-
-
-@cache
-def _translate(statement: str, prefix: str) -> tuple[str, list[tuple[str, int | None]]]:
-    """With what each `$n` is: a parameter, or one column of it."""
-    order: dict[tuple[str, int | None], int] = {}
-
-    def number(name: str, column: int | None = None) -> str:
-        return f"${order.setdefault((name, column), len(order) + 1)}"
-
-    def table(match: re.Match[str]) -> str:
-        names, kinds = zip(*columns_of(match[2]), strict=True)
-        arrays = [f"CAST({number(match[1], n)} AS {kind}[])" for n, kind in enumerate(kinds)]
-        return f"unnest({', '.join(arrays)}) AS batch({', '.join(names)})"
-
-    sql = LIST.sub(r"= ANY(CAST(:\1 AS text[]))", BATCH.sub(table, statement))
-    sql = re.sub(r":(\w+)", lambda m: NOW if m[1] == "now" else number(m[1]), sql)
-    sql = sql.replace(SKIP_LOCKED, "FOR UPDATE SKIP LOCKED")
-    return sql.replace(" asyncpool_", f" {prefix}asyncpool_"), list(order)
-
-
-class _Transaction(Transaction):
-    dialect = "postgres"
-
-    def __init__(
-        self, connection: Any, app: str, prefix: str, on_statement: Callable[[], None]
-    ) -> None:
-        super().__init__()
-        self._connection = connection
-        self._app = app
-        self._prefix = prefix
-        self._on_statement = on_statement
-
-    async def rows(self, statement: str, /, **parameters: Any) -> Sequence[Any]:
-        sql, order = _translate(statement, self._prefix)
-        self._on_statement()
-        parameters["app"] = self._app
-        values = [
-            parameters[name] if column is None else list(map(itemgetter(column), parameters[name]))
-            for name, column in order
-        ]
-        return await self._connection.fetch(sql, *values)  # type: ignore[no-any-return]
-
-    async def lock(self, name: str) -> None:
-        number = int.from_bytes(blake2s(f"asyncpool {name}".encode()).digest()[:8], signed=True)
-        await self.rows(LOCK, number=number)
-
-    async def publish(self, channel: str, origin: str) -> None:
-        if self.news:
-            parts = re.findall(rf"\S.{{0,{LONGEST_NOTIFICATION}}}(?= |$)", " ".join(self.news))
-            await self.rows(
-                "SELECT pg_notify(:channel, words) FROM {parts: words text}",
-                channel=channel,
-                parts=[(f"{origin} {part}",) for part in parts],
-            )
+PASSING_STATES: Final = ("08", "40", "53300", "55P03", "57", "25006")
+BAD_VALUE_STATES: Final = ("22", "54")
 
 
 class Postgres(Database):
-    takes_connections = True
+    dialect = "postgres"
+    is_notified, poll_every = False, POLL_UNAIDED_EVERY
+
+    has_tables = """
+    SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'asyncpool_schema'
+    """
+    submit = "SELECT asyncpool_submit_v1(:app, :jobs, :after)"
+    complete = """
+    SELECT * FROM asyncpool_complete_v1(
+        :app, :worker, :ended, :requeued, :slots, :ttl, :channel, :origin)
+    """
+    claim = """
+    SELECT * FROM asyncpool_claim_v1(
+        :app, :lane, :worker, :claim, :count, :lookahead, :priority, :queued_at)
+    """
+    candidates = """
+    SELECT CAST(asyncpool_candidates_v1(
+        :app, :lane, :count, :lookahead, :most_slots, :deep_keys, :depth) AS text)
+    """
+    take = """
+    SELECT asyncpool_take_v1(:app, :lane, :worker, :claim, :keys, :keyless, :lane_version, :read_at)
+    """
+    notify = "SELECT pg_notify(:channel, :origin || ' ' || :word)"
+    # An entry takes at least 44 bytes in the first, and 6 in the second.
+    most_jobs = """
+    pg_relation_size('asyncpool_jobs_ready') / 44 + pg_relation_size('asyncpool_jobs_running') / 6
+    """
 
     def __init__(self, url: str, app: str, lease: float) -> None:
-        super().__init__("PostgreSQL")
+        super().__init__("PostgreSQL", app)
         self._url = url
-        self._app = app
         self._silence = max(SHORTEST_SILENCE, min(lease / 3, LONGEST_SILENCE))
-        self._settings = SETTINGS.format(idle=1000 * min(lease, PATIENCE), lock=700 * self._silence)
         self._turns = asyncio.Semaphore(CONNECTIONS)
-        self._connections: set[Any] = set()
-        self._handshakes: set[asyncio.Task[Any]] = set()
-        self._idle: list[Any] = []
-        self._reserved: list[Any] = []
+        self._connections: set[_Connection] = set()
+        self._idle: list[_Connection] = []
+        self._reserved: list[_Connection] = []
         self._following: asyncio.Task[None] | None = None
-        self._schema = self._channel = ""
+        self._begin: dict[float, bytes] = {}  # by the time limit
         self._offset, self._clock_read_at = 0.0, -inf  # of the server's clock from the loop's
+
+    @staticmethod
+    def in_json(record: bytes) -> bytes:
+        return record  # and so as base64, which fits whatever the database's encoding
 
     async def open(self) -> None:
         """A first connection fails quickly. Neither its error nor a cause may quote a password."""
-        where = "this URL"
         try:
-            parts = urlsplit(self._url)
-            if self._url.count("@") > min(1, parts.netloc.count("@")):
-                raise ValueError
-            async with asyncio.timeout(LONGEST_SILENCE):
-                where = repr(parts.netloc.rpartition("@")[2] + parts.path)
-                self._idle.append(connection := await self._connect())
-                self._schema = await connection.fetchval("SELECT quote_ident(current_schema())")
-        except (ValueError, OverflowError):
+            where, self._conninfo, self._settings = _parse(self._url)
+        except (ValueError, psycopg.Error):
             raise BrokerError(
                 "cannot connect to PostgreSQL: the URL is not valid. "
                 "In a password, write @ / ? and # as %40 %2F %3F and %23"
             ) from None
-        except (asyncpg.PostgresError, *_LOST) as error:
-            raise BrokerError(f"cannot connect to PostgreSQL at {where}: {_text(error)}") from None
-        if (version := connection.get_server_version().major) < OLDEST:
+        try:
+            async with asyncio.timeout(LONGEST_SILENCE):
+                self._idle.append(connection := await self._connect())
+                asking = [
+                    _setting(connection, self._settings),
+                    b"SELECT quote_ident(current_schema())",
+                ]
+                ((self._schema,),) = (await connection.query(b";".join(asking)))[-1]
+        except (psycopg.Error, OSError) as error:
+            raise BrokerError(
+                f"cannot connect to PostgreSQL at {where!r}: {_text(error)}"
+            ) from None
+        if (version := connection.server_version // 10_000) < OLDEST:
             raise BrokerError(f"this is PostgreSQL {version}: {OLDEST} or newer is needed")
         if self._schema is None:
             raise BrokerError("no schema on the search_path of this PostgreSQL user exists")
-        digest = blake2s(f"{self._schema} {self._app}".encode(), digest_size=8).hexdigest()
-        self._channel = f"asyncpool_{digest}"
-        await self.read(self._read_clock)
+        self._settings["search_path"] = self._schema
+        for limit in self._silence, SLOW_SILENCE:
+            ours = SETTINGS | {"statement_timeout": f"{1000 * SERVERS_SHARE * limit:.0f}"}
+            setting = _setting(connection, self._settings | ours)
+            self._begin[limit] = b"BEGIN ISOLATION LEVEL READ COMMITTED;" + setting
+        digest = blake2s(f"{self._schema} {self._constants['app']}".encode(), digest_size=8)
+        self._constants["channel"] = f"asyncpool_{digest.hexdigest()}"
+        await self._read_clock(patience=LONGEST_SILENCE)
 
     async def now(self) -> float:
         loop = asyncio.get_running_loop()
         if loop.time() > self._clock_read_at + CLOCK_FRESH_FOR:
             self._clock_read_at = loop.time()
             with suppress(BrokerError):  # the last reading will do
-                await self.read(self._read_clock, patience=0)
+                await self._read_clock(patience=0)
         return loop.time() + self._offset
 
-    async def _read_clock(self, transaction: Transaction) -> None:
+    async def _read_clock(self, patience: float) -> None:
         loop = asyncio.get_running_loop()
         before = loop.time()
-        ((now,),) = await transaction.rows("SELECT :now")
+        (((now,),),) = await self.run(Request(reads=[step("SELECT :now")]), patience)
         self._clock_read_at = loop.time()
         # A slow answer says little, so the offset moves only as far as the answer demands.
         self._offset = min(max(self._offset, now - self._clock_read_at), now - before)
 
-    async def write_within(self, connection: Any, work: Work[T]) -> T:
-        """Its errors are the caller's, as they end the caller's transaction."""
-        if not isinstance(connection, asyncpg.Connection):  # a pool's proxy passes
+    def check_connection(self, connection: object) -> None:
+        asyncpg = sys.modules.get("asyncpg")
+        if asyncpg is None or not isinstance(connection, asyncpg.Connection):  # or a pool's proxy
             raise TypeError(f"connection must be asyncpg's, not {type(connection).__name__}")
-        self.check_open()
-        transaction = _Transaction(connection, self._app, f"{self._schema}.", nobody)
-        async with nullcontext() if connection.is_in_transaction() else connection.transaction():
-            value = await work(transaction)
-            await transaction.publish(self._channel, "-")
-        return value
 
-    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
-        idle = self._reserved if mode == "urgent" else self._idle
-        async with nullcontext() if mode == "urgent" else self._turns:
-            self.check_open()
-            connection = None
+    async def submit_on(self, connection: Any, submit: Step) -> Rows:
+        """Its errors are the caller's, as they end the caller's transaction."""
+        sql = f"SELECT {self._schema}.asyncpool_submit_v1($1, $2::text::json, $3::text::json)"
+        given = submit.parameters
+        return list(
+            await connection.fetch(sql, self._constants["app"], given["jobs"], given["after"])
+        )
+
+    async def run_script(self, script: str) -> None:
+        with suppress(TransientError), self._explaining(TransientError):
+            connection = await self._connect()
             try:
-                with self._explaining():
-                    async with silence_limit(self._silence) as start_afresh:
-                        connection = self._take(idle) or await self._connect()
-                        transaction = _Transaction(connection, self._app, "", start_afresh)
-                        if mode == "write":
-                            await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-                        value = await work(transaction)
-                        if mode == "write":
-                            await transaction.publish(self._channel, self._origin)
-                            await connection.execute("COMMIT")
+                await connection.query(
+                    _setting(connection, self._settings) + b";" + script.encode()
+                )
+                return
+            finally:
+                self._drop(connection)
+        raise BrokerError("the connection to PostgreSQL was lost during the migration")
+
+    async def _run(self, request: Request) -> list[Rows]:
+        idle = self._reserved if request.is_urgent else self._idle
+        limit = SLOW_SILENCE if request.is_slow else self._silence
+        async with nullcontext() if request.is_urgent else self._turns:
+            self.check_open()
+            while idle and idle[-1].is_closed:
+                self._drop(idle.pop())
+            if idle:
+                connection = idle.pop()
+            else:
+                with self._explaining(TransientError):
+                    async with silence_limit(self._silence):
+                        connection = await self._connect()
+            try:
+                query, spans = self._render(connection, request, self._begin[limit])
+                with self._explaining(MaybeDone):
+                    async with silence_limit(limit + len(query) / SLOWEST_LINK) as start_afresh:
+                        results = await connection.query(query, start_afresh)
             except BaseException:
                 self._drop(connection)
                 raise
             idle.append(connection)
-            return value, transaction.news
+        return [[row for rows in results[span] for row in rows] for span in spans]
+
+    def _render(
+        self, connection: "_Connection", request: Request, begin: bytes
+    ) -> tuple[bytes, list[slice]]:
+        """The query, and which of its results belong to each step."""
+        parts, spans, count = [], [], 0
+        for steps in filter(None, (request.writes, request.reads)):
+            parts.append(begin)
+            count += 2
+            for sql, parameters in steps:
+                parts.append(_bind(connection, sql, {**self._constants, **parameters}))
+                spans.append(slice(count, count := count + len(statements_in(sql))))
+            parts.append(b"COMMIT")
+            count += 1
+        return b";".join(parts), spans
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining(self, transient: type[TransientError]) -> Iterator[None]:
         try:
             yield
-        except asyncpg.PostgresError as error:
-            if (error.sqlstate or "").startswith(PASSING_STATES):
-                raise TransientError(_text(error)) from None
-            raise BrokerError(f"PostgreSQL refused a request: {_text(error)}") from None
-        except _LOST as error:
-            if isinstance(error, ValueError):
-                raise BrokerError(f"PostgreSQL cannot take a value: {error}") from None
-            while self._idle:  # they would each fail in turn
-                self._drop(self._idle.pop())
-            raise TransientError(_text(error)) from None
-
-    def _take(self, idle: list[Any]) -> Any:
-        while idle and idle[-1].is_closed():
-            self._drop(idle.pop())
-        return idle.pop() if idle else None
-
-    async def _connect(self) -> Any:
-        """A cancelled handshake is left to finish, since asyncpg would log an unread error."""
-        self._handshakes.add(handshake := asyncio.create_task(asyncpg.connect(self._url)))
-        handshake.add_done_callback(self._handshakes.discard)
-        try:
-            self._connections.add(connection := await asyncio.shield(handshake))
-        except asyncio.CancelledError:
-            handshake.add_done_callback(_hang_up)
-            raise
-        try:
+        except (psycopg.Error, OSError) as error:
             self.check_open()
-            await connection.execute(self._settings)
-        except BaseException:
+            if (state := getattr(error, "sqlstate", None)) is None:
+                while self._idle:  # they would each fail in turn
+                    self._drop(self._idle.pop())
+            if state is None or state.startswith(PASSING_STATES):
+                raise transient(_text(error)) from None
+            kind = BadValue if state.startswith(BAD_VALUE_STATES) else BrokerError
+            raise kind(f"PostgreSQL refused a request: {_text(error)}") from None
+
+    async def _connect(self) -> "_Connection":
+        self._connections.add(connection := await _Connection.open(self._conninfo))
+        if self._is_closed:
             self._drop(connection)
-            raise
+        self.check_open()
         return connection
 
-    def _drop(self, connection: Any) -> None:
-        if connection is not None:
-            self._connections.discard(connection)
-            connection.terminate()
+    def _drop(self, connection: "_Connection") -> None:
+        self._connections.discard(connection)
+        connection.close()
 
     def _follow_others(self) -> None:
         self._following = asyncio.create_task(self._follow())
 
     async def _follow(self) -> None:
         while True:
-            with (
-                suppress(TransientError, BrokerError),
-                self._explaining(),
-            ):  # listeners poll as well
-                await self._listen_until_lost()
+            with suppress(TransientError, BrokerError), self._explaining(TransientError):
+                async with silence_limit(self._silence):
+                    connection = await self._connect()
+                try:
+                    return await self._listen(connection)
+                finally:
+                    self.is_notified, self.poll_every = False, POLL_UNAIDED_EVERY
+                    self._drop(connection)
             await asyncio.sleep(RETRY_EVERY)
 
-    async def _listen_until_lost(self) -> None:
-        connection, lost = None, asyncio.Event()
-        try:
+    async def _listen(self, connection: "_Connection") -> None:
+        """Until the connection is lost. It returns at once where that would not work."""
+        channel, origin = self._constants["channel"], self._constants["origin"]
+        heard: list[str] = []
+
+        def on_notification(text: str) -> None:
+            heard[:] = [text] if text == origin else heard
+            self._hear(text)
+
+        connection.on_notification = on_notification
+        async with silence_limit(self._silence):
+            # A pooler hides the server's process, and would pass our notifications to others.
+            if await connection.query(b"SELECT pg_backend_pid()") != [[(connection.backend_pid,)]]:
+                return
+            await connection.query(f"LISTEN {channel}".encode())
+            await connection.query(f"NOTIFY {channel}, '{origin}'".encode())
+        if not heard:
+            return
+        self.is_notified, self.poll_every = True, POLL_EVERY
+        self.tell([MISSED])
+        while True:
+            await asyncio.wait([connection.lost], timeout=self._silence)
             async with silence_limit(self._silence):
-                connection = await self._connect()
-                connection.add_termination_listener(lambda _: lost.set())
-                await connection.add_listener(self._channel, lambda *what: self._hear(what[-1]))
-            self._tell([MISSED])
-            while not await wait_at_most(lost, self._silence):
-                async with silence_limit(self._silence):
-                    await connection.execute("SELECT")
-        finally:
-            self._drop(connection)
+                await connection.query(b"SELECT")
 
     async def _close(self) -> None:
         for connection in list(self._connections):
@@ -277,14 +294,142 @@ class Postgres(Database):
         if self._following is not None:
             self._following.cancel()
             await asyncio.wait([self._following])
-        if self._handshakes:
-            for handshake in (await asyncio.wait(self._handshakes, timeout=1))[1]:
-                handshake.cancel()
 
 
-def _hang_up(handshake: asyncio.Task[Any]) -> None:
-    if not handshake.cancelled() and handshake.exception() is None:
-        handshake.result().terminate()
+class _Connection:
+    """A connection that the loop always watches.
+
+    psycopg's own `execute` cannot say that bytes are still coming, and when it is cancelled it
+    waits for a server that may be dead.
+    """
+
+    def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        self._connection, self._libpq = connection, connection.pgconn
+        self.server_version, self.backend_pid = self._libpq.server_version, self._libpq.backend_pid
+        self.on_notification: Callable[[str], None] = nobody
+        self.is_closed = False
+        self._loop = asyncio.get_running_loop()
+        self.lost: asyncio.Future[None] = self._loop.create_future()
+        self._escaping, self._transformer = pq.Escaping(self._libpq), Transformer(connection)
+        self._answered, self._on_progress = self.lost, nobody
+        self._results: list[pq.abc.PGresult] = []
+        self._error: psycopg.Error = psycopg.OperationalError("the connection is closed")
+        self._socket = os.dup(self._libpq.socket)  # libpq closes its own without a word
+        self._loop.add_reader(self._socket, self._pump)
+
+    @classmethod
+    async def open(cls, conninfo: str) -> Self:
+        return cls(await psycopg.AsyncConnection.connect(conninfo, client_encoding="utf8"))
+
+    async def query(self, sql: bytes, on_progress: Callable[..., None] = nobody) -> list[Rows]:
+        """The rows of each statement. After an error or a cancellation, it must be closed."""
+        self._libpq.send_query(sql)
+        self._answered, self._on_progress = self._loop.create_future(), on_progress
+        if self._libpq.flush():
+            self._loop.add_writer(self._socket, self._flush)
+        await self._answered
+        results, self._results = self._results, []
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                raise psycopg.errors.error_from_result(result)
+        if self.is_closed:
+            raise self._error
+        return [self._rows_of(result) if result.ntuples else [] for result in results]
+
+    def literal(self, value: object) -> bytes:
+        if isinstance(value, str):
+            if "\0" in value:
+                raise BadValue("PostgreSQL cannot hold text that has a zero byte")
+            return bytes(self._escaping.escape_literal(value.encode()))
+        if isinstance(value, bytes):
+            return b"decode('%s', 'hex')" % value.hex().encode()
+        if isinstance(value, list):
+            return b",".join(map(self.literal, value or [None]))
+        assert isinstance(value, int | float | None)
+        return b"NULL" if value is None else b"(%r)" % value
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            os.close(self._socket)
+            self._libpq.finish()
+            wake(self._answered)
+            wake(self.lost)
+
+    def _rows_of(self, result: pq.abc.PGresult) -> Rows:
+        self._transformer.set_pgresult(result)
+        rows = self._transformer.load_rows(0, result.ntuples, tuple)
+        self._transformer.set_pgresult(None)
+        return rows
+
+    def _flush(self) -> None:
+        self._on_progress()
+        with self._closing_on_errors():
+            if not self._libpq.flush():
+                self._loop.remove_writer(self._socket)
+
+    def _pump(self) -> None:
+        libpq = self._libpq
+        self._on_progress()
+        with self._closing_on_errors():
+            libpq.consume_input()
+            while not (self._answered is self.lost or self._answered.done() or libpq.is_busy()):
+                if (result := libpq.get_result()) is None:
+                    wake(self._answered)
+                else:
+                    self._results.append(result)
+            while notification := libpq.notifies():
+                self.on_notification(notification.extra.decode())
+
+    @contextmanager
+    def _closing_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            self._error = error
+            self.close()
+
+
+def _parse(url: str) -> tuple[str, str, dict[str, str]]:
+    """Where it leads, what libpq is to be given, and the server's settings among its options."""
+    found = re.fullmatch(
+        r"postgresql://(?:([^:@/?#]*)(?::([^@/?#]*))?@)?([^@?#]*)(?:\?([^@#]*))?", url
+    )
+    if found is None:
+        raise ValueError
+    user, password, where, query = found.groups()
+    given = {"user": unquote(user or ""), "password": unquote(password or "")}
+    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
+    settings = {}
+    for name, value in parse_qsl(query or "", strict_parsing=True):
+        name = "dbname" if name == "database" else name
+        if name in known:
+            given[name] = value.replace("_", "-") if name == "sslmode" else value
+        else:
+            settings[name] = value
+    conninfo = make_conninfo(f"postgresql://{where}", **{k: v for k, v in given.items() if v})
+    if not re.fullmatch(r"[\d,]*", str(conninfo_to_dict(conninfo).get("port", ""))):
+        raise ValueError
+    return where, conninfo, settings
+
+
+def _setting(connection: _Connection, settings: Mapping[str, str]) -> bytes:
+    """A statement that applies them until the transaction ends."""
+    pairs = (connection.literal(list(pair)) for pair in settings.items())
+    return b"SELECT " + b",".join(b"set_config(%s,true)" % pair for pair in pairs)
+
+
+def _bind(connection: _Connection, sql: str, parameters: Mapping[str, Any]) -> bytes:
+    template, names = _template(sql)
+    return template % tuple([connection.literal(parameters[name]) for name in names])
+
+
+@cache
+def _template(sql: str) -> tuple[bytes, Sequence[str]]:
+    sql = ";".join(statements_in(sql)).replace(":now", NOW["postgres"]).replace("%", "%%")
+    return re.sub(r":(\w+)", "%s", sql).encode(), re.findall(r":(\w+)", sql)
 
 
 def _text(error: Exception) -> str:

@@ -1,169 +1,89 @@
-"""The tables, which all apps in a database share. Times are Unix times.
+"""Creates and migrates the tables, which all apps in a database share.
 
-A released migration is never edited: a change is a new one at the end.
+A job is in `asyncpool_jobs` until it ends, and then in `asyncpool_history`, but never in both.
+
+    blocked --> delayed --> ready --> running --> history
+                   ^          ^          |           |
+                   +----------+----------+           +--> blocked or ready, by `job.retry()`
+
+- A submit makes a job blocked, delayed or ready. Any worker unblocks it, and any claim in its lane
+  makes it ready when it is due.
+- A claim makes it running. Only the holder of that claim can then end it or queue it again, or
+  another worker once the holder is lost.
+- A cancellation ends it in any state, and a purge or a time limit in any but running.
+
+`migrations/` explains each column. A file there is never edited once it is released.
 """
 
+from importlib.resources import files
 from typing import Final
 
-from asyncpool.distributed._store.sql.database import Database, Transaction
+from asyncpool.distributed._store.sql.database import NOW, Database, Dialect
 from asyncpool.distributed.errors import BrokerError
 
-_VERSION_1: Final = """
-CREATE TABLE asyncpool_jobs (
-    seq {serial},
-    id text NOT NULL,             -- its handle
-    app text NOT NULL,
-    lane text NOT NULL,
-    task text NOT NULL,
-    name text,                    -- the id that its submitter chose, to be shown
-    parent text,                  -- the job whose task submitted it
-    key text NOT NULL,            -- as JSON, or empty
-    state text NOT NULL,          -- blocked, delayed, ready, running or ended
-    priority float8 NOT NULL,     -- its own, unless it has a place on loan
-    own_priority float8 NOT NULL,
-    cost float8 NOT NULL,
-    ready_at float8 NOT NULL,
-    gives_up_at float8,           -- if it has not started by then
-    claim bigint,                 -- random, and needed to let go of a running job
-    lease_until float8,
-    losses integer NOT NULL DEFAULT 0,          -- leases that ran out
-    is_needed boolean NOT NULL DEFAULT false,   -- some link waits for it
-    has_links boolean NOT NULL DEFAULT false,   -- it has an `after`
-    outcome text,                 -- a cancelled job has one while it still runs
-    ended_at float8,
-    keep_until float8,            -- none while it is on the list of failed jobs
-    progress {bytes},
-    message {bytes},              -- dropped once the job cannot run again
-    result {bytes},
-    {identity} (id, app)
-) {vacuumed};
-CREATE INDEX asyncpool_ready ON asyncpool_jobs (app, lane, key, priority DESC, ready_at, seq)
-    WHERE state = 'ready';
-CREATE INDEX asyncpool_running ON asyncpool_jobs (app, lane, key) WHERE state = 'running';
-CREATE INDEX asyncpool_delayed ON asyncpool_jobs (app, lane, ready_at) WHERE state = 'delayed';
-CREATE INDEX asyncpool_blocked ON asyncpool_jobs (app, lane) WHERE state = 'blocked';
-CREATE INDEX asyncpool_children ON asyncpool_jobs (parent)
-    WHERE parent IS NOT NULL AND outcome IS NULL;
-CREATE INDEX asyncpool_kept ON asyncpool_jobs (app, keep_until) WHERE keep_until IS NOT NULL;
-CREATE INDEX asyncpool_failed ON asyncpool_jobs (app, lane, ended_at, id)
-    WHERE state = 'ended' AND keep_until IS NULL;
+VERSION: Final = 3
+UPGRADES_FROM: Final = (0, 2)  # 0 is a database with none of the tables
 
--- A key that has ready jobs or an unrested rate. The empty key has the lane's own rate.
-CREATE TABLE asyncpool_keys (
-    key text NOT NULL,
-    app text NOT NULL,
-    lane text NOT NULL,
-    priority float8,              -- of its next job, if that could start
-    turn float8 NOT NULL,
-    wakes_at float8,              -- when its rate opens, or is rested
-    pace text NOT NULL,
-    PRIMARY KEY (key, app, lane)
-) {vacuumed};
-CREATE INDEX asyncpool_in_line ON asyncpool_keys (app, lane, priority DESC, turn)
-    WHERE priority IS NOT NULL;
-CREATE INDEX asyncpool_asleep ON asyncpool_keys (app, lane, wakes_at) WHERE wakes_at IS NOT NULL;
-
--- A key whose jobs have changed. On PostgreSQL it may be here many times, so no writer waits.
-CREATE TABLE asyncpool_stirs (
-    seq {serial_key},
-    app text NOT NULL,
-    lane text NOT NULL,
-    key text NOT NULL
-) {vacuumed};
-CREATE {unique} INDEX asyncpool_stirred ON asyncpool_stirs (app, lane, key);
-
--- A job, and one that must succeed before it. That one is kept while the first may still run.
-CREATE TABLE asyncpool_links (
-    id text NOT NULL,             -- the two handles that follow
-    job text NOT NULL,
-    needs text NOT NULL,
-    app text NOT NULL,
-    is_stirred boolean NOT NULL,  -- a worker has yet to look at what it needs
-    is_met boolean NOT NULL DEFAULT false,
-    PRIMARY KEY (id, app)
-) {vacuumed};
-CREATE INDEX asyncpool_needing ON asyncpool_links (job, is_met);
-CREATE INDEX asyncpool_needed ON asyncpool_links (needs);
-CREATE INDEX asyncpool_unseen ON asyncpool_links (app) WHERE is_stirred;
-
-CREATE TABLE asyncpool_ticks (
-    app text NOT NULL,
-    schedule text NOT NULL,
-    tick float8 NOT NULL,
-    PRIMARY KEY (app, schedule)
-);
-{news};
-CREATE TABLE asyncpool_schema (version integer PRIMARY KEY);
-INSERT INTO asyncpool_schema VALUES (0)
-"""
-_VERSION_2: Final = """
-CREATE TABLE asyncpool_pauses (
-    app text NOT NULL,
-    lane text NOT NULL,
-    PRIMARY KEY (app, lane)
-);
-CREATE TABLE asyncpool_workers (
-    app text NOT NULL,
-    id text NOT NULL,             -- random
-    presence {bytes} NOT NULL,
-    alive_until float8 NOT NULL,
-    PRIMARY KEY (app, id)
-)
-"""
-MIGRATIONS: Final = [_VERSION_1, _VERSION_2]
-
-_WORDS: Final = {
-    "sqlite": {
-        "serial": "integer PRIMARY KEY",
-        "serial_key": "integer PRIMARY KEY",
-        "bytes": "blob",
-        "identity": "UNIQUE",
-        "unique": "UNIQUE",
-        "vacuumed": "",
-        "news": "CREATE TABLE asyncpool_news (seq integer PRIMARY KEY, app text, words text)",
-    },
-    "postgres": {
-        "serial": "bigint GENERATED ALWAYS AS IDENTITY",
-        # Logical replication refuses a DELETE from a table that has no primary key.
-        "serial_key": "bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
-        "bytes": "bytea",
-        "identity": "PRIMARY KEY",
-        "unique": "",
-        # Dead rows pile up at the head of a queue, however many results the table holds.
-        "vacuumed": "WITH (autovacuum_vacuum_scale_factor = 0.01)",
-        "news": "",
-    },
-}
-_HAS_TABLES: Final = {
-    "sqlite": "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_schema'",
-    "postgres": "SELECT 1 FROM pg_tables"
-    " WHERE schemaname = current_schema() AND tablename = 'asyncpool_schema'",
+_ALIVE: Final = "SELECT count(*) FROM asyncpool_workers WHERE alive_until > :now"
+_BEGIN: Final = {
+    "sqlite": "BEGIN IMMEDIATE;",
+    "postgres": """BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL statement_timeout = 0;
+SET LOCAL lock_timeout = 0;
+SELECT set_config('search_path', quote_ident(current_schema()), true),
+    pg_advisory_xact_lock(hashtext('asyncpool'), hashtext(current_schema()));""",
 }
 
 
-async def ensure(database: Database) -> None:
-    """It reads first, so that a user who may not create tables can use those that exist."""
-    version = await database.read(_version)
-    if version < len(MIGRATIONS):
-        version = await database.write(_migrate)
-    if version > len(MIGRATIONS):
+def script(dialect: Dialect, version: int) -> str:
+    """The SQL that brings the tables from that version to the present one, in one transaction."""
+    if version == VERSION:
+        return ""
+    if version not in UPGRADES_FROM:
+        raise ValueError(f"there is no migration from schema {version}, only from 2")
+    names = ["from_2_before", f"{dialect}_3", "from_2_after"] if version else [f"{dialect}_3"]
+    folder = files(__package__) / "migrations"
+    parts = [_BEGIN[dialect], *((folder / f"{name}.sql").read_text() for name in names), "COMMIT;"]
+    return "\n\n".join(map(str.strip, parts)).replace(":now", NOW[dialect]) + "\n"
+
+
+async def version_of(database: Database) -> int:
+    """The version of the tables, or ours if they are newer and allow it."""
+    if not await database.read(database.has_tables):
+        return 0
+    ((version, *oldest_code),) = await database.read("SELECT * FROM asyncpool_schema")
+    if (oldest_code or [version])[0] > VERSION:
         raise BrokerError(
             f"the tables in {database.name} have schema version {version}, which is newer than "
-            f"this asyncpool knows ({len(MIGRATIONS)}): upgrade asyncpool"
+            f"this asyncpool knows ({VERSION}): upgrade asyncpool"
         )
+    if version < VERSION and version not in UPGRADES_FROM:
+        raise BrokerError(f"no release wrote schema {version}, which is in {database.name}")
+    return min(int(version), VERSION)
 
 
-async def _version(tx: Transaction) -> int:
-    if not await tx.rows(_HAS_TABLES[tx.dialect]):
-        return 0
-    return int((await tx.rows("SELECT version FROM asyncpool_schema"))[0][0])
+async def check(database: Database) -> None:
+    """Raise `BrokerError` unless the tables can be used as they are."""
+    if (version := await version_of(database)) < VERSION:
+        found = f"the tables of schema {version}" if version else "none of asyncpool's tables"
+        raise BrokerError(f"{database.name} has {found}: run `asyncpool migrate`")
 
 
-async def _migrate(tx: Transaction) -> int:
-    await tx.lock("schema")
-    version = await _version(tx)
-    for migration in MIGRATIONS[version:]:
-        for statement in filter(str.strip, migration.format(**_WORDS[tx.dialect]).split(";")):
-            await tx.rows(statement)
-        await tx.rows("UPDATE asyncpool_schema SET version = :new", new=(version := version + 1))
+async def migrate(database: Database) -> int:
+    """Bring the tables up to date, and return the version that they had. It has no time limit.
+
+    It reads first, so that a user who may not create tables can use those that exist.
+    """
+    if (version := await version_of(database)) == VERSION:
+        return version
+    try:
+        if version and (alive := (await database.read(_ALIVE))[0][0]):
+            raise BrokerError(
+                f"the tables in {database.name} have schema {version}, and {alive} of its workers "
+                "are alive: stop those, and run `asyncpool migrate`"
+            )
+        await database.run_script(script(database.dialect, version))
+    except BrokerError:
+        if await version_of(database) < VERSION:  # otherwise another process was quicker
+            raise
     return version

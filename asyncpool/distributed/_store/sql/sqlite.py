@@ -1,133 +1,317 @@
-"""SQLite: in a file, which a thread of its own uses, or in memory, where nothing ever waits."""
+"""SQLite: in a file, which a thread of its own uses, or in memory, where nothing ever waits.
+
+Its statements do what the functions in `postgres_3.sql` do. Each takes its rows as one JSON text,
+since every step of a statement has to win the GIL again.
+"""
 
 import asyncio
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Final, TypeVar
 
 import msgspec
 
 from asyncpool.distributed._store.retries import TransientError
 from asyncpool.distributed._store.sql.database import (
-    BATCH,
-    LIST,
     MISSED,
-    SKIP_LOCKED,
     Database,
-    Mode,
-    Transaction,
-    Work,
-    columns_of,
+    Request,
+    Rows,
+    Step,
+    statements_in,
 )
-from asyncpool.distributed._store.sql.sqlite_thread import SqliteThread
+from asyncpool.distributed._store.sql.history import IS_KEPT
+from asyncpool.distributed._store.sql.sqlite_file import SqliteThread
 from asyncpool.distributed.errors import BrokerError
 
 T = TypeVar("T")
 
 OLDEST: Final = (3, 35)  # for RETURNING
-# SQLite's own waits for a lock grow to 100 ms, in which a busy process takes it many times.
-BUSY_TIMEOUT: Final = 0.005
 LISTEN_EVERY: Final = 0.025
-NEWS_KEPT: Final = 256
-PRAGMAS: Final = ("journal_mode = WAL", "synchronous = FULL", "journal_size_limit = 16777216")
+NOTIFICATIONS_KEPT: Final = 256
 
+# What one statement of a step leaves for the next.
+_SET_UP: Final = """
+PRAGMA temp_store = MEMORY;
+CREATE TEMP TABLE asyncpool_chosen (seq integer PRIMARY KEY, name text, given text)
+"""
+_FORGET: Final = "DELETE FROM asyncpool_chosen"
+_EXISTS: Final = f"""(
+    EXISTS (SELECT 1 FROM asyncpool_jobs WHERE id = wanted AND app = :app)
+    OR EXISTS (SELECT 1 FROM asyncpool_history AS h WHERE id = wanted AND app = :app AND {IS_KEPT}))
+"""
+_SUBMIT: Final = f"""
+INSERT INTO asyncpool_chosen
+SELECT key, wanted, value
+FROM (SELECT key, value, json_extract(value, '$.id') AS wanted FROM json_each(:jobs))
+WHERE NOT {_EXISTS};
 
-@cache
-def _translate(statement: str) -> tuple[str, frozenset[str]]:
-    """With the names of its lists. Each goes as one JSON text, as every step costs the GIL."""
+SELECT count(*) FROM (SELECT value AS wanted FROM json_each(:after))
+WHERE EXISTS (SELECT 1 FROM asyncpool_chosen) AND NOT {_EXISTS};
 
-    def table(match: re.Match[str]) -> str:
-        columns = []
-        for index, (name, kind) in enumerate(columns_of(match[2])):
-            value = f"json_extract(value, '$[{index}]')"
-            columns.append(f"{f'CAST({value} AS BLOB)' if kind == 'bytea' else value} AS {name}")
-        return f"(SELECT {', '.join(columns)} FROM json_each(:{match[1]})) AS batch"
+DELETE FROM asyncpool_chosen
+WHERE EXISTS (SELECT 1 FROM (SELECT value AS wanted FROM json_each(:after)) WHERE NOT {_EXISTS});
 
-    lists = frozenset(m[1] for kind in (LIST, BATCH) for m in kind.finditer(statement))
-    statement = LIST.sub(r"IN (SELECT value FROM json_each(:\1))", BATCH.sub(table, statement))
-    return statement.replace(SKIP_LOCKED, ""), lists
+DELETE FROM asyncpool_history WHERE id IN (SELECT name FROM asyncpool_chosen) AND app = :app;
 
+DELETE FROM asyncpool_dependencies
+WHERE changes() > 0 AND job IN (SELECT name FROM asyncpool_chosen) AND app = :app;
 
-def _as_json(items: Iterable[Any]) -> str:
-    """All the bytes that are stored are UTF-8."""
-    plain = [
-        [x.decode() if type(x) is bytes else x for x in item] if isinstance(item, tuple) else item
-        for item in items
-    ]
-    return msgspec.json.encode(plain).decode()
+INSERT INTO asyncpool_dependencies (app, job, needs, state)
+SELECT :app, name, value, 'dirty' FROM json_each(:after) CROSS JOIN asyncpool_chosen;
 
+INSERT OR IGNORE INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
+    submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message)
+SELECT name, :app, json_extract(given, '$.lane'), coalesce(json_extract(given, '$.key'), ''),
+    json_extract(given, '$.task'), json_extract(given, '$.name'), json_extract(given, '$.parent'),
+    CASE WHEN :after <> '[]' THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
+    coalesce(json_extract(given, '$.priority'), 0), coalesce(json_extract(given, '$.cost'), 1),
+    :now, coalesce(due_at, :now), coalesce(due_at, :now), due_at,
+    json_extract(given, '$.gives_up_at'), CASE WHEN :after <> '[]' THEN 0 END,
+    CAST(json_extract(given, '$.message') AS blob)
+FROM (SELECT *, json_extract(given, '$.due_at') AS due_at FROM asyncpool_chosen) ORDER BY seq;
 
-class _Transaction(Transaction):
-    dialect = "sqlite"
+INSERT INTO asyncpool_dirty_keys (app, lane, key)
+SELECT DISTINCT :app, json_extract(given, '$.lane'), json_extract(given, '$.key')
+FROM asyncpool_chosen WHERE :has_keys AND json_extract(given, '$.key') IS NOT NULL;
 
-    def __init__(self, connection: sqlite3.Connection, app: str, now: Callable[[], float]) -> None:
-        super().__init__()
-        self._connection = connection
-        self._app = app
-        self._now = now
+{_FORGET}
+"""
+_CHOSEN_JOBS: Final = "asyncpool_chosen AS c CROSS JOIN asyncpool_jobs AS j ON j.seq = c.seq"
+_COMPLETE: Final = f"""
+INSERT INTO asyncpool_chosen
+SELECT seq, j.id, value FROM json_each(:ended) AS each
+CROSS JOIN asyncpool_jobs AS j ON j.id = each.key AND app = :app
+WHERE coalesce(json_extract(value, '$.claim'), claim) = claim;
 
-    async def rows(self, statement: str, /, **parameters: Any) -> Sequence[Any]:
-        sql, lists = _translate(statement)
-        parameters |= {name: _as_json(parameters[name]) for name in lists}
-        parameters |= {"app": self._app, "now": self._now()}
-        return self._connection.execute(sql, parameters).fetchall()
+INSERT INTO asyncpool_history (id, app, lane, key, task, name, parent, outcome, priority, cost,
+    submitted_at, started_at, ended_at, keep_until, worker, claimed_at, message, progress, attempts,
+    result)
+SELECT id, app, lane, key, task, j.name, parent,
+    coalesce(json_extract(given, '$.outcome'), 'succeeded'), priority, cost, submitted_at,
+    coalesce(started_at, iif(json_extract(given, '$.never_started'), NULL, claimed_at)), :now,
+    iif(json_extract(given, '$.outcome') = 'failed', NULL, :now + :ttl),
+    iif(json_extract(given, '$.never_started'), NULL, worker),
+    iif(json_extract(given, '$.never_started'), NULL, claimed_at),
+    iif(json_extract(given, '$.drops_args'), NULL, message),
+    progress, attempts, CAST(json_extract(given, '$.result') AS blob)
+FROM {_CHOSEN_JOBS};
 
-    async def lock(self, name: str) -> None:
-        """A transaction that writes has the whole database to itself."""
+INSERT INTO asyncpool_dirty_keys (app, lane, key)
+SELECT DISTINCT app, lane, key FROM {_CHOSEN_JOBS} WHERE key <> '' AND state = 'ready';
+
+INSERT INTO asyncpool_endings (app, job) SELECT app, id FROM {_CHOSEN_JOBS} WHERE watched NOT NULL;
+
+SELECT count(*), changes() > 0 FROM asyncpool_chosen;
+
+DELETE FROM asyncpool_jobs WHERE seq IN (SELECT seq FROM asyncpool_chosen);
+
+INSERT INTO asyncpool_notifications (app, words)
+SELECT app, :origin || (SELECT group_concat(' e' || name, '') FROM asyncpool_chosen)
+FROM asyncpool_waiters WHERE app = :app AND until > :now AND changes() > 0;
+
+{_FORGET};
+
+UPDATE asyncpool_jobs AS j SET
+    (state, due_at, ready_at, started_at, crashes, progress, attempts) = (
+        SELECT iif(wait IS NULL, 'ready', 'delayed'), :now + wait,
+            iif(json_extract(given, '$.is_put_off'), :now + coalesce(wait, 0), j.ready_at),
+            coalesce(j.started_at, json_extract(given, '$.started_at')),
+            j.crashes + coalesce(json_extract(given, '$.crashes'), 0),
+            coalesce(CAST(json_extract(given, '$.progress') AS blob), j.progress),
+            coalesce(CAST(json_extract(given, '$.attempts') AS blob), j.attempts)),
+    worker = NULL, claim = 0, claimed_at = NULL
+FROM (SELECT seq, value AS given, json_extract(value, '$.wait') AS wait
+    FROM json_each(:requeued) AS each CROSS JOIN asyncpool_jobs AS j ON j.id = each.key AND app = :app
+    WHERE json_extract(value, '$.claim') = claim LIMIT -1) AS held
+WHERE j.seq = held.seq;
+
+INSERT INTO asyncpool_dirty_keys (app, lane, key)
+SELECT app, lane, key FROM asyncpool_jobs INDEXED BY asyncpool_jobs_by_id
+WHERE id IN (SELECT key FROM json_each(:requeued)) AND app = :app AND key <> '' AND state = 'ready'
+UNION SELECT app, lane, key FROM asyncpool_key_slots
+WHERE worker = :worker AND id IN (SELECT value FROM json_each(:slots));
+
+DELETE FROM asyncpool_key_slots WHERE worker = :worker AND id IN (SELECT value FROM json_each(:slots))
+"""
+_IN_LANE: Final = "app = :app AND lane = :lane"
+_READY: Final = f"""
+asyncpool_jobs INDEXED BY asyncpool_jobs_ready WHERE {_IN_LANE} AND state = 'ready'
+"""
+_IN_ORDER: Final = "ORDER BY priority DESC, queued_at, seq"
+_IN_LINE: Final = f"""
+asyncpool_keys INDEXED BY asyncpool_keys_in_line WHERE {_IN_LANE} AND priority NOT NULL
+"""
+_ASLEEP: Final = f"""
+asyncpool_keys INDEXED BY asyncpool_keys_asleep WHERE {_IN_LANE} AND wakes_at NOT NULL
+"""
+_DELAYED: Final = f"""
+asyncpool_jobs INDEXED BY asyncpool_jobs_delayed WHERE {_IN_LANE} AND state = 'delayed'
+"""
+_DUE: Final = f"FROM {_DELAYED} AND due_at <= :now ORDER BY due_at LIMIT 1000"
+_IS_OPEN: Final = f"""(
+    NOT EXISTS (SELECT 1 FROM asyncpool_pauses WHERE {_IN_LANE})
+    AND EXISTS (SELECT 1 FROM asyncpool_workers WHERE app = :app AND id = :worker AND lost_at ISNULL))
+"""
+_HAS_KEYS: Final = f"""(
+    EXISTS (SELECT 1 FROM asyncpool_dirty_keys WHERE {_IN_LANE}) OR EXISTS (SELECT 1 FROM {_IN_LINE})
+    OR EXISTS (SELECT 1 FROM {_ASLEEP} AND wakes_at <= :now + :lookahead))
+"""
+_MAKE_RUNNING: Final = """
+UPDATE asyncpool_jobs SET state = 'running', worker = :worker, claim = :claim, claimed_at = :now
+"""
+_CLAIM: Final = f"""
+INSERT INTO asyncpool_dirty_keys (app, lane, key)
+SELECT DISTINCT :app, :lane, key FROM (SELECT key {_DUE}) WHERE key <> '';
+
+UPDATE asyncpool_jobs SET state = 'ready', due_at = NULL WHERE seq IN (SELECT seq {_DUE});
+
+SELECT :now, {_IS_OPEN}, {_HAS_KEYS}, (SELECT min(due_at) FROM {_DELAYED}),
+    (SELECT min(wakes_at) FROM {_ASLEEP}), 0;
+
+{_MAKE_RUNNING} WHERE seq IN (
+    SELECT seq FROM {_READY} AND key = '' {_IN_ORDER}
+    LIMIT iif({_IS_OPEN} AND NOT {_HAS_KEYS}, :count, 0))
+"""
+_HEADS: Final = f"""
+SELECT json_group_array(json_array(-priority, queued_at, seq, id, cost,
+    iif(progress IS NULL AND crashes = 0, gives_up_at, NULL)))
+FROM (SELECT * FROM {_READY} AND key = wanted {_IN_ORDER} LIMIT
+"""
+_CANDIDATES: Final = f"""
+SELECT json_array(:now, json_group_array(json_array(
+    wanted,
+    json(marks),
+    json((SELECT json_array(version, turn, written_at, rates) FROM asyncpool_keys
+        WHERE key = wanted AND {_IN_LANE})),
+    json((SELECT json_group_array(json((
+        SELECT json_array(id, state, cost) FROM asyncpool_jobs WHERE id = lent_to AND app = :app)))
+    FROM (SELECT lent_to FROM asyncpool_key_slots INDEXED BY asyncpool_key_slots_by_key
+        WHERE key = wanted AND {_IN_LANE} LIMIT coalesce(:most_slots, -1)))),
+    json(CASE WHEN wanted = '' THEN ({_HEADS} :count + 1))
+        WHEN wanted IN (SELECT key FROM json_each(:deep_keys)) THEN ({_HEADS} :depth))
+        ELSE ({_HEADS} 2)) END))))
+FROM (
+    SELECT key AS wanted, json_group_array(seq) FILTER (WHERE seq NOT NULL) AS marks FROM (
+        SELECT * FROM (SELECT key, seq FROM asyncpool_dirty_keys WHERE {_IN_LANE}
+            ORDER BY seq LIMIT 1000)
+        UNION ALL SELECT * FROM (SELECT key, NULL FROM {_IN_LINE}
+            ORDER BY priority DESC, turn LIMIT :count + 1)
+        UNION ALL SELECT * FROM (SELECT key, NULL FROM {_ASLEEP} AND wakes_at <= :now + :lookahead
+            ORDER BY wakes_at LIMIT 1000)
+        UNION ALL SELECT '', NULL
+    ) GROUP BY key)
+"""
+_IS_LANE_UNCHANGED: Final = f"""
+coalesce(:lane_version = (SELECT version FROM asyncpool_keys WHERE key = '' AND {_IN_LANE}), true)
+"""
+_TAKE: Final = f"""
+INSERT INTO asyncpool_chosen (name, given)
+SELECT key, value FROM json_each(:keys) AS each WHERE {_IS_LANE_UNCHANGED} AND coalesce(
+    (SELECT version FROM asyncpool_keys WHERE key = each.key AND {_IN_LANE})
+        = json_extract(value, '$.version'), true);
+
+{_MAKE_RUNNING} WHERE seq IN (
+    SELECT seq FROM (
+        SELECT value FROM asyncpool_chosen, json_each(given, '$.jobs')
+        UNION ALL SELECT value FROM json_each(:keyless) WHERE {_IS_LANE_UNCHANGED}
+    ) CROSS JOIN asyncpool_jobs INDEXED BY asyncpool_jobs_by_id ON id = value AND app = :app
+    WHERE state = 'ready');
+
+INSERT INTO asyncpool_key_slots (worker, id, app, lane, key)
+SELECT worker, id || ':' || claim, app, lane, key FROM asyncpool_jobs
+WHERE worker = :worker AND claim = :claim AND lane = :lane AND key <> '';
+
+INSERT OR REPLACE INTO asyncpool_keys
+    (key, app, lane, version, turn, priority, wakes_at, written_at, rules, rates)
+SELECT name, :app, :lane, json_extract(given, '$.version') + 1, json_extract(given, '$.turn'),
+    json_extract(given, '$.priority'), json_extract(given, '$.wakes_at'), :read_at,
+    json_extract(given, '$.rules'), json_extract(given, '$.rates')
+FROM asyncpool_chosen WHERE json_extract(given, '$.is_idle') IS NULL;
+
+DELETE FROM asyncpool_keys
+WHERE key IN (SELECT name FROM asyncpool_chosen WHERE json_extract(given, '$.is_idle'))
+    AND {_IN_LANE};
+
+DELETE FROM asyncpool_dirty_keys
+WHERE seq IN (SELECT value FROM asyncpool_chosen, json_each(given, '$.marks'));
+
+SELECT json_group_array(name) FROM asyncpool_chosen;
+
+{_FORGET}
+"""
 
 
 class _Sqlite(Database):
+    dialect = "sqlite"
+
+    has_tables = "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_schema'"
+    submit, complete, claim, candidates, take = _SUBMIT, _COMPLETE, _CLAIM, _CANDIDATES, _TAKE
+    notify = (
+        "INSERT INTO asyncpool_notifications (app, words) VALUES (:app, :origin || ' ' || :word)"
+    )
+    most_jobs = """
+    coalesce((SELECT max(seq) FROM asyncpool_jobs) - (SELECT min(seq) FROM asyncpool_jobs) + 1, 0)
+    """
+
     def __init__(self, name: str, app: str) -> None:
-        super().__init__(name, pause=0.001)
-        self._app = app
-        self._clock: Callable[[], float] = time.time
+        super().__init__(name, app, pause=0.001)
+        self._clock: Callable[[], float] = lambda: time.time()
         if sqlite3.sqlite_version_info < OLDEST:
             raise BrokerError(f"this Python has SQLite {sqlite3.sqlite_version}: 3.35 is needed")
+
+    @staticmethod
+    def in_json(record: bytes) -> str:
+        return record.decode()
 
     async def now(self) -> float:
         return self._clock()
 
-    def _transact_here(
-        self, work: Work[T], mode: Mode, connection: sqlite3.Connection
-    ) -> tuple[T, Iterable[str]]:
-        transaction = _Transaction(connection, self._app, self._clock)
+    def _transact(self, request: Request, connection: sqlite3.Connection) -> list[Rows]:
         with connection:  # which commits, or rolls back
-            connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
-            value = _without_a_loop(work, transaction)
-            if transaction.news:
-                self._publish(connection, transaction.news)
-        return value, transaction.news
+            connection.execute("BEGIN IMMEDIATE" if request.writes else "BEGIN")
+            return [self._execute(each, connection) for each in (*request.writes, *request.reads)]
 
-    def _publish(self, connection: sqlite3.Connection, news: Iterable[str]) -> None:
-        """For other processes, if there can be any."""
+    def _execute(self, step: Step, connection: sqlite3.Connection) -> Rows:
+        parameters = {**self._constants, "now": self._clock(), **step.parameters}
+        statements, lists = _prepare(step.sql)
+        parameters |= {name: msgspec.json.encode(parameters[name]).decode() for name in lists}
+        return [row for sql in statements for row in connection.execute(sql, parameters).fetchall()]
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+        except (sqlite3.Error, OSError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_BUSY or isinstance(error, BlockingIOError):
                 raise TransientError("another process keeps it locked") from None
             raise BrokerError(f"{self.name}: {error}") from None
 
 
-def _without_a_loop(work: Work[T], transaction: Transaction) -> T:
-    try:
-        next(work(transaction).__await__())
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
-    raise AssertionError("a transaction awaited something other than its statements")
+@cache
+def _prepare(sql: str) -> tuple[list[str], set[str]]:
+    """Its statements, and the names of its lists."""
+    lists = re.compile(r"IN \(:(\w+)\)")
+    statements = statements_in(lists.sub(r"IN (SELECT value FROM json_each(:\1))", sql))
+    return statements, set(lists.findall(sql))
+
+
+def _run_script(script: str, connection: sqlite3.Connection) -> None:
+    with connection:
+        connection.executescript(script)
 
 
 class InMemory(_Sqlite):
     """It goes by the loop's clock, so that a test on a virtual one need not wait."""
 
     poll_every = 60.0
+    notify = ""
 
     def __init__(self) -> None:
         super().__init__("SQLite in memory", "")
@@ -137,12 +321,16 @@ class InMemory(_Sqlite):
         offset = time.time() - loop.time()
         self._clock = lambda: offset + loop.time()
         self._connection = sqlite3.connect(":memory:", isolation_level=None)
+        self._connection.executescript(_SET_UP)
 
-    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
+    async def run_script(self, script: str) -> None:
+        _run_script(script, self._connection)
+
+    async def _run(self, request: Request) -> list[Rows]:
         await asyncio.sleep(0)
         self.check_open()
         with self._explaining():
-            return self._transact_here(work, mode, self._connection)
+            return self._transact(request, self._connection)
 
     def _follow_others(self) -> None:
         """There are none."""
@@ -164,46 +352,27 @@ def path_of(location: str) -> Path:
 
 
 class SqliteFile(_Sqlite):
-    """News goes through a table, which listeners poll."""
+    """Notifications go through a table, which listeners poll."""
 
     def __init__(self, location: str, app: str) -> None:
-        self._path = path_of(location)
-        super().__init__(f"SQLite at {str(self._path)!r}", app)
-        self._thread = SqliteThread(self._connect)
+        path = path_of(location)
+        super().__init__(f"SQLite at {str(path)!r}", app)
+        self._thread = SqliteThread(path, _SET_UP)
         self._following: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._retrier.with_retries(lambda: self._in_thread(bool))
+        await self._retrier.with_retries(partial(self._in_thread, bool, False))
 
-    def _connect(self) -> sqlite3.Connection:
-        if not self._path.parent.is_dir():
-            raise BrokerError(
-                f"there is no directory {str(self._path.parent)!r} for the store. "
-                "An absolute path takes four slashes: sqlite:////var/lib/jobs.db"
-            )
-        connection = sqlite3.connect(
-            self._path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
-        )
-        try:
-            for pragma in PRAGMAS:
-                connection.execute(f"PRAGMA {pragma}").fetchall()
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+    async def run_script(self, script: str) -> None:
+        running = partial(self._in_thread, partial(_run_script, script), True)
+        await self._retrier.with_retries(running, float("inf"))
 
-    async def _in_thread(self, call: Callable[[sqlite3.Connection], T]) -> T:
+    async def _in_thread(self, call: Callable[[sqlite3.Connection], T], writes: bool) -> T:
         with self._explaining():
-            return await self._thread.run(call)
+            return await self._thread.run(call, writes)
 
-    async def _transact(self, work: Work[T], mode: Mode) -> tuple[T, Iterable[str]]:
-        return await self._in_thread(partial(self._transact_here, work, mode))
-
-    def _publish(self, connection: sqlite3.Connection, news: Iterable[str]) -> None:
-        execute, text = connection.execute, " ".join((self._origin, *news))
-        added = execute("INSERT INTO asyncpool_news (app, words) VALUES (?, ?)", (self._app, text))
-        if (seq := added.lastrowid or 0) % 32 == 0:
-            execute("DELETE FROM asyncpool_news WHERE seq <= ?", (seq - NEWS_KEPT,))
+    async def _run(self, request: Request) -> list[Rows]:
+        return await self._in_thread(partial(self._transact, request), bool(request.writes))
 
     def _follow_others(self) -> None:
         self._following = asyncio.create_task(self._follow())
@@ -211,22 +380,22 @@ class SqliteFile(_Sqlite):
     async def _follow(self) -> None:
         last = None
         while True:
-            with suppress(TransientError, BrokerError):  # whoever needs the news polls as well
-                seq, texts = await self._in_thread(partial(self._news_after, last))
-                if last is None or seq - last > NEWS_KEPT:
-                    self._tell([MISSED])
+            with suppress(TransientError, BrokerError):  # whoever needs them polls as well
+                seq, texts = await self._in_thread(partial(self._notifications_after, last), False)
+                if last is None or seq - last > NOTIFICATIONS_KEPT:
+                    self.tell([MISSED])
                 for text in texts:
                     self._hear(text)
                 last = seq
             await asyncio.sleep(LISTEN_EVERY)
 
-    def _news_after(
+    def _notifications_after(
         self, last: int | None, connection: sqlite3.Connection
     ) -> tuple[int, list[str]]:
         seq, words = connection.execute(
             "SELECT max(seq), group_concat(CASE app WHEN ? THEN words END, char(10))"
-            " FROM asyncpool_news WHERE seq > ?",
-            (self._app, last or 0),
+            " FROM asyncpool_notifications WHERE seq > ?",
+            (self._constants["app"], last or 0),
         ).fetchone()
         return seq or last or 0, words.split("\n") if words and last is not None else []
 

@@ -1,0 +1,138 @@
+"""Ended jobs: their attempts, the list of failed ones, and forgetting old ones."""
+
+from collections.abc import AsyncIterator
+from typing import Final, NamedTuple
+
+import msgspec
+
+from asyncpool.distributed import format
+from asyncpool.distributed._store.interface import Failure
+from asyncpool.distributed._store.sql.database import DEPENDENCIES, WORK, Database, Request, step
+
+ATTEMPTS_KEPT: Final = 25
+FAILURES_AT_ONCE: Final = 100
+PRUNED_AT_ONCE: Final = 1000
+LOOK_AGAIN_AFTER: Final = 3600.0  # at an old result that another job still needs
+
+# Of a row `h`: its time is not up, or its parent has not ended, or a job that needs it may run.
+IS_KEPT: Final = """(
+    coalesce(h.keep_until > :now, true)
+    OR (SELECT 1 FROM asyncpool_jobs WHERE id = h.parent AND app = :app) IS NOT NULL
+    OR (SELECT 1 FROM asyncpool_dependencies WHERE needs = h.id AND app = :app
+        ORDER BY needs, state LIMIT 1) IS NOT NULL)
+"""
+_IS_THIS_FAILURE: Final = "id = :handle AND app = :app AND coalesce(keep_until, 0) = 0"
+_IS_STILL_SO: Final = f"{_IS_THIS_FAILURE} AND ended_at = :ended_at"
+
+# A name cannot hold a zero byte, so then only the message has the job's id.
+_FAILURES: Final = f"""
+SELECT lane, ended_at, id, coalesce(name, id), result, CASE WHEN name LIKE '%x00%' THEN message END
+FROM asyncpool_history
+WHERE app = :app AND keep_until IS NULL AND (lane, ended_at, id) > (:lane, :ended_at, :handle)
+ORDER BY lane, ended_at, id LIMIT {FAILURES_AT_ONCE}
+"""
+_FAILURE: Final = f"""
+SELECT lane, message, ended_at, worker, claimed_at, attempts, result
+FROM asyncpool_history WHERE {_IS_THIS_FAILURE}
+"""
+_HAS_DEPENDENCIES: Final = """
+(SELECT 1 FROM asyncpool_dependencies WHERE job = :handle AND app = :app
+    ORDER BY job, state LIMIT 1) IS NOT NULL
+"""
+_RETRY: Final = f"""
+UPDATE asyncpool_history SET ended_at = ended_at WHERE {_IS_STILL_SO} RETURNING id;
+
+INSERT INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
+    submitted_at, queued_at, ready_at, started_at, watched, message, attempts)
+SELECT id, app, lane, key, task, name, parent,
+    CASE WHEN {_HAS_DEPENDENCIES} THEN 'blocked' ELSE 'ready' END, priority, cost,
+    submitted_at, :now, :now, started_at, 0, :message, :attempts
+FROM asyncpool_history WHERE {_IS_STILL_SO};
+
+INSERT INTO asyncpool_dirty_keys (app, lane, key)
+SELECT app, lane, key FROM asyncpool_history WHERE {_IS_STILL_SO} AND key <> '';
+
+UPDATE asyncpool_dependencies SET state = 'dirty' WHERE job = :handle AND app = :app;
+
+DELETE FROM asyncpool_history WHERE {_IS_STILL_SO}
+"""
+_DISCARD: Final = f"""
+INSERT INTO asyncpool_endings (app, job)
+SELECT app, id FROM asyncpool_history WHERE {_IS_THIS_FAILURE} AND {_HAS_DEPENDENCIES};
+
+UPDATE asyncpool_history SET keep_until = ended_at + :ttl WHERE {_IS_THIS_FAILURE} RETURNING id
+"""
+_OLD: Final = f"""
+SELECT id FROM asyncpool_history WHERE app = :app AND keep_until <= :now
+ORDER BY keep_until LIMIT {PRUNED_AT_ONCE}
+"""
+_PRUNE: Final = f"""
+DELETE FROM asyncpool_history AS h WHERE id IN (:handles) AND app = :app AND NOT {IS_KEPT};
+
+UPDATE asyncpool_history SET keep_until = :now + :later
+WHERE id IN (:handles) AND app = :app AND coalesce(keep_until <= :now, false)
+"""
+
+
+class Attempt(msgspec.Struct, omit_defaults=True):
+    worker: str
+    started_at: float
+    ended_at: float
+    outcome: str  # failed, released or lost
+    error: format.Error | None = None  # in brief
+
+
+def with_attempt(stored: bytes | None, attempt: Attempt) -> bytes:
+    """A job's list of attempts with one more. It leaves room for the one that will end the job."""
+    earlier = msgspec.json.decode(stored or b"[]", type=list[msgspec.Raw])
+    return msgspec.json.encode([*earlier, attempt][1 - ATTEMPTS_KEPT :])
+
+
+async def failures(database: Database) -> AsyncIterator[Failure]:
+    lane, ended_at, handle = "", 0.0, ""
+    while rows := await database.read(_FAILURES, lane=lane, ended_at=ended_at, handle=handle):
+        for lane, ended_at, handle, name, stored, message in rows:  # noqa: B007
+            job_id = (message and format.envelope_of(message).id) or name
+            result = format.decode_result(stored)
+            assert result.error is not None
+            yield Failure(job_id, lane, result.task, result.error, ended_at)
+
+
+class Listed(NamedTuple):
+    """A job on the list of failed jobs."""
+
+    lane: str
+    message: bytes
+    ended_at: float
+    worker: str | None
+    claimed_at: float
+    attempts: bytes | None
+    result: bytes
+
+
+async def listed(database: Database, handle: str) -> Listed | None:
+    return next(map(Listed._make, await database.read(_FAILURE, handle=handle)), None)
+
+
+async def retry(database: Database, handle: str, job: Listed) -> bool:
+    attempts = job.attempts
+    if job.worker is not None and (error := format.decode_result(job.result).error) is not None:
+        error = format.Error(error.type, error.message[:500])
+        attempt = Attempt(job.worker, job.claimed_at, job.ended_at, "failed", error)
+        attempts = with_attempt(attempts, attempt)
+    message = format.without_time_limits(job.message)
+    moving = step(_RETRY, handle=handle, ended_at=job.ended_at, message=message, attempts=attempts)
+    words = [DEPENDENCIES, WORK + format.token(job.lane)]
+    return bool((await database.run(Request([moving], notify=words)))[0])
+
+
+async def discard(database: Database, handle: str, ttl: float) -> bool:
+    return bool(await database.write(_DISCARD, handle=handle, ttl=ttl))
+
+
+async def prune(database: Database, ttl: float) -> None:
+    """Delete the results whose time is up, a piece at a time."""
+    while old := [handle for (handle,) in await database.read(_OLD)]:
+        await database.write(_PRUNE, handles=old, later=min(ttl, LOOK_AGAIN_AFTER))
+        if len(old) < PRUNED_AT_ONCE:
+            return

@@ -1,0 +1,255 @@
+"""Live jobs: submitting them, completing them, and looking at them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
+from operator import attrgetter
+from typing import Any, Final
+
+import msgspec
+
+from asyncpool.distributed import endings, format
+from asyncpool.distributed._store.interface import LaneCounts, NewJob, QueueCounts
+from asyncpool.distributed._store.sql.database import (
+    CANCELLED,
+    DEPENDENCIES,
+    ENDED,
+    WORK,
+    BadValue,
+    Database,
+    Request,
+    Step,
+    step,
+)
+from asyncpool.distributed.errors import JobNotFound
+
+PURGED_AT_ONCE: Final = 1000
+LISTED_FOR: Final = 15  # seconds after a worker's last renewal, unless its lease is shorter
+NOT_CLAIMED: Final = 0
+
+_IS_ALIVE: Final = "lost_at IS NULL AND renewed_at + lease >= :now"
+IS_RUNNING: Final = f"""
+coalesce((SELECT {_IS_ALIVE} FROM asyncpool_workers WHERE app = :app AND id = j.worker), false)
+"""
+_WORKERS: Final = f"""
+SELECT id, {_IS_ALIVE}, renewed_at + {LISTED_FOR} > :now, presence
+FROM asyncpool_workers WHERE app = :app
+"""
+_COUNTS: Final = f"""
+SELECT lane, 'ready', count(*), :now - min(ready_at) FROM asyncpool_jobs
+WHERE app = :app AND state = 'ready' GROUP BY lane
+UNION ALL SELECT lane, CASE WHEN ready_at <= :now THEN 'ready' ELSE 'delayed' END, count(*),
+    :now - min(ready_at)
+FROM asyncpool_jobs WHERE app = :app AND state = 'delayed' GROUP BY 1, 2
+UNION ALL SELECT lane, 'delayed', count(*), 0 FROM asyncpool_jobs
+WHERE app = :app AND state = 'blocked' GROUP BY lane
+UNION ALL SELECT lane, CASE WHEN {IS_RUNNING} THEN 'running' ELSE 'ready' END, count(*),
+    :now - min(ready_at)
+FROM asyncpool_jobs AS j WHERE worker IS NOT NULL AND app || '' = :app GROUP BY 1, 2
+UNION ALL SELECT lane, 'failed', count(*), 0 FROM asyncpool_history
+WHERE app = :app AND keep_until IS NULL GROUP BY lane
+"""
+_PAUSED: Final = "SELECT lane FROM asyncpool_pauses WHERE app = :app"
+_OUTLOOK: Final = f"""
+SELECT EXISTS (SELECT 1 FROM asyncpool_dependencies WHERE app = :app AND state IN ('dirty', 'broken'))
+    OR EXISTS (SELECT 1 FROM asyncpool_endings WHERE app = :app)
+    OR EXISTS (SELECT 1 FROM asyncpool_jobs
+        WHERE app = :app AND state = 'ready' AND lane NOT IN ({_PAUSED}))
+    OR EXISTS (SELECT 1 FROM asyncpool_jobs
+        WHERE app = :app AND state = 'delayed' AND lane NOT IN ({_PAUSED})
+            AND due_at <= :now + :within),
+    EXISTS (SELECT 1 FROM asyncpool_jobs WHERE worker IS NOT NULL)
+"""
+# An ORDER BY holds a planner to the index that has that order, and `|| ''` keeps it from one.
+_IN_LANE: Final = "FROM asyncpool_jobs WHERE app = :app AND lane = :lane"
+_CLAIMED_IN_LANE: Final = """
+FROM asyncpool_jobs AS j WHERE worker IS NOT NULL AND app || '' = :app AND lane || '' = :lane
+"""
+_PLACES_TAKEN: Final = f"""
+(SELECT count(*) FROM (SELECT 1 {_IN_LANE} AND state = 'ready' ORDER BY key LIMIT :size) AS ready)
++ (SELECT count(*) {_CLAIMED_IN_LANE})
+"""
+# In the order in which jobs move, and so that none fails for needing one that went before it.
+_WAITING: Final = [
+    f"SELECT id, claim, task, progress {which} AND submitted_at <= :began"
+    f" ORDER BY {order} LIMIT {PURGED_AT_ONCE}"
+    for which, order in [
+        (f"{_IN_LANE} AND state = 'blocked'", "seq"),
+        (f"{_IN_LANE} AND state = 'delayed'", "due_at"),
+        (f"{_CLAIMED_IN_LANE} AND NOT {IS_RUNNING}", "worker"),
+        (f"{_IN_LANE} AND state = 'ready'", "key"),
+    ]
+]
+
+
+class _Row(msgspec.Struct, omit_defaults=True):
+    id: str
+    lane: str
+    task: str
+    message: bytes | str
+    name: str | None = None
+    parent: str | None = None
+    key: str | None = None
+    priority: float | None = None
+    cost: float | None = None
+    due_at: float | None = None
+    gives_up_at: float | None = None
+    place: int | None = None  # in its batch
+
+
+class Ending(msgspec.Struct, omit_defaults=True):
+    """Ends a job, if it has that `claim`. With none, it ends the job in any state."""
+
+    result: bytes | str
+    claim: int | None = None
+    outcome: format.Outcome | None = None  # if not "succeeded"
+    never_started: bool = False
+    drops_args: bool = False
+
+
+class Requeue(msgspec.Struct, omit_defaults=True):
+    """Queues a job again, if it has that `claim`."""
+
+    claim: int
+    wait: float | None = None
+    is_put_off: bool = False
+    started_at: float | None = None
+    crashes: int | None = None
+    progress: bytes | str | None = None
+    attempts: bytes | str | None = None
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def work_in(lanes: Iterable[str]) -> list[str]:
+    return [WORK + format.token(lane) for lane in lanes]
+
+
+async def insert(database: Database, jobs: Sequence[NewJob]) -> Sequence[Exception | None] | None:
+    """Store the jobs whose ids are free, which is safe to repeat. Returns any that were refused.
+
+    A job that has `after` or `connection` must come alone.
+    """
+    rows = [_row(database, job, place) for place, job in enumerate(jobs)]
+    if database.dialect == "postgres":  # in one order, or two batches would deadlock
+        rows.sort(key=attrgetter("id"))
+    after, connection = jobs[0].after, jobs[0].connection
+    has_keys = any(job.key for job in jobs)
+    submit = step(database.submit, jobs=as_json(rows), after=as_json(after), has_keys=has_keys)
+    words = [DEPENDENCIES] if after else work_in({job.lane for job in jobs})
+    try:
+        if connection is None:
+            ((missing,),) = (await database.run(Request([submit], notify=words)))[0]
+        else:
+            ((missing,),) = await database.submit_on(connection, submit)
+    except BadValue as error:
+        if len(jobs) == 1:
+            return [error]
+        halves = jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]
+        return [x for half in halves for x in await insert(database, half) or [None] * len(half)]
+    if missing:
+        why = "an id is wrong, or its result has expired"
+        return [JobNotFound(f"{missing} of the jobs in after cannot be found: {why}")]
+    return None
+
+
+def _row(database: Database, job: NewJob, place: int) -> _Row:
+    return _Row(
+        job.handle,
+        job.lane,
+        job.task,
+        database.in_json(job.data),
+        job.name and job.name.replace("\0", "\\x00"),
+        job.parent,
+        job.key or None,
+        job.priority or None,
+        None if job.cost == 1 else job.cost,
+        job.not_before and min(job.not_before, job.gives_up_at),  # so that a worker ends it then
+        None if job.gives_up_at == inf else job.gives_up_at,
+        place,
+    )
+
+
+def completing(
+    database: Database,
+    ttl: float,
+    ended: Mapping[str, Ending],
+    requeued: Mapping[str, Requeue],
+    slots: Sequence[str] = (),
+    worker: str = "",
+) -> Step:
+    """The one way that a job ends or leaves its worker. Pass its rows to `announce`."""
+    jobs = {"ended": as_json(ended), "requeued": as_json(requeued), "slots": as_json(slots)}
+    return step(database.complete, worker=worker, ttl=ttl, **jobs)
+
+
+def announce(database: Database, ended: Iterable[str], rows: Any) -> int:
+    """Tell this process's waiters and workers what has ended, and return how many jobs did."""
+    ((count, is_watched),) = rows
+    if count:
+        database.tell([ENDED + handle for handle in ended] + [DEPENDENCIES] * is_watched)
+    return int(count)
+
+
+async def end(
+    database: Database,
+    ttl: float,
+    results: Iterable[tuple[str, int | None, format.Result]],
+    is_repeatable: bool = True,
+) -> int:
+    """End jobs from outside, each by its handle and claim. Returns how many had not ended yet."""
+    ended = {
+        handle: Ending(database.in_json(msgspec.json.encode(each)), claim, format.outcome_of(each))
+        for handle, claim, each in results
+    }
+    words = [
+        DEPENDENCIES,
+        *([CANCELLED] if any(x.claim != NOT_CLAIMED for x in ended.values()) else []),
+    ]
+    request = Request([completing(database, ttl, ended, {})], (), words, is_repeatable)
+    (rows,) = await database.run(request)
+    return announce(database, ended, rows)
+
+
+async def purge(database: Database, lane: str, ttl: float) -> int:
+    """A piece at a time, so that workers and submitters get their turns."""
+    ((began,),), total = await database.read("SELECT :now"), 0
+    for waiting in _WAITING:
+        while rows := await database.read(waiting, lane=lane, began=began):
+            results = (
+                (handle, claim, endings.purged(task, format.decode_progress(progress)))
+                for handle, claim, task, progress in rows
+            )
+            total += await end(database, ttl, results)
+    return total
+
+
+async def places_taken(database: Database, lane: str, size: int, patience: float) -> int:
+    """Of the lane's `queue_size`. While it is far from full, this may say too many."""
+    sql = f"""
+    SELECT CASE WHEN most < :size * 0.8 THEN most ELSE {_PLACES_TAKEN} END
+    FROM (SELECT {database.most_jobs} AS most) AS estimate
+    """
+    request = Request(reads=[step(sql, lane=lane, size=size)], is_slow=True)
+    return int((await database.run(request, patience))[0][0][0])
+
+
+async def count(database: Database) -> QueueCounts:
+    reads = [step(_COUNTS), step(_PAUSED), step(_WORKERS)]
+    counts, paused, workers = await database.run(Request(reads=reads, is_slow=True))
+    lanes: dict[str, LaneCounts] = defaultdict(LaneCounts)
+    for lane, kind, jobs, wait in counts:
+        setattr(lanes[lane], kind, getattr(lanes[lane], kind) + jobs)
+        if kind == "ready":
+            lanes[lane].oldest_wait = max(lanes[lane].oldest_wait, wait)
+    for (lane,) in paused:
+        lanes[lane].paused = True
+    alive = [msgspec.json.decode(row[-1], type=format.Presence) for row in workers if all(row)]
+    return QueueCounts(dict(sorted(lanes.items())), alive)
+
+
+async def outlook(database: Database, within: float) -> tuple[bool, bool]:
+    ((is_due, is_running),) = await database.read(_OUTLOOK, within=within)
+    return bool(is_due), bool(is_running)

@@ -1,0 +1,493 @@
+-- Schema 3. Times are Unix times, and the records in bytea columns are JSON.
+
+CREATE TABLE asyncpool_jobs (
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    id text COLLATE "C" NOT NULL,       -- its handle
+    app text COLLATE "C" NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,      -- as JSON, or empty
+    task text NOT NULL,
+    name text,                          -- the id that its submitter chose, to be shown
+    parent text COLLATE "C",            -- the job whose task submitted it
+    state text NOT NULL,                -- blocked, delayed, ready or running
+    priority float8 NOT NULL,
+    cost float8 NOT NULL,
+    submitted_at float8 NOT NULL,
+    queued_at float8 NOT NULL,          -- its place in line, which a retry keeps
+    ready_at float8 NOT NULL,           -- from when it counts as waiting for a worker
+    due_at float8,                      -- when a delayed job is offered
+    gives_up_at float8,                 -- if it has not started by then
+    started_at float8,                  -- of its first attempt, once that is over
+    worker text COLLATE "C",            -- these three are set while it is running
+    claim bigint NOT NULL DEFAULT 0,
+    claimed_at float8,
+    crashes integer NOT NULL DEFAULT 0,
+    watched bigint,                     -- set if some dependency names it
+    message bytea NOT NULL,
+    progress bytea,
+    attempts bytea,                     -- the latest of those that are over
+    CONSTRAINT asyncpool_jobs_by_id PRIMARY KEY (id, app)
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+CREATE INDEX asyncpool_jobs_ready ON asyncpool_jobs (app, lane, key, (-priority), queued_at, seq)
+    WHERE state = 'ready';
+CREATE INDEX asyncpool_jobs_delayed ON asyncpool_jobs (app, lane, due_at) WHERE state = 'delayed';
+CREATE INDEX asyncpool_jobs_blocked ON asyncpool_jobs (app, lane, seq) WHERE state = 'blocked';
+CREATE INDEX asyncpool_jobs_running ON asyncpool_jobs (worker, claim) WHERE worker IS NOT NULL;
+CREATE INDEX asyncpool_jobs_children ON asyncpool_jobs (parent) WHERE parent IS NOT NULL;
+
+CREATE TABLE asyncpool_history (
+    id text COLLATE "C" NOT NULL,
+    app text COLLATE "C" NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    task text NOT NULL,
+    name text,
+    parent text COLLATE "C",
+    outcome text NOT NULL,              -- succeeded, failed, cancelled or expired
+    priority float8 NOT NULL,
+    cost float8 NOT NULL,
+    submitted_at float8 NOT NULL,
+    started_at float8,
+    ended_at float8 NOT NULL,
+    keep_until float8,                  -- none while it is on the list of failed jobs
+    worker text,                        -- these two are of the attempt that ended it, if any
+    claimed_at float8,
+    message bytea,
+    progress bytea,
+    attempts bytea,                     -- those before that one
+    result bytea NOT NULL,
+    PRIMARY KEY (id, app)
+);
+CREATE INDEX asyncpool_history_kept ON asyncpool_history (app, keep_until)
+    WHERE keep_until IS NOT NULL;
+CREATE INDEX asyncpool_history_failed ON asyncpool_history (app, lane, ended_at, id)
+    WHERE keep_until IS NULL;
+
+-- A key that has ready jobs, running jobs or a rate that is not rested. The empty key is the lane.
+CREATE TABLE asyncpool_keys (
+    key text COLLATE "C" NOT NULL,
+    app text COLLATE "C" NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    version bigint NOT NULL,
+    turn bigint NOT NULL,               -- among equal priorities, the lowest goes first
+    priority float8,                    -- of its next job, if that could start
+    wakes_at float8,                    -- when its rate opens, or is rested
+    written_at float8 NOT NULL,
+    rules text COLLATE "C",             -- the settings under which it has no job to start
+    rates text,
+    CONSTRAINT asyncpool_keys_by_key PRIMARY KEY (key, app, lane)
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+CREATE INDEX asyncpool_keys_in_line ON asyncpool_keys (app, lane, priority DESC, turn)
+    WHERE priority IS NOT NULL;
+CREATE INDEX asyncpool_keys_asleep ON asyncpool_keys (app, lane, wakes_at)
+    WHERE wakes_at IS NOT NULL;
+CREATE INDEX asyncpool_keys_held_up ON asyncpool_keys (app, lane, rules, written_at)
+    WHERE rules IS NOT NULL;
+
+-- A key whose jobs have changed. It may be here many times, so that no writer waits for another.
+CREATE TABLE asyncpool_dirty_keys (
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    app text COLLATE "C" NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    PRIMARY KEY (app, lane, seq)
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+
+-- A place under `key_limit`. It outlasts its job while a cancelled task or a thread runs on.
+CREATE TABLE asyncpool_key_slots (
+    worker text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,       -- the job's handle, a colon and the claim
+    app text COLLATE "C" NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    lent_to text COLLATE "C",           -- a job that this one awaits
+    PRIMARY KEY (worker, id)
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+CREATE INDEX asyncpool_key_slots_by_key ON asyncpool_key_slots (key, app, lane);
+
+-- A job, and one that must succeed before it. That one is kept while the first may still run.
+CREATE TABLE asyncpool_dependencies (
+    seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    app text COLLATE "C" NOT NULL,
+    job text COLLATE "C" NOT NULL,
+    needs text COLLATE "C" NOT NULL,
+    state text NOT NULL                 -- dirty, waiting, met or broken
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+CREATE INDEX asyncpool_dependencies_of ON asyncpool_dependencies (job, state);
+CREATE INDEX asyncpool_dependencies_on ON asyncpool_dependencies (needs, state);
+CREATE INDEX asyncpool_dependencies_due ON asyncpool_dependencies (app, seq)
+    WHERE state IN ('dirty', 'broken');
+
+-- A watched job that has ended, until its dependencies have been looked at.
+CREATE TABLE asyncpool_endings (
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    app text COLLATE "C" NOT NULL,
+    job text COLLATE "C" NOT NULL,
+    PRIMARY KEY (app, seq)
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+
+-- A worker process, and the lease on all of its jobs.
+CREATE TABLE asyncpool_workers (
+    app text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    presence bytea NOT NULL,
+    lease float8 NOT NULL,
+    renewed_at float8 NOT NULL,
+    silence float8 NOT NULL DEFAULT 0,  -- seconds for which others have seen it overdue
+    checked_at float8,
+    lost_at float8,
+    CONSTRAINT asyncpool_workers_by_id PRIMARY KEY (app, id)
+);
+
+-- Until when somebody awaits a result, so that finishing must notify.
+CREATE TABLE asyncpool_waiters (app text PRIMARY KEY, until float8 NOT NULL);
+
+CREATE TABLE IF NOT EXISTS asyncpool_pauses (
+    app text NOT NULL,
+    lane text NOT NULL,
+    PRIMARY KEY (app, lane)
+);
+CREATE TABLE IF NOT EXISTS asyncpool_ticks (
+    app text NOT NULL,
+    schedule text NOT NULL,
+    tick float8 NOT NULL,
+    PRIMARY KEY (app, schedule)
+);
+
+-- Code that knows schema `oldest_code` or a later one may use these tables.
+CREATE TABLE asyncpool_schema (version integer PRIMARY KEY, oldest_code integer NOT NULL);
+INSERT INTO asyncpool_schema VALUES (3, 3);
+
+-- The functions keep their plans, which no statement sent through a pooler can. None of them
+-- joins two tables, and each scan has one index that fits, so statistics cannot mislead them.
+
+CREATE FUNCTION asyncpool_is_kept_v1(p_app text, p_id text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM asyncpool_history AS h WHERE h.id = p_id AND h.app = p_app AND (
+            coalesce(h.keep_until > date_part('epoch', statement_timestamp()), true)
+            OR (SELECT true FROM asyncpool_jobs WHERE id = h.parent AND app = p_app)
+            OR (SELECT true FROM asyncpool_dependencies WHERE needs = p_id AND app = p_app
+                ORDER BY needs, state LIMIT 1)));
+END $$;
+
+-- Stores the jobs whose ids are free. If any of `p_after` is missing it returns how many instead.
+-- It may run on a caller's connection, so it brings its own settings.
+CREATE FUNCTION asyncpool_submit_v1(p_app text, p_jobs json, p_after json) RETURNS bigint
+LANGUAGE plpgsql
+SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    v_now float8 := date_part('epoch', statement_timestamp());
+    v_is_blocked boolean := json_array_length(p_after) > 0;
+    v_missing text[];
+    v_added text[];
+    v_ended text[];
+BEGIN
+    IF v_is_blocked THEN
+        v_missing := ARRAY(
+            SELECT wanted
+            FROM unnest(ARRAY(SELECT json_array_elements_text(p_after)) || (p_jobs->0->>'id'))
+                AS wanted
+            WHERE (SELECT true FROM asyncpool_jobs WHERE id = wanted AND app = p_app) IS NULL
+                AND NOT asyncpool_is_kept_v1(p_app, wanted));
+        IF NOT p_jobs->0->>'id' = ANY(v_missing) THEN
+            RETURN 0;
+        ELSIF cardinality(v_missing) > 1 THEN
+            RETURN cardinality(v_missing) - 1;
+        END IF;
+    END IF;
+
+    WITH added AS (
+        INSERT INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
+            submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message)
+        SELECT id, p_app, lane, coalesce(key, ''), task, name, parent,
+            CASE WHEN v_is_blocked THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
+            coalesce(priority, 0), coalesce(cost, 1), v_now,
+            coalesce(due_at, v_now + coalesce(place, 0) * 1e-6), coalesce(due_at, v_now), due_at,
+            gives_up_at, CASE WHEN v_is_blocked THEN 0 END, decode(message, 'base64')
+        FROM json_to_recordset(p_jobs) AS given(id text, lane text, key text, task text, name text,
+            parent text, priority float8, cost float8, due_at float8, gives_up_at float8,
+            place integer, message text)
+        ON CONFLICT DO NOTHING RETURNING id, lane, key, state
+    ), marked AS (
+        INSERT INTO asyncpool_dirty_keys (app, lane, key)
+        SELECT DISTINCT p_app, lane, key FROM added WHERE key <> '' AND state = 'ready'
+    )
+    SELECT array_agg(id) INTO v_added FROM added;
+
+    -- An older snapshot would miss a job that has ended since. A unique index does not.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        WITH probes AS (
+            INSERT INTO asyncpool_history (id, app, lane, key, task, outcome, priority, cost,
+                submitted_at, ended_at, keep_until, result)
+            SELECT id, app, '', '', '', '', 0, 0, 0, 0, 0, '' FROM asyncpool_jobs
+            WHERE id = ANY(v_added) AND app = p_app AND name IS NOT NULL
+            ON CONFLICT DO NOTHING RETURNING id
+        )
+        SELECT array_agg(id) INTO v_ended FROM probes;
+        DELETE FROM asyncpool_history WHERE id = ANY(v_ended) AND app = p_app;
+    END IF;
+
+    -- The insert waited for any job of these ids that was just ending, so this sees it.
+    v_ended := ARRAY(SELECT id FROM asyncpool_history WHERE id = ANY(v_added) AND app = p_app);
+    IF cardinality(v_ended) > 0 THEN
+        WITH freed AS (
+            DELETE FROM asyncpool_history
+            WHERE id = ANY(v_ended) AND app = p_app AND NOT asyncpool_is_kept_v1(p_app, id)
+            RETURNING id
+        )
+        SELECT array_agg(id) INTO v_missing FROM freed;
+        DELETE FROM asyncpool_dependencies WHERE job = ANY(v_missing) AND app = p_app;
+        v_ended := ARRAY(SELECT id FROM asyncpool_history WHERE id = ANY(v_ended) AND app = p_app);
+        DELETE FROM asyncpool_jobs WHERE id = ANY(v_ended) AND app = p_app;
+        v_is_blocked := v_is_blocked AND NOT FOUND;
+    END IF;
+
+    IF v_is_blocked AND v_added IS NOT NULL THEN
+        INSERT INTO asyncpool_dependencies (app, job, needs, state)
+        SELECT p_app, v_added[1], json_array_elements_text(p_after), 'dirty';
+    END IF;
+    RETURN 0;
+END $$;
+
+-- Moves jobs to the history, queues others again and frees keys' places. Each job is changed only
+-- if it still has the claim that is given for it. Returns how many ended, and if any was watched.
+CREATE FUNCTION asyncpool_complete_v1(
+    p_app text, p_worker text, p_ended jsonb, p_requeued jsonb, p_slots jsonb, p_ttl float8,
+    p_channel text, p_origin text, OUT ended bigint, OUT is_watched boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_now float8 := date_part('epoch', statement_timestamp());
+    v_ended text[] := ARRAY(SELECT jsonb_object_keys(p_ended));
+    v_requeued text[] := ARRAY(SELECT jsonb_object_keys(p_requeued));
+    v_slots text[];
+BEGIN
+    IF cardinality(v_ended) > 0 AND cardinality(v_requeued) > 0 THEN  -- in one order
+        PERFORM FROM asyncpool_jobs WHERE id = ANY(v_ended || v_requeued) AND app = p_app FOR UPDATE;
+    END IF;
+
+    WITH gone AS (
+        DELETE FROM asyncpool_jobs
+        WHERE id = ANY(v_ended) AND app = p_app
+            AND coalesce((p_ended->id->'claim')::bigint, claim) = claim
+        RETURNING *, p_ended->id AS given
+    ), archived AS (
+        INSERT INTO asyncpool_history (id, app, lane, key, task, name, parent, outcome, priority,
+            cost, submitted_at, started_at, ended_at, keep_until, worker, claimed_at, message,
+            progress, attempts, result)
+        SELECT id, app, lane, key, task, name, parent, coalesce(given->>'outcome', 'succeeded'),
+            priority, cost, submitted_at,
+            coalesce(started_at, CASE WHEN NOT given ? 'never_started' THEN claimed_at END), v_now,
+            CASE WHEN given->>'outcome' = 'failed' THEN NULL ELSE v_now + p_ttl END,
+            CASE WHEN NOT given ? 'never_started' THEN worker END,
+            CASE WHEN NOT given ? 'never_started' THEN claimed_at END,
+            CASE WHEN NOT given ? 'drops_args' THEN message END,
+            progress, attempts, decode(given->>'result', 'base64')
+        FROM gone
+    ), marked AS (
+        INSERT INTO asyncpool_dirty_keys (app, lane, key)
+        SELECT DISTINCT p_app, lane, key FROM gone WHERE key <> '' AND state = 'ready'
+    ), noted AS (
+        INSERT INTO asyncpool_endings (app, job) SELECT p_app, id FROM gone WHERE watched IS NOT NULL
+    )
+    SELECT count(*), count(watched) > 0 INTO ended, is_watched FROM gone;
+
+    IF cardinality(v_requeued) > 0 THEN
+        WITH requeued AS (
+            UPDATE asyncpool_jobs AS j SET
+                (state, due_at, ready_at, started_at, crashes, progress, attempts) = (
+                    SELECT CASE WHEN wait IS NULL THEN 'ready' ELSE 'delayed' END, v_now + wait,
+                        CASE WHEN is_put_off THEN v_now + coalesce(wait, 0) ELSE j.ready_at END,
+                        coalesce(j.started_at, given.started_at),
+                        j.crashes + coalesce(given.crashes, 0),
+                        coalesce(decode(given.progress, 'base64'), j.progress),
+                        coalesce(decode(given.attempts, 'base64'), j.attempts)
+                    FROM jsonb_to_record(p_requeued->j.id) AS given(wait float8, is_put_off boolean,
+                        started_at float8, crashes integer, progress text, attempts text)),
+                worker = NULL, claim = 0, claimed_at = NULL
+            WHERE id = ANY(v_requeued) AND app = p_app AND (p_requeued->id->'claim')::bigint = claim
+            RETURNING lane, key, state
+        )
+        INSERT INTO asyncpool_dirty_keys (app, lane, key)
+        SELECT DISTINCT p_app, lane, key FROM requeued WHERE key <> '' AND state = 'ready';
+    END IF;
+
+    IF jsonb_array_length(p_slots) > 0 THEN
+        v_slots := ARRAY(SELECT jsonb_array_elements_text(p_slots));
+        WITH freed AS (
+            DELETE FROM asyncpool_key_slots WHERE worker = p_worker AND id = ANY(v_slots)
+            RETURNING lane, key
+        )
+        INSERT INTO asyncpool_dirty_keys (app, lane, key) SELECT DISTINCT p_app, lane, key FROM freed;
+    END IF;
+
+    IF ended > 0 AND (SELECT until > v_now FROM asyncpool_waiters WHERE app = p_app) THEN
+        PERFORM pg_notify(p_channel, p_origin || ' e' || array_to_string(v_ended[n:n + 199], ' e'))
+        FROM generate_series(1, cardinality(v_ended), 200) AS n;
+    END IF;
+END $$;
+
+-- Makes a lane's due jobs ready. Then, unless keys must take turns, it claims up to `p_count`.
+-- The scan starts at a position, past the dead rows that an open snapshot keeps at the top.
+CREATE FUNCTION asyncpool_claim_v1(
+    p_app text, p_lane text, p_worker text, p_claim bigint, p_count integer, p_lookahead float8,
+    p_priority float8, p_queued_at float8,
+    OUT now float8, OUT is_open boolean, OUT has_keys boolean, OUT next_due_at float8,
+    OUT next_wakes_at float8, OUT effort float8
+) LANGUAGE plpgsql AS $$
+DECLARE
+    v_rows tid[];
+    v_has_urgent boolean;
+BEGIN
+    SELECT date_part('epoch', clock_timestamp()),
+        (SELECT true FROM asyncpool_pauses WHERE app = p_app AND lane = p_lane) IS NULL
+            AND EXISTS (SELECT FROM asyncpool_workers
+                WHERE app = p_app AND id = p_worker AND lost_at IS NULL),
+        (SELECT due_at FROM asyncpool_jobs WHERE app = p_app AND lane = p_lane AND state = 'delayed'
+            ORDER BY due_at LIMIT 1),
+        (SELECT wakes_at FROM asyncpool_keys
+            WHERE app = p_app AND lane = p_lane AND wakes_at IS NOT NULL ORDER BY wakes_at LIMIT 1)
+    INTO now, is_open, next_due_at, next_wakes_at;
+    IF NOT is_open THEN
+        RETURN;
+    END IF;
+
+    IF next_due_at <= now THEN
+        v_rows := ARRAY(
+            SELECT ctid FROM asyncpool_jobs
+            WHERE app = p_app AND lane = p_lane AND state = 'delayed' AND due_at <= now
+            ORDER BY due_at LIMIT 1000 FOR UPDATE SKIP LOCKED);
+        WITH due AS (
+            UPDATE asyncpool_jobs SET state = 'ready', due_at = NULL WHERE ctid = ANY(v_rows)
+            RETURNING key
+        )
+        INSERT INTO asyncpool_dirty_keys (app, lane, key)
+        SELECT DISTINCT p_app, p_lane, key FROM due WHERE key <> '';
+    END IF;
+
+    SELECT coalesce(next_wakes_at <= now + p_lookahead, false)
+        OR (SELECT seq FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
+            ORDER BY seq DESC LIMIT 1) IS NOT NULL
+        OR (SELECT turn FROM asyncpool_keys
+            WHERE app = p_app AND lane = p_lane AND priority IS NOT NULL
+            ORDER BY priority, turn DESC LIMIT 1) IS NOT NULL,
+        (SELECT true FROM asyncpool_jobs
+            WHERE app = p_app AND lane = p_lane AND key = '' AND state = 'ready'
+                AND -priority < -p_priority
+            ORDER BY -priority LIMIT 1)
+    INTO has_keys, v_has_urgent;
+    IF has_keys OR p_count = 0 THEN
+        RETURN;
+    ELSIF v_has_urgent OR p_priority IS NULL THEN
+        p_priority := 'infinity';
+    END IF;
+
+    effort := date_part('epoch', clock_timestamp());
+    v_rows := ARRAY(
+        SELECT ctid FROM asyncpool_jobs
+        WHERE app = p_app AND lane = p_lane AND key = '' AND state = 'ready'
+            AND (-priority, queued_at) >= (-p_priority, coalesce(p_queued_at, 0))
+        ORDER BY -priority, queued_at, seq LIMIT p_count FOR UPDATE SKIP LOCKED);
+    effort := date_part('epoch', clock_timestamp()) - effort;
+    UPDATE asyncpool_jobs SET state = 'running', worker = p_worker, claim = p_claim, claimed_at = now
+    WHERE ctid = ANY(v_rows);
+END $$;
+
+-- Reads the keys that are dirty, first in line or awake, with their next jobs, from one snapshot.
+CREATE FUNCTION asyncpool_candidates_v1(
+    p_app text, p_lane text, p_count integer, p_lookahead float8, p_most_slots integer,
+    p_deep_keys jsonb, p_depth integer
+) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_now float8 := date_part('epoch', clock_timestamp());
+BEGIN
+    RETURN (SELECT json_build_array(v_now, json_agg(json_build_array(
+        wanted.key,
+        wanted.marks,
+        (SELECT json_build_array(version, turn, written_at, rates) FROM asyncpool_keys
+            WHERE key = wanted.key AND app = p_app AND lane = p_lane),
+        (SELECT json_agg((
+            SELECT json_build_array(id, state, cost) FROM asyncpool_jobs
+            WHERE slot.lent_to IS NOT NULL AND id = slot.lent_to AND app = p_app))
+        FROM (SELECT lent_to FROM asyncpool_key_slots
+            WHERE key = wanted.key AND app = p_app AND lane = p_lane LIMIT p_most_slots) AS slot),
+        (SELECT json_agg(json_build_array(-priority, queued_at, seq, id, cost,
+            CASE WHEN progress IS NULL AND crashes = 0 THEN gives_up_at END))
+        FROM (SELECT priority, queued_at, seq, id, cost, progress, crashes, gives_up_at
+            FROM asyncpool_jobs
+            WHERE app = p_app AND lane = p_lane AND key = wanted.key AND state = 'ready'
+            ORDER BY -priority, queued_at, seq
+            LIMIT CASE WHEN wanted.key = '' THEN p_count + 1
+                WHEN p_deep_keys ? wanted.key THEN p_depth ELSE 2 END) AS head))))
+    FROM (
+        SELECT key, json_agg(seq) FILTER (WHERE seq IS NOT NULL) AS marks FROM (
+            (SELECT key, seq FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
+                ORDER BY seq LIMIT 1000)
+            UNION ALL (SELECT key, NULL FROM asyncpool_keys
+                WHERE app = p_app AND lane = p_lane AND priority IS NOT NULL
+                ORDER BY priority DESC, turn LIMIT p_count + 1)
+            UNION ALL (SELECT key, NULL FROM asyncpool_keys
+                WHERE app = p_app AND lane = p_lane AND wakes_at <= v_now + p_lookahead
+                ORDER BY wakes_at LIMIT 1000)
+            UNION ALL SELECT '', NULL
+        ) AS named GROUP BY key
+    ) AS wanted);
+END $$;
+
+-- Writes each key that has not changed since it was read, and claims the jobs picked from it.
+-- With `p_lane_version` it does nothing unless the lane is unchanged too. Returns the keys written.
+CREATE FUNCTION asyncpool_take_v1(
+    p_app text, p_lane text, p_worker text, p_claim bigint, p_keys jsonb, p_keyless jsonb,
+    p_lane_version bigint, p_read_at float8
+) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    v_written text[];
+    v_idle text[];
+    v_marks bigint[];
+    v_jobs text[];
+BEGIN
+    IF p_lane_version IS NOT NULL THEN
+        PERFORM FROM asyncpool_keys
+        WHERE key = '' AND app = p_app AND lane = p_lane AND version = p_lane_version FOR UPDATE;
+        IF NOT FOUND THEN
+            RETURN '[]';
+        END IF;
+    END IF;
+
+    WITH written AS (
+        INSERT INTO asyncpool_keys AS stored
+            (key, app, lane, version, turn, priority, wakes_at, written_at, rules, rates)
+        SELECT key, p_app, p_lane, version + 1, turn, priority, wakes_at, p_read_at, rules, rates
+        FROM jsonb_each(p_keys), jsonb_to_record(value) AS given(version bigint, turn bigint,
+            priority float8, wakes_at float8, rules text, rates text)
+        ON CONFLICT (key, app, lane) DO UPDATE SET
+            version = excluded.version, turn = excluded.turn, priority = excluded.priority,
+            wakes_at = excluded.wakes_at, written_at = excluded.written_at,
+            rules = excluded.rules, rates = excluded.rates
+        WHERE stored.version + 1 = excluded.version
+        RETURNING key
+    )
+    SELECT array_agg(key), array_agg(key) FILTER (WHERE p_keys->key ? 'is_idle')
+    INTO v_written, v_idle FROM written;
+    IF v_idle IS NOT NULL THEN
+        DELETE FROM asyncpool_keys WHERE key = ANY(v_idle) AND app = p_app AND lane = p_lane;
+    END IF;
+
+    v_marks := ARRAY(SELECT jsonb_array_elements(p_keys->unnest(v_written)->'marks')::bigint);
+    DELETE FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane AND seq = ANY(v_marks);
+
+    v_jobs := ARRAY(SELECT jsonb_array_elements_text(p_keys->unnest(v_written)->'jobs')
+        UNION ALL SELECT jsonb_array_elements_text(p_keyless));
+    WITH claimed AS (
+        UPDATE asyncpool_jobs SET state = 'running', worker = p_worker, claim = p_claim,
+            claimed_at = date_part('epoch', statement_timestamp())
+        WHERE id = ANY(v_jobs) AND app = p_app AND state || '' = 'ready'  -- not by that index
+        RETURNING id, key
+    )
+    INSERT INTO asyncpool_key_slots (worker, id, app, lane, key)
+    SELECT p_worker, id || ':' || p_claim, p_app, p_lane, key FROM claimed WHERE key <> '';
+    RETURN coalesce(to_json(v_written), '[]');
+END $$;
