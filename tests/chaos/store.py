@@ -12,6 +12,7 @@ SELECT * FROM (
     UNION ALL SELECT 'dirty keys', count(*) FROM asyncpool_dirty_keys
     UNION ALL SELECT 'dependencies', count(*) FROM asyncpool_dependencies
     UNION ALL SELECT 'dead workers', count(*) - {load.WORKERS} FROM asyncpool_workers
+        WHERE lost_at IS NULL
 ) AS places WHERE held > 0
 """
 

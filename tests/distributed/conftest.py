@@ -3,11 +3,14 @@
 import asyncio
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import uuid
+from contextlib import closing
 
 import nats
+import psycopg
 import pytest
 
 from tests.distributed.mail import app
@@ -35,6 +38,22 @@ async def eventually(check):
         while not (value := await check()):
             await asyncio.sleep(0.05)
     return value
+
+
+async def sql(url, statement):
+    """Run a statement as an operator would, and return its rows."""
+
+    def run():
+        if url.startswith("sqlite"):
+            with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection, connection:
+                return connection.execute(statement).fetchall()
+        server, _, schema = url.partition("?search_path=")
+        with psycopg.connect(server) as connection:
+            connection.execute(f"SET LOCAL search_path = {schema or 'public'}")
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
+    return await asyncio.to_thread(run)
 
 
 def needs(program, package):

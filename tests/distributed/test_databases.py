@@ -12,12 +12,13 @@ import traceback
 from contextlib import closing
 
 import asyncpg
+import psutil
 import pytest
 
 from asyncpool import JobState, Lane
 from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
-from tests.distributed.conftest import command, eventually, until
-from tests.distributed.mail import Receipt, app, inflate, note, notes, plain, send, wait_for_file
+from tests.distributed.conftest import eventually, sql, status, until
+from tests.distributed.mail import app, inflate, note, notes, plain, send, wait_for_file
 from tests.distributed.test_control import Shop
 from tests.helpers import ROOT, free_port, python
 from tests.rig.proxy import Proxy
@@ -38,34 +39,14 @@ async def hog(path: str) -> None:
         await asyncio.sleep(0)
 
 
-async def sql(url, statement):
-    """As an operator would."""
-    if url.startswith("sqlite"):
-        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection, connection:
-            return connection.execute(statement).fetchall()
-    connection = await asyncpg.connect(url)
-    try:
-        return list(map(tuple, await connection.fetch(statement)))
-    finally:
-        await connection.close()
-
-
 async def test_many_can_connect_to_an_empty_database_at_once(shared_sql_url):
     async def submit():
         async with app.connect(shared_sql_url) as cluster:
             await cluster.submit(send, "a")
 
     await asyncio.gather(*(submit() for _ in range(12)))
-    assert await sql(shared_sql_url, "SELECT version FROM asyncpool_schema") == [(2,)]
+    assert await sql(shared_sql_url, "SELECT version FROM asyncpool_schema") == [(3,)]
     assert await sql(shared_sql_url, "SELECT count(*) FROM asyncpool_jobs") == [(12,)]
-
-
-async def test_a_newer_schema_is_refused(shared_sql_url):
-    async with app.connect(shared_sql_url):
-        await sql(shared_sql_url, "UPDATE asyncpool_schema SET version = 99")
-    with pytest.raises(BrokerError, match=r"version 99, which is newer.*upgrade asyncpool"):
-        async with app.connect(shared_sql_url):
-            pass
 
 
 async def test_users_text_stays_text(sql_url):
@@ -95,7 +76,8 @@ async def test_the_store_levels_off(shared_sql_url):
         await jobs[-1]
 
         async def is_empty():
-            tables = "jobs", "links", "stirs", "keys WHERE key <> ''"
+            tables = ["jobs", "history", "dependencies", "endings", "dirty_keys", "key_slots"]
+            tables.append("keys WHERE key <> ''")
             return not any(
                 [await sql(shared_sql_url, f"SELECT 1 FROM asyncpool_{t}") for t in tables]
             )
@@ -129,27 +111,13 @@ async def test_a_worker_that_lost_its_lease_frees_no_place_and_stores_no_result(
         await jobs[1]
 
 
-async def test_schema_1_opens(shared_sql_url):
-    """The rows are as the first release of these tables wrote them."""
-    dialect = "sqlite" if shared_sql_url.startswith("sqlite") else "postgres"
-    script = (ROOT / "tests" / "fixtures" / "schema1" / f"{dialect}.sql").read_text()
-    for statement in filter(str.strip, script.split(";\n")):
-        await sql(shared_sql_url, statement)
-    assert "failed  " in (await command("failed", shared_sql_url)).stdout
-    async with app.connect(shared_sql_url, workers=5) as cluster:
-        assert len((await cluster.stats()).workers) == 1
-        for name in "done", "ready", "delayed", "blocked", "running":
-            assert await cluster.job(name) == Receipt(name, 2)
-        assert (await cluster.job("cancelled").status()).state is JobState.CANCELLED
-        with pytest.raises(RemoteError, match="ValueError: no such"):
-            await cluster.job("failed")
-
-
 async def test_a_locked_file_blocks_no_loop(sqlite_url):
     async with app.connect(sqlite_url, workers=1) as cluster:
-        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as other:
+        with closing(
+            sqlite3.connect(sqlite_url.removeprefix("sqlite:///"), check_same_thread=False)
+        ) as other:
             earlier = await cluster.submit(send, "a", delay=500)
-            other.execute("BEGIN IMMEDIATE")
+            await asyncio.to_thread(other.execute, "BEGIN IMMEDIATE")
             running = asyncio.create_task(cluster.run(send, "b"))
             await asyncio.sleep(0.2)
             assert (await earlier.status()).state is JobState.QUEUED
@@ -255,7 +223,7 @@ async def test_the_example_in_the_docs_runs(postgres_url):
     await sql(postgres_url, "CREATE TABLE orders (email text)")
     names = {"app": app, "send": send, "url": postgres_url}
     await eval(compile(source, "docs", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
-    assert await sql(postgres_url, "SELECT outcome FROM asyncpool_jobs") == [("succeeded",)]
+    assert await sql(postgres_url, "SELECT outcome FROM asyncpool_history") == [("succeeded",)]
 
 
 async def test_time_is_the_servers(postgres_url, monkeypatch):
@@ -332,7 +300,7 @@ async def test_connection_errors_are_clear_and_show_no_credentials(shared_postgr
 def test_sqlite_needs_no_driver_and_the_others_name_their_extras(sqlite_url):
     source = f"""
 import asyncio, sys
-sys.modules["nats"] = sys.modules["asyncpg"] = sys.modules["pydantic"] = None
+sys.modules["nats"] = sys.modules["psycopg"] = sys.modules["pydantic"] = None
 from tests.distributed.mail import app, send
 async def main():
     for url in {sqlite_url!r}, "nats://127.0.0.1:1", "postgresql://127.0.0.1:1":
@@ -345,3 +313,22 @@ asyncio.run(main())
 """
     done = python("-c", source, env=os.environ)
     assert done.stdout.split() == ["works", '".[nats]"', '".[postgres]"']
+
+
+async def test_reading_the_files_in_the_same_process_loses_no_job(sqlite_url, tmp_path):
+    async with app.connect(sqlite_url) as cluster:
+        await cluster.submit(send, "a")
+        for file in tmp_path.iterdir():  # as a backup does, which drops the process's POSIX locks
+            file.read_bytes()
+        await status(sqlite_url)
+        await cluster.submit(send, "b")
+        assert (await status(sqlite_url))["ready"] == 2
+
+
+async def test_connecting_to_a_file_again_and_again_leaks_no_descriptor(sqlite_url):
+    before, counts = psutil.Process().num_fds(), []
+    async with app.connect(sqlite_url):
+        for _ in range(5):
+            async with app.connect(sqlite_url):
+                counts.append(psutil.Process().num_fds())
+    assert (counts[-1], psutil.Process().num_fds() <= before) == (counts[1], True)

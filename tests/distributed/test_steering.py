@@ -226,7 +226,8 @@ async def test_failed_jobs_are_narrowed_retried_and_discarded(url):
         is_mended, job = True, cluster.job("a\0")
         assert (await job.retry(), await job, await job.retry()) == (True, "x", False)
         details = await job.details()
-        assert (details.result, details.args, details.status.attempts) == ("x", None, 1)
+        args = None if url.startswith("nats") else ["x"]
+        assert (details.result, details.args, details.status.attempts) == ("x", args, 1)
         assert [await cluster.job("b").discard() for _ in range(2)] == [True, False]
         assert await ids() == ["c"]
         with pytest.raises(JobNotFound):

@@ -129,6 +129,10 @@ class Session(Protocol):
     """One worker process's dealings with a store."""
 
     @property
+    def parallel_exchanges(self) -> int:
+        """How many are worth having under way at once."""
+
+    @property
     def is_saving(self) -> bool:
         """Whether a completion that `exchange` took is still on its way to the store."""
 

@@ -32,6 +32,7 @@ from asyncpool.distributed.tasks import TaskRegistry
 LEASE: Final = 30.0
 GRACE: Final = 30.0
 MOST_AT_ONCE: Final = 500  # jobs that one exchange claims, or completes
+FEWEST_AT_ONCE: Final = 25  # that are worth splitting between exchanges
 MOST_BYTES: Final = 1024 * 1024  # of results in one exchange, but for its last
 SUSPECT_FROM: Final = 3  # crashes
 SUSPECTS_WAIT: Final = 0.5  # seconds until those that could not run yet are offered again
@@ -70,7 +71,7 @@ class Worker:
         self._loop = loop = asyncio.get_running_loop()
         self._ask_at = dict.fromkeys(served, -inf)  # when each lane may have work
         self._looked_at = -inf
-        self._is_exchanging = False
+        self._exchanges = self._asked_for = 0  # under way
         self._suspects: list[JobExecution] = []
         self._hooks: tuple[object, ...] = (False,)
         self._remove_hooks: list[Callable[[], None]] = []
@@ -91,7 +92,9 @@ class Worker:
     async def work(self) -> None:
         """Until `stop`, or the end of its last job. Cancelling this hands the jobs back at once."""
         app, state = self._app, self.state
-        chores = [*map(asyncio.create_task, (self._claim_loop(), state.session.maintain()))]
+        loops = [self._claim_loop() for _ in range(state.session.parallel_exchanges)]
+        self._most = min(max(ceil(self.slots.workers / len(loops)), FEWEST_AT_ONCE), MOST_AT_ONCE)
+        chores = list(map(asyncio.create_task, [*loops, state.session.maintain()]))
         self._tickers = [  # a tick belongs to no trace that was open when the worker began
             asyncio.create_task(
                 keep_ticking(task, task.schedule, app, self._store), context=Context()
@@ -144,7 +147,8 @@ class Worker:
                 await self._sleep()
                 continue
             jobs: Sequence[ClaimedJob] = ()
-            self._is_exchanging = True
+            self._exchanges += 1
+            self._asked_for += sum(wanted.values())
             try:
                 jobs, state.clock_offset, waits = await state.session.exchange(completions, wanted)
                 warning.reset()
@@ -155,7 +159,8 @@ class Worker:
                 warning.log(error)
                 await asyncio.sleep(RETRY_EVERY)
             finally:
-                self._is_exchanging = False
+                self._exchanges -= 1
+                self._asked_for -= sum(wanted.values())
             claimed, now = Counter([job.lane for job in jobs]), self._loop.time()
             for lane, count in wanted.items():
                 self.slots.keep(lane, count, claimed[lane])
@@ -166,7 +171,7 @@ class Worker:
 
     def _next_completions(self) -> list[Completion]:
         waiting, size, count = self.state.completions, 0, 0
-        for completion in waiting[:MOST_AT_ONCE]:
+        for completion in waiting[: self._most]:
             self._ask_at[completion.job.lane] = -inf  # it may free a key, or be due again soon
             count += 1
             if (size := size + len(completion.result or b"")) > MOST_BYTES:
@@ -176,13 +181,14 @@ class Worker:
 
     def _set_aside_slots(self) -> dict[str, int]:
         """None while outcomes pile up, as all of those jobs would run again after a crash."""
-        if self.state.is_stopping or self.state.completions:
+        self._looked_at = now = self._loop.time()
+        if self.state.is_stopping or len(self.state.completions) > self._most:
             return {}
-        now = self._loop.time()
         lanes = [lane for lane, at in self._ask_at.items() if at <= now]
-        wanted = self.slots.set_aside(lanes, int(min(self._unclaimed, MOST_AT_ONCE)))
+        wanted = self.slots.set_aside(
+            lanes, int(min(self._unclaimed - self._asked_for, self._most))
+        )
         self._ask_at |= dict.fromkeys(wanted, inf)
-        self._looked_at = now
         return wanted
 
     async def _sleep(self) -> None:
@@ -281,7 +287,7 @@ class Worker:
             execution.release()
 
         def is_saving() -> object:
-            return state.completions or self._is_exchanging or state.session.is_saving
+            return state.completions or self._exchanges or state.session.is_saving
 
         await self._wait_while(is_saving, self._loop.time() + SHORTEST_SAVE, claiming)
         await self._wait_while(is_saving, grace_ends, claiming, self._hurry)

@@ -13,6 +13,7 @@ from typing import Any, Final
 
 import msgspec
 
+from asyncpool._base.waiting import Signal
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import (
     ClaimedJob,
@@ -86,6 +87,7 @@ class Receipt(msgspec.Struct):
     claim: int
     key: str
     attempts: bytes | None
+    slot: str = ""  # if it has a key
     cost: float | None = None  # if it has spent rate
     lender: Lender | None = None
 
@@ -95,6 +97,7 @@ class _Lane:
     name: str
     rules: LaneRules
     has_keys: bool = False  # as of the last claim that found anything
+    is_being_picked: bool = False
     deep_keys: list[str] = field(default_factory=list)
     refunds: dict[str, list[float]] = field(default_factory=dict)
     position: tuple[float, float] = (0, 0)  # the priority and place of the last job claimed
@@ -124,6 +127,7 @@ class SqlSession:
         lease: float,
         listener: SessionListener,
     ) -> None:
+        self.parallel_exchanges = database.parallel_claims
         self._ttl = app.result_ttl
         self._database = database
         self._reader = reader
@@ -135,6 +139,7 @@ class SqlSession:
         self._by_word = dict(zip(jobs.work_in(self._lanes), self._lanes.values(), strict=True))
         self._reports: Batches[Step, None] = Batches(self._write_reports, 100)
         self._dependencies_due = asyncio.Event()
+        self._picked = Signal()
         self._cancels_heard = 0
         self._clock_offset = 0.0
         self._lookahead = LOOKAHEAD
@@ -152,26 +157,42 @@ class SqlSession:
     async def exchange(
         self, completions: Sequence[Completion], wanted: Mapping[str, int]
     ) -> ClaimResult:
+        lanes = [self._lanes[name] for name in wanted]
+        while not completions and any(lane.is_being_picked for lane in lanes):
+            await self._picked.wait()
+        # Two picks from one lane would choose the same jobs.
+        counts = {
+            lane: min(wanted[lane.name], self._most) for lane in lanes if not lane.is_being_picked
+        }
+        for lane in self._lanes.values():
+            if lane.refunds and not lane.is_being_picked:
+                counts.setdefault(lane, 0)
+        picking = [lane for lane in counts if lane.has_keys or lane.rules.rates or lane.refunds]
+        for lane in picking:
+            lane.is_being_picked = True
         cancels_heard = self._cancels_heard
         try:
             with self._lease.claiming() as claim:
-                return await self._exchange(completions, wanted, self._lease.worker, claim)
+                found, waits = await self._exchange(completions, counts, picking, claim)
+            return ClaimResult(found, self._clock_offset, dict.fromkeys(wanted, 0.0) | waits)
         except NoAnswer as error:
             raise BrokerError(f"{self._database.name} is not ready: {error.reason}") from None
         finally:
+            for lane in picking:
+                lane.is_being_picked = False
+            self._picked.notify()
             if cancels_heard != self._cancels_heard:  # which can overtake the claim of its job
                 self._lease.in_doubt.set()
 
     async def _exchange(
-        self, completions: Sequence[Completion], wanted: Mapping[str, int], worker: str, claim: int
-    ) -> ClaimResult:
-        database, began = self._database, self._loop.time()
-        counts = {self._lanes[name]: min(count, self._most) for name, count in wanted.items()}
+        self,
+        completions: Sequence[Completion],
+        counts: Mapping[_Lane, int],
+        picking: list[_Lane],
+        claim: int,
+    ) -> tuple[list[ClaimedJob], dict[str, float]]:
+        database, worker, began = self._database, self._lease.worker, self._loop.time()
         ended, completing, words = self._completing(completions)
-        for lane in self._lanes.values():
-            if lane.refunds:
-                counts.setdefault(lane, 0)
-        picking = [lane for lane in counts if lane.has_keys or lane.rules.rates or lane.refunds]
         claims = [self._claiming(lane, count, worker, claim) for lane, count in counts.items()]
         most = MOST_BYTES // max(sum(counts.values()), 1)
         claimed = [step(_CLAIMED, worker=worker, claim=claim, most=most)] if counts else []
@@ -194,7 +215,7 @@ class SqlSession:
                     lane, counts[lane], candidates[lane], worker, claim
                 )
                 takes |= {lane: take} if take else {}
-            else:
+            elif lane in picking:
                 lane.refunds = {}
         if takes:
             took_at = self._loop.time()
@@ -205,18 +226,10 @@ class SqlSession:
                 self._settle(lane, pickers[lane], take, {*msgspec.json.decode(keys)}, rows)
 
         found = await self._jobs_in(rows, pickers, worker, claim)
-        waits = {
-            name: self._next_look(
-                lane := self._lanes[name],
-                counts[lane],
-                outlooks[lane],
-                rows,
-                pickers.get(lane),
-                began,
-            )
-            for name in wanted
+        return found, {
+            lane.name: self._next_look(lane, count, outlooks[lane], rows, pickers.get(lane), began)
+            for lane, count in counts.items()
         }
-        return ClaimResult(found, self._clock_offset, waits)
 
     # Completing
 
@@ -231,8 +244,8 @@ class SqlSession:
         for completion in completions:
             job, outcome = completion.job, completion.outcome
             handle, receipt = job.handle, job.receipt
-            if receipt.key and not completion.keeps_key:
-                slots.append(slot_id(handle, receipt.claim))
+            if receipt.slot and not completion.keeps_key:
+                slots.append(receipt.slot)
             if (handle, receipt.claim) not in held:
                 continue
             if (
@@ -257,9 +270,7 @@ class SqlSession:
                 receipt.cost = None
         if not completions:
             return [], [], []
-        completing = jobs.completing(
-            database, self._ttl, ended, requeued, slots, self._lease.worker
-        )
+        completing = jobs.completing(database, self._ttl, ended, requeued, slots)
         return list(ended), [completing], jobs.work_in(lanes)
 
     def _requeue(self, completion: Completion) -> jobs.Requeue:
@@ -286,8 +297,8 @@ class SqlSession:
         for completion in completions:
             handle, receipt = completion.job.handle, completion.job.receipt
             held.pop((handle, receipt.claim), None)
-            if receipt.key and not completion.keeps_key:
-                slots.discard(slot_id(handle, receipt.claim))
+            if receipt.slot and not completion.keeps_key:
+                slots.discard(receipt.slot)
 
     # Claiming
 
@@ -395,7 +406,8 @@ class SqlSession:
             job = ClaimedJob(handle, lane, message, progress, ready_at, receipt, priority, crashes)
             if key:
                 job.holds_key = lanes[lane].rules.key_limit is not None
-                self._lease.slots.add(slot_id(handle, claim))
+                receipt.slot = slot_id(worker, claim, handle)
+                self._lease.slots.add(receipt.slot)
             found[handle] = self._lease.held[handle, claim] = job
         for lane, picker in pickers.items():
             is_paced = lane.rules.rates or lane.rules.key_rates
@@ -416,7 +428,7 @@ class SqlSession:
         began: float,
     ) -> float:
         """Seconds until the lane is worth asking again. It also notes what the claim has shown."""
-        now, is_open, has_keys, due_at, wakes_at, effort = outlook
+        _, is_open, has_keys, due_at, wakes_at, effort = outlook
         longest = self._database.poll_every
         if not is_open:
             return longest
@@ -457,8 +469,7 @@ class SqlSession:
         receipt.lender = receipt.lender or Lender(
             self._database,
             self._waiters,
-            worker=receipt.worker,
-            slot=slot_id(job.handle, receipt.claim),
+            slot=receipt.slot,
             lane=job.lane,
             key=receipt.key,
         )

@@ -27,7 +27,7 @@ FROM asyncpool_dependencies AS d WHERE app = :app AND state IN ('dirty', 'broken
 ORDER BY seq LIMIT {AT_ONCE}
 """
 _WAITING: Final = f"""
-SELECT seq FROM asyncpool_dependencies WHERE needs IN (:ended) AND state = 'waiting' AND app = :app
+SELECT seq FROM asyncpool_dependencies WHERE needs IN (:ended) AND state = 'awaited' AND app = :app
 ORDER BY needs LIMIT {AT_ONCE}
 """
 # A job on the list of failed jobs keeps its dependencies, to wait for them again if it is retried.
@@ -41,12 +41,13 @@ ORDER BY job LIMIT {AT_ONCE}
 _FOLLOW_UP: Final = """
 UPDATE asyncpool_dependencies SET state = 'dirty' WHERE seq IN (:waiting);
 DELETE FROM asyncpool_dependencies WHERE seq IN (:obsolete);
-DELETE FROM asyncpool_endings WHERE app = :app AND seq IN (:done)
+DELETE FROM asyncpool_endings WHERE app = :app AND seq <= :last AND seq IN (:done)
 """
+# Every other state sorts before "met", and a range is sure to be found by the index.
 _CAN_START: Final = """
 id IN (:jobs) AND app = :app AND state || '' = 'blocked' AND (
     SELECT 1 FROM asyncpool_dependencies
-    WHERE job = j.id AND state IN ('broken', 'dirty', 'waiting') AND app = :app
+    WHERE job = j.id AND state < 'met' AND app = :app
     ORDER BY job LIMIT 1) IS NULL
 """
 # One that came back to life after the first statement is not locked, and so stays dirty.
@@ -54,7 +55,7 @@ _RESOLVE: Final = f"""
 UPDATE asyncpool_jobs SET watched = :mark WHERE id IN (:named) AND app = :app;
 
 UPDATE asyncpool_dependencies AS d SET state = coalesce(
-    (SELECT CASE watched WHEN :mark THEN 'waiting' ELSE 'dirty' END FROM asyncpool_jobs
+    (SELECT CASE watched WHEN :mark THEN 'awaited' ELSE 'dirty' END FROM asyncpool_jobs
         WHERE id = d.needs AND app = :app),
     (SELECT 'met' FROM asyncpool_history WHERE id = d.needs AND app = :app AND outcome = 'succeeded'),
     'broken')
@@ -71,7 +72,7 @@ UPDATE asyncpool_jobs AS j SET
 WHERE {_CAN_START}
 """
 _DEALT_WITH: Final = """
-UPDATE asyncpool_dependencies SET state = 'waiting' WHERE seq IN (:broken) AND state || '' = 'broken'
+UPDATE asyncpool_dependencies SET state = 'awaited' WHERE seq IN (:broken) AND state || '' = 'broken'
 """
 _WORDS: Final = {"failed": "failed", "cancelled": "was cancelled", "expired": "expired"}
 
@@ -95,7 +96,9 @@ async def _follow_up(database: Database, rows: Rows) -> None:
     reads = [step(_WAITING, ended=handles), step(_OBSOLETE, ended=handles)]
     waiting, obsolete = ([seq for (seq,) in x] for x in await database.run(Request(reads=reads)))
     done = [seq for seq, _ in rows] if max(len(waiting), len(obsolete)) < AT_ONCE else []
-    await database.write(_FOLLOW_UP, waiting=waiting, obsolete=obsolete, done=done)
+    await database.write(
+        _FOLLOW_UP, waiting=waiting, obsolete=obsolete, done=done, last=rows[-1][0]
+    )
 
 
 async def _look_at(database: Database, rows: Rows) -> None:

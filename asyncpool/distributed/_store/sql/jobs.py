@@ -178,11 +178,10 @@ def completing(
     ended: Mapping[str, Ending],
     requeued: Mapping[str, Requeue],
     slots: Sequence[str] = (),
-    worker: str = "",
 ) -> Step:
     """The one way that a job ends or leaves its worker. Pass its rows to `announce`."""
     jobs = {"ended": as_json(ended), "requeued": as_json(requeued), "slots": as_json(slots)}
-    return step(database.complete, worker=worker, ttl=ttl, **jobs)
+    return step(database.complete, ttl=ttl, **jobs)
 
 
 def announce(database: Database, ended: Iterable[str], rows: Any) -> int:

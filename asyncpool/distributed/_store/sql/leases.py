@@ -40,7 +40,9 @@ WHERE {_THIS_WORKER} AND lost_at IS NULL RETURNING id
 _RESIGN: Final = f"UPDATE asyncpool_workers SET lost_at = :now WHERE {_THIS_WORKER}"
 _LEAVE: Final = f"DELETE FROM asyncpool_workers WHERE {_THIS_WORKER}"
 _OWNED: Final = "SELECT id, claim FROM asyncpool_jobs WHERE worker = :worker"
-_SLOTS: Final = "SELECT id FROM asyncpool_key_slots WHERE worker = :worker"
+_SLOTS: Final = (
+    "SELECT id FROM asyncpool_key_slots WHERE id > :worker || ' ' AND id < :worker || '!'"
+)
 _IS_OVERDUE: Final = "app = :app AND id <> :worker AND abs(:now - renewed_at) > lease / 2"
 _TROUBLED: Final = f"""
 SELECT id, abs(:now - lost_at) FROM asyncpool_workers
@@ -62,8 +64,8 @@ LIMIT {AT_ONCE}
 """
 
 
-def slot_id(handle: str, claim: int) -> str:
-    return f"{handle}:{claim}"
+def slot_id(worker: str, claim: int, handle: str) -> str:
+    return f"{worker} {claim} {handle}"
 
 
 class Lease:
@@ -116,7 +118,7 @@ class Lease:
             self._under_way.remove(claim)
 
     async def reconcile(self) -> None:
-        """Call off what was cancelled or taken, and hand back what a lost reply has left with us."""
+        """Call off what was cancelled or taken, and hand back what a lost reply left with us."""
         worker, held, slots = self.worker, self.held.copy(), self.slots.copy()
         oldest_open = min(self._under_way, default=self._last_claim + 1)
         reads = [step(_OWNED, worker=worker), step(_SLOTS, worker=worker)]
@@ -129,11 +131,11 @@ class Lease:
         freed = [
             slot
             for (slot,) in stored_slots
-            if slot not in slots and int(slot.rpartition(":")[2]) < oldest_open
+            if slot not in slots and int(slot.split()[-2]) < oldest_open
         ]
         if requeued or freed:
             await self._database.run(
-                Request([jobs.completing(self._database, 0, {}, requeued, freed, worker)])
+                Request([jobs.completing(self._database, 0, {}, requeued, freed)])
             )
             self.in_doubt.set()
 
@@ -165,7 +167,7 @@ class Lease:
             slots = [slot for (slot,) in found[1]]
             words = jobs.work_in({row[2] for row in found[0]})
             await database.run(
-                Request([jobs.completing(database, 0, {}, requeued, slots, worker)], notify=words)
+                Request([jobs.completing(database, 0, {}, requeued, slots)], notify=words)
             )
             total += len(requeued)
         if total:

@@ -29,13 +29,13 @@ LIMIT 1
 """
 _NEEDED: Final = f"""
 SELECT job, needs FROM asyncpool_dependencies
-WHERE job IN (:handles) AND state IN ('dirty', 'waiting') AND app = :app LIMIT {AT_ONCE};
+WHERE job IN (:handles) AND state < 'met' AND app = :app LIMIT {AT_ONCE};
 
 SELECT parent, id FROM asyncpool_jobs
 WHERE parent IN (:handles) AND parent IS NOT NULL AND app || '' = :app LIMIT {AT_ONCE}
 """
 _LEND: Final = """
-UPDATE asyncpool_key_slots SET lent_to = :borrower WHERE worker = :worker AND id = :slot;
+UPDATE asyncpool_key_slots SET lent_to = :borrower WHERE id = :slot;
 
 INSERT INTO asyncpool_dirty_keys (app, lane, key) VALUES (:app, :lane, :key)
 """
@@ -47,7 +47,7 @@ class Lender:
     def __init__(self, database: Database, waiters: Waiters, **slot: str) -> None:
         self._database = database
         self._waiters = waiters
-        self._slot = slot  # its worker, slot, lane and key
+        self._slot = slot  # its id as `slot`, its lane and its key
         self._awaited: Counter[str] = Counter()
         self._place = asyncio.Lock()
         self._lending: asyncio.Task[None] | None = None

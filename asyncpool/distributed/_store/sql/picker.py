@@ -170,9 +170,13 @@ class FairPicker:
             rate = queue.rate if queue.key else self._rate
             is_open = opens_at <= self._now + self._lookahead
             self.next_at = min(self.next_at, opens_at)
-            if not (queue.picked or read.marks or queue.key in self._refunds):
-                if is_open and rate is None if queue.key else rate is None or not self.picks:
-                    continue
+            if queue.key:
+                has_changed = rate is not None or not is_open
+            else:  # the lane's rate has moved on, or the clock has stepped back
+                was_later = read.stored is not None and read.stored[2] > self._now
+                has_changed = rate is not None and (bool(self.picks) or was_later)
+            if not (has_changed or queue.picked or read.marks or queue.key in self._refunds):
+                continue
             version = read.stored[0] if read.stored else random.getrandbits(52)
             write = writes[queue.key] = KeyWrite(version, queue.turn, read.marks)
             write.rates = None if rate is None else rate.encode()

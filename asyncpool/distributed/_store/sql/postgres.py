@@ -49,6 +49,7 @@ SLOWEST_LINK: Final = 50_000  # bytes a second. The kernel hides how far a reque
 POLL_EVERY: Final = 0.4  # no notification tells of a job in a caller's transaction
 POLL_UNAIDED_EVERY: Final = 0.05
 CLOCK_FRESH_FOR: Final = 10.0
+BEGIN: Final = b"BEGIN ISOLATION LEVEL READ COMMITTED;"
 # A queue swings between empty and huge faster than its statistics follow, so the planner is left
 # only the indexes.
 SETTINGS: Final = {
@@ -66,6 +67,7 @@ BAD_VALUE_STATES: Final = ("22", "54")
 
 class Postgres(Database):
     dialect = "postgres"
+    parallel_claims = 2  # so that the server and the worker need not take turns
     is_notified, poll_every = False, POLL_UNAIDED_EVERY
 
     has_tables = """
@@ -74,7 +76,7 @@ class Postgres(Database):
     submit = "SELECT asyncpool_submit_v1(:app, :jobs, :after)"
     complete = """
     SELECT * FROM asyncpool_complete_v1(
-        :app, :worker, :ended, :requeued, :slots, :ttl, :channel, :origin)
+        :app, :ended, :requeued, :slots, :ttl, :channel, :origin)
     """
     claim = """
     SELECT * FROM asyncpool_claim_v1(
@@ -138,7 +140,7 @@ class Postgres(Database):
         for limit in self._silence, SLOW_SILENCE:
             ours = SETTINGS | {"statement_timeout": f"{1000 * SERVERS_SHARE * limit:.0f}"}
             setting = _setting(connection, self._settings | ours)
-            self._begin[limit] = b"BEGIN ISOLATION LEVEL READ COMMITTED;" + setting
+            self._begin[limit] = BEGIN + setting
         digest = blake2s(f"{self._schema} {self._constants['app']}".encode(), digest_size=8)
         self._constants["channel"] = f"asyncpool_{digest.hexdigest()}"
         await self._read_clock(patience=LONGEST_SILENCE)
@@ -177,7 +179,7 @@ class Postgres(Database):
             connection = await self._connect()
             try:
                 await connection.query(
-                    _setting(connection, self._settings) + b";" + script.encode()
+                    BEGIN + _setting(connection, self._settings) + b";" + script.encode()
                 )
                 return
             finally:

@@ -134,10 +134,15 @@ WHERE j.seq = held.seq;
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT app, lane, key FROM asyncpool_jobs INDEXED BY asyncpool_jobs_by_id
 WHERE id IN (SELECT key FROM json_each(:requeued)) AND app = :app AND key <> '' AND state = 'ready'
-UNION SELECT app, lane, key FROM asyncpool_key_slots
-WHERE worker = :worker AND id IN (SELECT value FROM json_each(:slots));
+UNION SELECT app, lane, key FROM asyncpool_key_slots AS slot
+WHERE id IN (SELECT value FROM json_each(:slots)) AND (lent_to NOT NULL OR (
+    SELECT priority FROM asyncpool_keys WHERE key = slot.key AND app = :app AND lane = slot.lane
+) IS NULL);
 
-DELETE FROM asyncpool_key_slots WHERE worker = :worker AND id IN (SELECT value FROM json_each(:slots))
+UPDATE asyncpool_keys SET version = version + 1 WHERE (key, app, lane) IN (
+    SELECT key, app, lane FROM asyncpool_key_slots WHERE id IN (SELECT value FROM json_each(:slots)));
+
+DELETE FROM asyncpool_key_slots WHERE id IN (SELECT value FROM json_each(:slots))
 """
 _IN_LANE: Final = "app = :app AND lane = :lane"
 _READY: Final = f"""
@@ -223,8 +228,8 @@ SELECT key, value FROM json_each(:keys) AS each WHERE {_IS_LANE_UNCHANGED} AND c
     ) CROSS JOIN asyncpool_jobs INDEXED BY asyncpool_jobs_by_id ON id = value AND app = :app
     WHERE state = 'ready');
 
-INSERT INTO asyncpool_key_slots (worker, id, app, lane, key)
-SELECT worker, id || ':' || claim, app, lane, key FROM asyncpool_jobs
+INSERT INTO asyncpool_key_slots (id, app, lane, key)
+SELECT worker || ' ' || claim || ' ' || id, app, lane, key FROM asyncpool_jobs
 WHERE worker = :worker AND claim = :claim AND lane = :lane AND key <> '';
 
 INSERT OR REPLACE INTO asyncpool_keys

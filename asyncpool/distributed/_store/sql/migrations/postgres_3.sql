@@ -95,13 +95,11 @@ CREATE TABLE asyncpool_dirty_keys (
 
 -- A place under `key_limit`. It outlasts its job while a cancelled task or a thread runs on.
 CREATE TABLE asyncpool_key_slots (
-    worker text COLLATE "C" NOT NULL,
-    id text COLLATE "C" NOT NULL,       -- the job's handle, a colon and the claim
+    id text COLLATE "C" PRIMARY KEY,    -- the worker, the claim and the job, with a space between
     app text COLLATE "C" NOT NULL,
     lane text COLLATE "C" NOT NULL,
     key text COLLATE "C" NOT NULL,
-    lent_to text COLLATE "C",           -- a job that this one awaits
-    PRIMARY KEY (worker, id)
+    lent_to text COLLATE "C"            -- a job that this one awaits
 ) WITH (autovacuum_vacuum_scale_factor = 0.01);
 CREATE INDEX asyncpool_key_slots_by_key ON asyncpool_key_slots (key, app, lane);
 
@@ -111,7 +109,7 @@ CREATE TABLE asyncpool_dependencies (
     app text COLLATE "C" NOT NULL,
     job text COLLATE "C" NOT NULL,
     needs text COLLATE "C" NOT NULL,
-    state text NOT NULL                 -- dirty, waiting, met or broken
+    state text NOT NULL                 -- awaited, broken, dirty or met
 ) WITH (autovacuum_vacuum_scale_factor = 0.01);
 CREATE INDEX asyncpool_dependencies_of ON asyncpool_dependencies (job, state);
 CREATE INDEX asyncpool_dependencies_on ON asyncpool_dependencies (needs, state);
@@ -256,14 +254,15 @@ END $$;
 -- Moves jobs to the history, queues others again and frees keys' places. Each job is changed only
 -- if it still has the claim that is given for it. Returns how many ended, and if any was watched.
 CREATE FUNCTION asyncpool_complete_v1(
-    p_app text, p_worker text, p_ended jsonb, p_requeued jsonb, p_slots jsonb, p_ttl float8,
+    p_app text, p_ended jsonb, p_requeued jsonb, p_slots jsonb, p_ttl float8,
     p_channel text, p_origin text, OUT ended bigint, OUT is_watched boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_now float8 := date_part('epoch', statement_timestamp());
     v_ended text[] := ARRAY(SELECT jsonb_object_keys(p_ended));
     v_requeued text[] := ARRAY(SELECT jsonb_object_keys(p_requeued));
-    v_slots text[];
+    v_slots text[] := ARRAY(SELECT jsonb_array_elements_text(p_slots));
+    v_in_line tid[];
 BEGIN
     IF cardinality(v_ended) > 0 AND cardinality(v_requeued) > 0 THEN  -- in one order
         PERFORM FROM asyncpool_jobs WHERE id = ANY(v_ended || v_requeued) AND app = p_app FOR UPDATE;
@@ -315,13 +314,21 @@ BEGIN
         SELECT DISTINCT p_app, lane, key FROM requeued WHERE key <> '' AND state = 'ready';
     END IF;
 
-    IF jsonb_array_length(p_slots) > 0 THEN
-        v_slots := ARRAY(SELECT jsonb_array_elements_text(p_slots));
+    -- A key that is in line stays there, so a new version does for it what a mark does for others.
+    IF cardinality(v_slots) > 0 THEN
         WITH freed AS (
-            DELETE FROM asyncpool_key_slots WHERE worker = p_worker AND id = ANY(v_slots)
-            RETURNING lane, key
+            DELETE FROM asyncpool_key_slots WHERE id = ANY(v_slots)
+            RETURNING lane, key, CASE WHEN lent_to IS NULL THEN (
+                SELECT CASE WHEN priority IS NOT NULL THEN ctid END FROM asyncpool_keys
+                WHERE key = asyncpool_key_slots.key AND app = p_app
+                    AND lane = asyncpool_key_slots.lane
+                FOR UPDATE SKIP LOCKED) END AS in_line
+        ), marked AS (
+            INSERT INTO asyncpool_dirty_keys (app, lane, key)
+            SELECT DISTINCT p_app, lane, key FROM freed WHERE in_line IS NULL
         )
-        INSERT INTO asyncpool_dirty_keys (app, lane, key) SELECT DISTINCT p_app, lane, key FROM freed;
+        SELECT array_agg(in_line) INTO v_in_line FROM freed;
+        UPDATE asyncpool_keys SET version = version + 1 WHERE ctid = ANY(v_in_line);
     END IF;
 
     IF ended > 0 AND (SELECT until > v_now FROM asyncpool_waiters WHERE app = p_app) THEN
@@ -477,7 +484,10 @@ BEGIN
     END IF;
 
     v_marks := ARRAY(SELECT jsonb_array_elements(p_keys->unnest(v_written)->'marks')::bigint);
-    DELETE FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane AND seq = ANY(v_marks);
+    DELETE FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
+        AND seq >= (SELECT min(mark) FROM unnest(v_marks) AS mark)
+        AND seq <= (SELECT max(mark) FROM unnest(v_marks) AS mark)
+        AND (seq IN (SELECT unnest(v_marks))) IS TRUE;  -- by a hash, and not by a join
 
     v_jobs := ARRAY(SELECT jsonb_array_elements_text(p_keys->unnest(v_written)->'jobs')
         UNION ALL SELECT jsonb_array_elements_text(p_keyless));
@@ -487,7 +497,7 @@ BEGIN
         WHERE id = ANY(v_jobs) AND app = p_app AND state || '' = 'ready'  -- not by that index
         RETURNING id, key
     )
-    INSERT INTO asyncpool_key_slots (worker, id, app, lane, key)
-    SELECT p_worker, id || ':' || p_claim, p_app, p_lane, key FROM claimed WHERE key <> '';
+    INSERT INTO asyncpool_key_slots (id, app, lane, key)
+    SELECT concat_ws(' ', p_worker, p_claim, id), p_app, p_lane, key FROM claimed WHERE key <> '';
     RETURN coalesce(to_json(v_written), '[]');
 END $$;

@@ -92,13 +92,11 @@ CREATE TABLE asyncpool_dirty_keys (
 CREATE INDEX asyncpool_dirty_keys_by_lane ON asyncpool_dirty_keys (app, lane);
 
 CREATE TABLE asyncpool_key_slots (
-    worker text NOT NULL,
-    id text NOT NULL,
+    id text PRIMARY KEY,
     app text NOT NULL,
     lane text NOT NULL,
     key text NOT NULL,
-    lent_to text,
-    PRIMARY KEY (worker, id)
+    lent_to text
 ) WITHOUT ROWID;
 CREATE INDEX asyncpool_key_slots_by_key ON asyncpool_key_slots (key, app, lane);
 
