@@ -18,7 +18,7 @@ from asyncpool.distributed._store.nats.api import JetStream, StoreFull
 from asyncpool.distributed._store.nats.connection import Connection
 from asyncpool.distributed._store.nats.failed import FailedJobs
 from asyncpool.distributed._store.nats.fetching import hand_back
-from asyncpool.distributed._store.nats.jobs import COPY, Jobs
+from asyncpool.distributed._store.nats.jobs import COPY, Jobs, seconds_until_due
 from asyncpool.distributed._store.nats.names import Stream, handle_in
 from asyncpool.distributed._store.nats.outcomes import Outcome, Outcomes
 from asyncpool.distributed._store.nats.records import ProgressNotes, Results
@@ -122,7 +122,7 @@ class NatsClaim:
             if result is not None:
                 await self._record(partial(self._conclude, result), len(result))
                 return False
-        if not self._is_copy and (wait := format.seconds_until_due(self.data)) > 0:
+        if not self._is_copy and (wait := seconds_until_due(self.data)) > 0:
             try:  # format 1 kept delayed jobs in the lane
                 await claims.jobs.copy(self.lane, self.handle, self.data, self.stream, self.seq)
                 await self._ack()

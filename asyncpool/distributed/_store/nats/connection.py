@@ -13,14 +13,14 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from asyncpool._base.log import log
-from asyncpool.distributed import format
 from asyncpool.distributed._store.nats.client import Cancellable, CredentialsFile, NatsClient
+from asyncpool.distributed._store.nats.names import HEADROOM
 from asyncpool.distributed._store.retries import RETRY_EVERY, Retrier, TransientError
 from asyncpool.distributed.errors import BrokerError, Disconnected
 
 REQUEST_TIMEOUT: Final = 5.0
 LONGEST_SILENCE: Final = 5.0  # then the server counts as dead
-SMALLEST_PAYLOAD: Final = 2 * format.HEADROOM
+SMALLEST_PAYLOAD: Final = 2 * HEADROOM
 # What nats-py raises when the connection is down. RuntimeError is uvloop's, for a lost socket.
 _DOWN: Final = (nats.errors.Error, OSError, RuntimeError)
 
@@ -92,7 +92,7 @@ class Connection:
     @property
     def size_limit(self) -> int:
         """Checked before publishing, since the server hangs up on anything larger."""
-        return self.max_payload - format.HEADROOM
+        return self.max_payload - HEADROOM
 
     def check_open(self) -> None:
         if self.client.is_closed:

@@ -12,9 +12,9 @@ from asyncpool.distributed import endings, format
 from asyncpool.distributed._store.nats.api import JetStream, StoreFull
 from asyncpool.distributed._store.nats.connection import Connection
 from asyncpool.distributed._store.nats.failed import FailedJobs
-from asyncpool.distributed._store.nats.holds import holding
 from asyncpool.distributed._store.nats.jobs import Found, Jobs
 from asyncpool.distributed._store.nats.names import Names, Stream, handle_in
+from asyncpool.distributed._store.nats.pauses import holding
 from asyncpool.distributed._store.nats.records import ProgressNotes, Results
 from asyncpool.distributed._store.nats.rollcall import RollCall
 from asyncpool.distributed._store.retries import PATIENCE

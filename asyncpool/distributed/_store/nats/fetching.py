@@ -16,8 +16,7 @@ from nats.aio.msg import Msg
 from asyncpool._base.log import log
 from asyncpool.distributed._store.nats.api import Config
 from asyncpool.distributed._store.nats.connection import Connection
-from asyncpool.distributed._store.nats.consumers import CONSUMER
-from asyncpool.distributed._store.nats.layout import NANOSECONDS
+from asyncpool.distributed._store.nats.layout import CONSUMER, NANOSECONDS
 from asyncpool.distributed._store.nats.names import Stream
 from asyncpool.distributed.waiting import wait_at_most
 

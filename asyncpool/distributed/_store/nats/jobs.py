@@ -18,10 +18,10 @@ from asyncpool.distributed import format
 from asyncpool.distributed._store.bound import QueueBound
 from asyncpool.distributed._store.interface import NewJob
 from asyncpool.distributed._store.nats.api import JetStream, Refused, Stored, StoreFull
-from asyncpool.distributed._store.nats.cells import Cells
 from asyncpool.distributed._store.nats.connection import Connection
 from asyncpool.distributed._store.nats.layout import Layout
 from asyncpool.distributed._store.nats.names import LaneStreams, Names, Stream
+from asyncpool.distributed._store.nats.records import Cells
 from asyncpool.distributed._store.nats.space import Space
 from asyncpool.distributed._store.retries import PATIENCE, NoAnswer, TransientError
 
@@ -109,7 +109,7 @@ class Jobs:
 
         Copies of the same `seq` that are made at about the same time are stored once.
         """
-        stream = _stream_for(self._names.lane(lane), format.seconds_until_due(data) > 0)
+        stream = _stream_for(self._names.lane(lane), seconds_until_due(data) > 0)
         await self._put(stream, handle, data, f"{handle}.{source.name}.{seq}", True, inf)
 
     async def find(self, handle: str) -> Found | None:
@@ -161,6 +161,10 @@ class Jobs:
             raise TransientError("the job was acknowledged, but not stored")
 
         return await self._connection.with_retries(attempt, patience)
+
+
+def seconds_until_due(message: bytes) -> float:
+    return (format.envelope_of(message).not_before or 0) - time.time()
 
 
 def _stream_for(streams: LaneStreams, delayed: bool) -> Stream:

@@ -1,20 +1,26 @@
-"""One lane as a source of claims: what to ask the server for, and when."""
+"""A worker's side of one lane: what to ask the server for and when, its rate, and its delays."""
 
 import asyncio
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from math import inf
 from typing import Final
 
 from nats.aio.msg import Msg
 
+from asyncpool import Rate
 from asyncpool.distributed import format
+from asyncpool.distributed._store.nats.api import StoreFull
 from asyncpool.distributed._store.nats.claims import Claims, NatsClaim
 from asyncpool.distributed._store.nats.connection import Connection
-from asyncpool.distributed._store.nats.fetching import MakeFetcher
-from asyncpool.distributed._store.nats.holds import Holds
-from asyncpool.distributed._store.nats.names import Stream
-from asyncpool.distributed._store.nats.rates import SharedRate
-from asyncpool.distributed._store.retries import LogOnce
+from asyncpool.distributed._store.nats.fetching import MAX_BATCH, MakeFetcher, hand_back
+from asyncpool.distributed._store.nats.jobs import Jobs, seconds_until_due
+from asyncpool.distributed._store.nats.names import Stream, handle_in
+from asyncpool.distributed._store.nats.pauses import Holds
+from asyncpool.distributed._store.nats.records import Cells
+from asyncpool.distributed._store.rates import LOOKAHEAD, RateState
+from asyncpool.distributed._store.retries import RETRY_EVERY, LogOnce
 from asyncpool.distributed.errors import BrokerError
 from asyncpool.distributed.waiting import wait_at_most
 
@@ -24,6 +30,8 @@ POLL_EVERY: Final = 0.25  # nothing announces a retry that has fallen due
 # A job's announcement can outrun its storing, so a fetch that follows one lingers a moment.
 LINGER: Final = 0.02
 KEEP_SPARES_FOR: Final = 1.0
+
+LONG_POLL: Final = 1.0
 
 
 class NatsLane:
@@ -151,3 +159,110 @@ class NatsLane:
     async def _on_publish(self, _: Msg) -> None:
         self._listening, self._announced = False, True
         self._sign_of_work.set()
+
+
+class SharedRate:
+    """A lane's rate. A job's cost is known only once it is fetched, so its start is booked then."""
+
+    def __init__(self, lane: str, rates: tuple[Rate, ...], cells: Cells) -> None:
+        self.closed_until = -inf  # Unix time
+        self._lane = lane
+        self._rates = rates
+        self._cells = cells
+        self._usual_cost = 1.0
+        self._unsaved: str | None = None  # a full store must drain too, at this process's pace
+
+    async def allowance(self, count: int) -> int:
+        """How many are worth fetching now."""
+        pace, _ = await self._read()
+        starts = self._plan(pace, [self._usual_cost] * count)
+        self.closed_until = -inf if starts else pace.opens_at(0) - LOOKAHEAD / 2
+        return len(starts)
+
+    async def book(self, costs: Sequence[float]) -> list[float]:
+        """When each may start. It leaves out those that another process has left no room for."""
+        self._usual_cost = costs[-1]
+        while True:
+            pace, revision = await self._read()
+            if not (starts := self._plan(pace, costs)):
+                return starts
+            try:
+                if await self._cells.swap(self._lane, revision, pace.encode().encode()):
+                    self._unsaved = None
+                    return starts
+            except StoreFull:
+                self._unsaved = pace.encode()
+                return starts
+
+    async def _read(self) -> tuple[RateState, int]:
+        stored, revision = await self._cells.read(self._lane)
+        return RateState(self._rates, self._unsaved or stored, time.time()), revision
+
+    def _plan(self, pace: RateState, costs: Sequence[float]) -> list[float]:
+        """A costly job may get a time that is far off, so that cheap ones cannot starve it."""
+        starts: list[float] = []
+        now = time.time()
+        for cost in costs:
+            if max([pace.opens_at(0), *starts[-1:]]) > now + LOOKAHEAD:
+                break
+            starts.append(max(now, pace.opens_at(cost)))
+            pace.take(cost, starts[-1])
+        return starts
+
+
+class Delays:
+    """Moves a lane's delayed jobs into it as they fall due.
+
+    They have a stream of their own. A worker sees each once as it arrives, and hands it back for
+    the rest of its delay, so the timers are the server's and outlive every worker.
+    """
+
+    def __init__(
+        self,
+        lane: str,
+        stream: Stream,
+        connection: Connection,
+        jobs: Jobs,
+        make_fetcher: MakeFetcher,
+        run_here: Callable[[Msg], Awaitable[None]],
+        holds: Holds,
+    ) -> None:
+        self._lane = lane
+        self._stream = stream
+        self._connection = connection
+        self._jobs = jobs
+        self._run_here = run_here
+        self._holds = holds
+        self._arrived: list[Msg] = []
+        self._fetcher = make_fetcher(stream, self._on_message)
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            began = loop.time()
+            may_be_more = await self._fetcher.fetch(MAX_BATCH, LONG_POLL)
+            arrived, self._arrived = self._arrived, []
+            due = []
+            for message in arrived:
+                if (wait := seconds_until_due(message.data)) > 0:
+                    await hand_back(self._connection, message.reply, wait)
+                elif self._holds:
+                    await hand_back(self._connection, message.reply, LONG_POLL)
+                else:
+                    due.append(message)
+            promoted = await asyncio.gather(*map(self._promote, due))
+            if not (arrived or may_be_more) or not all(promoted):
+                await asyncio.sleep(began + RETRY_EVERY - loop.time())
+
+    async def _on_message(self, message: Msg) -> None:
+        self._arrived.append(message)
+
+    async def _promote(self, message: Msg) -> bool:
+        handle, seq = handle_in(message.subject), message.metadata.sequence.stream
+        try:
+            await self._jobs.copy(self._lane, handle, message.data, self._stream, seq)
+        except BrokerError:  # a store that is full of delayed jobs must drain too
+            await self._run_here(message)
+            return False
+        await self._connection.send(message.reply)
+        return True

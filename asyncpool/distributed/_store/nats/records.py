@@ -1,24 +1,27 @@
-"""The two buckets: each job's result, and the progress of those that have come back."""
+"""The two buckets: each job's result, the progress of some, and small shared values."""
 
 import asyncio
 import time
 from collections import Counter
+from hashlib import blake2s
+from math import inf
 from typing import Final
 
 import msgspec
 
 from asyncpool.distributed import format
-from asyncpool.distributed._store.nats.api import JetStream, Stored
-from asyncpool.distributed._store.nats.cells import swap
+from asyncpool.distributed._store.nats.api import JetStream, Refused, Stored
 from asyncpool.distributed._store.nats.connection import Connection
 from asyncpool.distributed._store.nats.layout import Layout
-from asyncpool.distributed._store.nats.names import Names
+from asyncpool.distributed._store.nats.names import Names, Stream
 from asyncpool.distributed._store.retries import PATIENCE, RETRY_EVERY
 
 OPERATION: Final = "KV-Operation"  # marks a deleted key
 LANE: Final = "Asyncpool-Lane"
 # Every client that waits for anything hears every announcement, so only a small result is in it.
 LARGEST_ANNOUNCED: Final = 512
+
+WRONG_LAST_SEQUENCE: Final = frozenset({10071, 10164})
 
 
 class Results:
@@ -69,9 +72,7 @@ class ProgressNotes:
     async def read(self, handle: str) -> tuple[format.Progress, int]:
         """With the number that `delete` needs, which is 0 if nothing is noted."""
         found = await self._js.last(self.bucket, handle, size=1000)
-        data = _value(found)
-        progress = msgspec.json.decode(data, type=format.Progress) if data else format.Progress(1)
-        return progress, found.seq if found else 0
+        return format.decode_progress(_value(found)), found.seq if found else 0
 
     async def write(self, handle: str, lane: str, progress: format.Progress) -> int:
         headers = {LANE: format.token(lane)} if progress.due_at else None
@@ -83,7 +84,7 @@ class ProgressNotes:
         counts: Counter[str] = Counter()
         async for note in self._js.walk(self.bucket, patience=PATIENCE):
             if lane := note.headers.get(LANE):
-                due_at = msgspec.json.decode(note.data, type=format.Progress).due_at or 0
+                due_at = format.decode_progress(note.data).due_at or 0
                 counts[format.name_in(lane)] += due_at > time.time()
         return counts
 
@@ -104,3 +105,41 @@ class ProgressNotes:
 
 def _value(found: Stored | None) -> bytes | None:
     return None if found is None or OPERATION in found.headers else found.data
+
+
+class Cells:
+    """Small values that many processes change by compare-and-swap, under keys `KIND.HASH`."""
+
+    def __init__(self, js: JetStream, bucket: Stream, kind: str) -> None:
+        self._js = js
+        self._bucket = bucket
+        self._kind = kind
+
+    async def read(self, name: str, patience: float = inf) -> tuple[bytes | None, int]:
+        """With its revision, which is 0 if there is none."""
+        found = await self._js.last(self._bucket, self._key(name), 1000, patience)
+        return (None, 0) if found is None else (found.data, found.seq)
+
+    async def swap(self, name: str, revision: int, value: bytes) -> int:
+        """Returns the new revision, or 0 if another process was quicker."""
+        return await swap(self._js, self._bucket.subject(self._key(name)), revision, value)
+
+    async def delete(self, name: str) -> None:
+        """This needs no space, and works on the bucket as format 1 made it."""
+        which = {"filter": self._bucket.subject(self._key(name))}
+        await self._js.call(f"STREAM.PURGE.{self._bucket.name}", which)
+
+    def _key(self, name: str) -> str:
+        return f"{self._kind}.{blake2s(name.encode(), digest_size=16).hexdigest()}"
+
+
+async def swap(
+    js: JetStream, subject: str, revision: int, value: bytes, headers: dict[str, str] | None = None
+) -> int:
+    try:
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(revision), **(headers or {})}
+        return await js.publish(subject, value, headers)
+    except Refused as error:
+        if error.code not in WRONG_LAST_SEQUENCE:
+            raise
+        return 0

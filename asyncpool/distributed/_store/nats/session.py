@@ -8,16 +8,13 @@ from typing import Any, Final
 import msgspec
 
 from asyncpool.distributed import format
-from asyncpool.distributed._store.nats.census import Answer
 from asyncpool.distributed._store.nats.claims import Claims
-from asyncpool.distributed._store.nats.consumers import DELAYED_LEASE, Consumers
-from asyncpool.distributed._store.nats.delays import Delays
 from asyncpool.distributed._store.nats.fetching import Fetcher, Inbox
-from asyncpool.distributed._store.nats.lanes import KEEP_SPARES_FOR, NatsLane
-from asyncpool.distributed._store.nats.layout import Layout
+from asyncpool.distributed._store.nats.inquiries import Answer
+from asyncpool.distributed._store.nats.lanes import KEEP_SPARES_FOR, Delays, NatsLane, SharedRate
+from asyncpool.distributed._store.nats.layout import DELAYED_LEASE, Consumers, Layout
 from asyncpool.distributed._store.nats.names import Stream
 from asyncpool.distributed._store.nats.pauses import Pauses
-from asyncpool.distributed._store.nats.rates import SharedRate
 from asyncpool.distributed._store.nats.sweeper import Sweeper
 from asyncpool.distributed._store.retries import keep_doing
 from asyncpool.distributed.waiting import wait_at_most

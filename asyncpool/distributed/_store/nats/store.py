@@ -18,21 +18,18 @@ from asyncpool.distributed._store.interface import (
     Unfinished,
 )
 from asyncpool.distributed._store.nats.api import JetStream
-from asyncpool.distributed._store.nats.cells import Cells
-from asyncpool.distributed._store.nats.census import CensusTaker
 from asyncpool.distributed._store.nats.claims import Claims
 from asyncpool.distributed._store.nats.connection import Connection
-from asyncpool.distributed._store.nats.consumers import Consumers
 from asyncpool.distributed._store.nats.ending import Ender
 from asyncpool.distributed._store.nats.failed import FailedJobs
-from asyncpool.distributed._store.nats.inquiries import Inquiries
+from asyncpool.distributed._store.nats.inquiries import CensusTaker, Inquiries
 from asyncpool.distributed._store.nats.jobs import Jobs
-from asyncpool.distributed._store.nats.layout import Layout
+from asyncpool.distributed._store.nats.lanes import SharedRate
+from asyncpool.distributed._store.nats.layout import Consumers, Layout
 from asyncpool.distributed._store.nats.names import Names
 from asyncpool.distributed._store.nats.outcomes import Outcomes
 from asyncpool.distributed._store.nats.pauses import Pauses
-from asyncpool.distributed._store.nats.rates import SharedRate
-from asyncpool.distributed._store.nats.records import ProgressNotes, Results
+from asyncpool.distributed._store.nats.records import Cells, ProgressNotes, Results
 from asyncpool.distributed._store.nats.rollcall import RollCall
 from asyncpool.distributed._store.nats.session import NatsSession
 from asyncpool.distributed._store.nats.space import Space
@@ -113,7 +110,7 @@ class NatsStore:
         await self._jobs.submit(job, self._inquiries.trace)
 
     async def result(self, handle: str, known_to_exist: bool) -> bytes:
-        is_kept = known_to_exist and format.age_of(handle) < self._app.result_ttl
+        is_kept = known_to_exist and _age_of(handle) < self._app.result_ttl
         return await self._waiters.result(handle, is_kept)
 
     async def look_up(self, handle: str) -> bytes | Unfinished | None:
@@ -203,6 +200,10 @@ class NatsStore:
         rates = rate_list("rate", self._app.lanes[lane].rate)
         cells = Cells(self._js, self._names.progress, "rate")
         return SharedRate(lane, rates, cells) if rates else None
+
+
+def _age_of(new_handle: str) -> float:
+    return time.time() - int(new_handle[:12], 16) / 1000
 
 
 def _refusal(name: str) -> str:

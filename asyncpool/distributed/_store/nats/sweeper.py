@@ -14,10 +14,9 @@ from typing import Final
 from asyncpool._base.log import log
 from asyncpool.distributed import format
 from asyncpool.distributed._store.nats.api import ConsumerInfo, JetStream, Stored
-from asyncpool.distributed._store.nats.consumers import CONSUMER
 from asyncpool.distributed._store.nats.failed import FailedJobs
-from asyncpool.distributed._store.nats.jobs import COPY, Jobs
-from asyncpool.distributed._store.nats.layout import Layout
+from asyncpool.distributed._store.nats.jobs import COPY, Jobs, seconds_until_due
+from asyncpool.distributed._store.nats.layout import CONSUMER, Layout
 from asyncpool.distributed._store.nats.names import Names, Stream, handle_in
 from asyncpool.distributed._store.nats.records import ProgressNotes, Results
 from asyncpool.distributed._store.nats.rollcall import RollCall
@@ -130,7 +129,7 @@ class Sweeper:
         return outcomes.count(True)
 
     async def _mend(self, lane: str, stream: Stream, message: Stored, skipped: bool) -> bool:
-        handle, wait = handle_in(message.subject), format.seconds_until_due(message.data)
+        handle, wait = handle_in(message.subject), seconds_until_due(message.data)
         if stream == self.layout.lanes[lane].delayed:
             if not (skipped or wait < -OVERDUE):
                 return False
