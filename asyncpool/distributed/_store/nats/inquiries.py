@@ -42,18 +42,13 @@ class Inquiries:
 
     async def result_or_existence(self, handle: str) -> bytes | bool:
         """For a job that had no result a moment ago."""
-        if isinstance(found := await self.trace(handle), bytes):
-            return found
-        if found is not None or await self.roll_call.anyone(self.names.unstored, handle):
-            return True
-        return await self.results.read(handle) or False
+        found = await self.trace(handle)
+        return found if isinstance(found, bytes) else found is not None
 
     async def look_up(self, handle: str) -> bytes | Unfinished | None:
+        # Twice, as a failed job that is being queued again can slip past once.
         found = await self.results.read(handle) or await self.trace(handle)
-        if found is None:
-            late = await self.result_or_existence(handle)
-            return Unfinished(b"", format.Progress(1), True) if late is True else late or None
-        if isinstance(found, bytes):
+        if not isinstance(found := found or await self.trace(handle), Found):
             return found
         asking: asyncio.Task[bool] | None = None
         try:

@@ -98,6 +98,7 @@ class Jobs:
                 seq = await self._put(stream, job.handle, job.data, message_id, False, PATIENCE)
                 return seq if stream == usual else 0
             except StoreFull:
+                self._space.note_full()
                 self._quiet_until = loop.time() + YIELD_TO_WORKERS
                 raise
 

@@ -1,18 +1,22 @@
 """A worker's side of one lane: what to ask the server for and when, its rate, and its delays."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from math import inf
 from typing import Final
 
 from nats.aio.msg import Msg
 
 from asyncpool import Rate
-from asyncpool.distributed import format
+from asyncpool._base.log import log
+from asyncpool.distributed._store.interface import ClaimedJob
 from asyncpool.distributed._store.nats.api import StoreFull
-from asyncpool.distributed._store.nats.claims import Claims, NatsClaim
+from asyncpool.distributed._store.nats.claims import Claim, Claims
 from asyncpool.distributed._store.nats.connection import Connection
 from asyncpool.distributed._store.nats.fetching import MAX_BATCH, MakeFetcher, hand_back
 from asyncpool.distributed._store.nats.jobs import Jobs, seconds_until_due
@@ -22,143 +26,184 @@ from asyncpool.distributed._store.nats.records import Cells
 from asyncpool.distributed._store.rates import LOOKAHEAD, RateState
 from asyncpool.distributed._store.retries import RETRY_EVERY, LogOnce
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.waiting import wait_at_most
 
 # After an outage, other workers need a moment to renew the leases of the jobs that they hold.
 SETTLE_AFTER_RECONNECT: Final = 1.0
 POLL_EVERY: Final = 0.25  # nothing announces a retry that has fallen due
-# A job's announcement can outrun its storing, so a fetch that follows one lingers a moment.
-LINGER: Final = 0.02
+LINGER: Final = 0.02  # a job's announcement can outrun its storing
 KEEP_SPARES_FOR: Final = 1.0
-
-LONG_POLL: Final = 1.0
+AFTER_AN_ERROR: Final = 5.0  # seconds until a job that could not be opened is delivered again
+LONG_POLL: Final = 1.0  # for delayed jobs
 
 
 class NatsLane:
+    """Claims a lane's jobs in a task of its own, so that nobody has to wait out a slow server."""
+
     def __init__(
         self,
         lane: str,
         stream: Stream,
-        connection: Connection,
         claims: Claims,
         make_fetcher: MakeFetcher,
         rate: SharedRate | None,
     ) -> None:
         self.is_paused = False
         self.holds = Holds()
+        self.task: asyncio.Task[None] | None = None  # until the worker has asked again after it
         self._lane = lane
         self._stream = stream
-        self._connection = connection
+        self._connection = claims.connection
         self._claims = claims
         self._rate = rate
         self._warning = LogOnce("cannot keep the rate", lane=lane)
-        self._fetcher = make_fetcher(stream, self._on_message)
-        self._arrived: deque[NatsClaim] = deque()
-        self._on_server = 0  # our guess at what it could deliver now
-        self._last_pending = 0
-        self._listening = self._announced = False
-        self._sign_of_work = asyncio.Event()
+        self._fetcher = make_fetcher(stream, partial(self.offer, stream, due=False))
+        self._arrived: deque[Claim] = deque()
+        self._ready: deque[Claim] = deque()  # opened, booked and marked
+        self._poll_at = -inf  # on the loop's clock
+        self._was_empty = self._is_listening = self._was_announced = False
+        self._is_missing_one = False  # a job was announced, and the next fetch did not find it
 
-    @property
-    def backlog(self) -> int:
-        if self._is_stopped or self._closed_for() > 0:
+    def claim(self, count: int) -> asyncio.Task[None] | None:
+        """Begin to make up to so many jobs ready for `hand_over`, if there may be any."""
+        self._reap()
+        if self._ready or self.ask_again_in() > 0:
+            return None
+        self.task = asyncio.create_task(self._claim(count))
+        return self.task
+
+    def hand_over(self, count: int) -> list[ClaimedJob]:
+        """The jobs that are ready. The worker must have them before anything else runs."""
+        self._reap()
+        jobs: list[ClaimedJob] = []
+        while self._ready and len(jobs) < count and not self._is_stopped:
+            if (claim := self._ready.popleft()).is_revoked:
+                claim.release()  # if it is delivered again, its result is found
+            else:
+                jobs.append(claim.hand_over())
+        if self._is_missing_one and self.task is None and self._may_fetch():
+            self.task = asyncio.create_task(self._fetch(1, LINGER))
+        if self.task is not None:
+            self.task.remove_done_callback(self._announce)
+            self.task.add_done_callback(self._announce)
+        return jobs
+
+    def ask_again_in(self) -> float:
+        if self._is_stopped or self.task is not None:
+            return POLL_EVERY
+        if self._ready:
             return 0
-        return len(self._arrived) + (self._on_server if self._may_fetch() else 0)
+        if self._rate is not None and (closed_for := self._rate.closed_until - time.time()) > 0:
+            return min(closed_for, POLL_EVERY)
+        if self._arrived:
+            return 0
+        if not self._may_fetch():
+            return POLL_EVERY
+        return max(self._poll_at - asyncio.get_running_loop().time(), 0)
+
+    def taken(self) -> list[int]:
+        """The numbers in the lane's stream of the jobs that the worker has been given."""
+        claims = self._claims.held.values()
+        return [each.seq for each in claims if each.was_handed_over and each.stream == self._stream]
+
+    async def offer(self, stream: Stream, message: Msg, due: bool) -> None:
+        if claim := await self._claims.take(self._lane, stream, message, due):
+            self._arrived.append(claim)
+            if self.task is None:
+                self._announce()
+
+    def release_spares(self, older_than: float = KEEP_SPARES_FOR) -> None:
+        """Hand back the jobs that came late, and that the worker has not been free for since."""
+        too_old = asyncio.get_running_loop().time() - older_than
+        for spares in self._arrived, self._ready:
+            while spares and spares[0].arrived_at <= too_old:
+                spares.popleft().release()
 
     @property
     def _is_stopped(self) -> bool:
         return self.is_paused or bool(self.holds)
 
-    def taken(self) -> list[int]:
-        """The numbers in the lane's stream of the jobs that this process has set about."""
-        claims = set(self._claims.held.values()).difference(self._arrived)
-        return [claim.seq for claim in claims if claim.stream == self._stream]
+    def _may_fetch(self) -> bool:
+        settled_at = self._connection.reconnected_at + SETTLE_AFTER_RECONNECT
+        is_settled = asyncio.get_running_loop().time() > settled_at
+        return is_settled and self._connection.client.is_connected and not self._is_stopped
 
-    async def wait_for_work(self) -> None:
-        self._connection.check_open()
-        self._sign_of_work.clear()
-        if (closed_for := self._closed_for()) > 0:
-            await asyncio.sleep(max(min(closed_for, POLL_EVERY), 0.001))
-            self._on_server = max(self._on_server, 1)
-            return
-        if self._is_stopped or self._listening or not self._may_fetch():
-            await wait_at_most(self._sign_of_work, POLL_EVERY)
-        else:
-            # For one message only: a busy lane would send us every job twice.
-            self._listening = True
-            listener = await self._connection.subscribe(self._stream.subject("*"), self._on_publish)
-            await self._connection.unsubscribe(listener, after=1)
-        self._on_server = 1
+    def _reap(self) -> None:
+        if (task := self.task) is not None and task.done():
+            self.task = None
+            task.result()
 
-    async def claim(self, count: int) -> list[NatsClaim]:
+    def _announce(self, _: object = None) -> None:
+        self._claims.listener.on_work(self._lane)
+
+    async def _claim(self, count: int) -> None:
         if self._rate is None:
-            return await self._fetch(count)
-        claims: list[NatsClaim] = []
+            claims = await self._next_open(count)
+        else:
+            claims = await self._next_booked(self._rate, count)
+        if marking := [claim.mark() for claim in claims if claim.needs_marking]:
+            await asyncio.gather(*marking)
+        self._ready += claims
+
+    async def _next_open(self, count: int) -> list[Claim]:
+        if not self._arrived and self._may_fetch():
+            await self._fetch(count)
+        if self._is_stopped:  # what has just come goes back as spares
+            return []
+        claims = [self._arrived.popleft() for _ in range(min(count, len(self._arrived)))]
+        if not (closed := [claim for claim in claims if claim.needs_opening]):
+            return claims
+        answers = await asyncio.gather(*map(self._open, closed))
+        dealt_with = {claim for claim, runs in zip(closed, answers, strict=True) if not runs}
+        return [claim for claim in claims if claim not in dealt_with]
+
+    async def _open(self, claim: Claim) -> bool:
         try:
-            if count := await self._rate.allowance(count):
-                claims = await self._fetch(count)
-            booked = await self._book(self._rate, claims)
+            return await claim.open()
+        except BrokerError as error:
+            if not self._connection.client.is_closed:
+                log.error("cannot handle a job", job_id=claim.handle, error=str(error))
+            claim.release(AFTER_AN_ERROR)
+            return False
+
+    async def _next_booked(self, rate: SharedRate, count: int) -> list[Claim]:
+        """A job whose time is up will not run, and so costs nothing."""
+        late: list[Claim] = []
+        due: list[Claim] = []
+        starts: list[float] = []
+        try:
+            if count := await rate.allowance(count):
+                for claim in await self._next_open(count):
+                    (late if claim.is_late else due).append(claim)
+            if due:
+                starts = await rate.book([claim.envelope.cost for claim in due])
             self._warning.reset()
         except BrokerError as error:
             self._connection.check_open()
             self._warning.log(error)
-            booked, self._rate.closed_until = [], time.time() + POLL_EVERY
-        for claim in set(claims).difference(booked):
-            await claim.release()
-        return booked
+            rate.closed_until = time.time() + POLL_EVERY
+        for claim, start in zip(due, starts, strict=False):
+            claim.starts_at = start
+        for claim in due[len(starts) :]:
+            claim.release()
+        return late + due[: len(starts)]
 
-    async def _book(self, rate: SharedRate, claims: list[NatsClaim]) -> list[NatsClaim]:
-        """A job whose time is up will not run, and so costs nothing."""
-        late, costs = [], {}
-        for claim in claims:
-            job = format.envelope_of(claim.data)
-            if format.gives_up_at(job, has_started=claim.may_have_started) <= time.time():
-                late.append(claim)
-            else:
-                costs[claim] = job.cost
-        starts = await rate.book(list(costs.values())) if costs else []
-        offset = time.time() - asyncio.get_running_loop().time()
-        for claim, start in zip(costs, starts, strict=False):
-            claim.starts_at = start - offset
-        return late + list(costs)[: len(starts)]
-
-    def _closed_for(self) -> float:
-        return 0 if self._rate is None else self._rate.closed_until - time.time()
-
-    async def _fetch(self, count: int) -> list[NatsClaim]:
-        if not self._arrived and self._may_fetch():
-            wait, self._announced = LINGER if self._announced else 0, False
-            may_be_more = await self._fetcher.fetch(count, wait)
-            # The server's count leaves out redeliveries, so guess that as many again will follow.
-            guess = max(self._last_pending, 2 * len(self._arrived), 1)
-            self._on_server = guess if may_be_more else 0
-        if self._is_stopped:  # what has just come goes back as spares
-            return []
-        return [self._arrived.popleft() for _ in range(min(count, len(self._arrived)))]
-
-    async def offer(self, stream: Stream, message: Msg, due: bool) -> None:
-        if claim := await self._claims.take(self._lane, stream, message, due):
-            self._arrived.append(claim)
-            self._sign_of_work.set()
-
-    async def hand_back_spares(self) -> None:
-        """Jobs that came after their fetch was given up, and that no worker has been free for."""
-        too_old = asyncio.get_running_loop().time() - KEEP_SPARES_FOR
-        while self._arrived and self._arrived[0].arrived_at < too_old:
-            await self._arrived.popleft().release()
-
-    def _may_fetch(self) -> bool:
-        settled_at = self._connection.reconnected_at + SETTLE_AFTER_RECONNECT
-        is_settled = asyncio.get_running_loop().time() > settled_at
-        return is_settled and self._connection.client.is_connected
-
-    async def _on_message(self, message: Msg) -> None:
-        self._last_pending = message.metadata.num_pending
-        await self.offer(self._stream, message, due=False)
+    async def _fetch(self, count: int, wait: float = 0) -> None:
+        if self._was_empty and not self._is_listening:
+            # For one message only: a busy lane would send us every job twice.
+            self._is_listening = True
+            listener = await self._connection.subscribe(self._stream.subject("*"), self._on_publish)
+            await self._connection.unsubscribe(listener, after=1)
+        was_announced, self._was_announced = self._was_announced, False
+        self._was_empty = not await self._fetcher.fetch(count, wait)
+        self._is_missing_one = was_announced and not (wait or self._arrived)
+        if self._was_empty and self._is_listening:
+            self._poll_at = asyncio.get_running_loop().time() + POLL_EVERY
+        else:
+            self._poll_at = -inf
 
     async def _on_publish(self, _: Msg) -> None:
-        self._listening, self._announced = False, True
-        self._sign_of_work.set()
+        self._is_listening, self._was_announced, self._poll_at = False, True, -inf
+        self._announce()
 
 
 class SharedRate:

@@ -1,6 +1,7 @@
 """Creates an app's streams and consumers, and changes them only where that is safe."""
 
 from collections.abc import Collection
+from contextlib import aclosing
 from math import inf
 from typing import Final
 
@@ -150,10 +151,17 @@ class Layout:
 
     async def _apply_result_ttl(self, info: StreamInfo) -> None:
         ttl, current = self._app.result_ttl, info.config["max_age"] / NANOSECONDS or inf
-        if ttl < current - 0.001 and info.state.messages:
+        if ttl < current - 0.001 and await self._has_results():
             log.warning("kept the longer result_ttl, as results are stored under it")
         elif abs(current - ttl) > 0.001:
             await self.update(self._names.results, info, _expiry(ttl))
+
+    async def _has_results(self) -> bool:
+        async with aclosing(self._js.walk(self._names.results, patience=PATIENCE)) as messages:
+            async for message in messages:
+                if not message.subject.startswith(self._names.reserve.prefix):
+                    return True
+        return False
 
 
 def _expiry(ttl: float) -> Config:

@@ -29,10 +29,10 @@ class Names:
     def __init__(self, app: str) -> None:
         self._app = token(app)
         self.results = self._bucket("results")
+        self.reserve = Stream(self.results.name, self.results.subject("reserve"))
         self.progress = self._bucket("progress")
         self.done = f"asyncpool.{self._app}.done"
         self.replies = f"asyncpool.{self._app}.replies"
-        self.unstored = f"asyncpool.{self._app}.unstored"
         self.sweepers = f"asyncpool.{self._app}.sweepers"
         self.any_lane = f"asyncpool.{self._app}.jobs.*.*"
 

@@ -14,6 +14,7 @@ from asyncpool.distributed._store.interface import (
     Located,
     NewJob,
     QueueCounts,
+    SessionListener,
     StoreSettings,
     Unfinished,
 )
@@ -49,7 +50,7 @@ class NatsStore:
         self._names = names = Names(app.name)
         self._layout = layout = Layout(app, names, connection, js)
         self._roll_call = RollCall(connection, names.replies)
-        self._space = Space(js, app.replicas)
+        self._space = Space(app, js, names, connection.max_payload)
         self._jobs = Jobs(app.lanes, connection, js, names, layout, self._space)
         self._results = Results(connection, js, names)
         self._notes = ProgressNotes(js, names, layout)
@@ -179,16 +180,18 @@ class NatsStore:
             await self._failed.delete(*found)
         return found is not None
 
-    async def open_session(self, worker: format.Presence, lease: float) -> NatsSession:
+    async def open_session(
+        self, worker: format.Presence, lease: float, listener: SessionListener
+    ) -> NatsSession:
         js, names, roll_call = self._js, self._names, self._roll_call
-        outcomes = Outcomes(roll_call, names.unstored, self._space, worker.workers)
+        outcomes = Outcomes(self._space, worker.workers)
         session = NatsSession(
             worker,
             {lane: self._rate_of(lane) for lane in worker.lanes},
             lease,
             self._layout,
             Consumers(js, names, roll_call, lease),
-            Claims(self._connection, js, *self._contents, outcomes),
+            Claims(self._connection, js, *self._contents, outcomes, listener),
             Sweeper(js, names, self._layout, roll_call, *self._contents),
             self._pauses,
         )
