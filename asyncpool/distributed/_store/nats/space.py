@@ -14,7 +14,7 @@ from typing import Final
 import msgspec
 
 from asyncpool.distributed._store.interface import StoreSettings
-from asyncpool.distributed._store.nats.api import ACCOUNT_FULL, JetStream, StoreFull
+from asyncpool.distributed._store.nats.api import ACCOUNT_FULL, JetStream, Refused, StoreFull
 from asyncpool.distributed._store.nats.names import Names
 from asyncpool.distributed._store.retries import RETRY_EVERY, TransientError
 from asyncpool.distributed.errors import BrokerError
@@ -86,11 +86,15 @@ class Space:
 
     async def spend_reserve(self) -> bool:
         """False if there was none."""
+        reserve, was_there = self._names.reserve, False
         with suppress(BrokerError):
-            which = {"filter": self._names.reserve.subject("*")}
-            answer = await self._js.call(f"STREAM.PURGE.{self._names.reserve.name}", which, 0)
-            return bool(msgspec.json.decode(answer).get("purged"))
-        return False
+            while filler := await self._js.last(reserve, "*", patience=0):
+                try:
+                    await self._js.delete(reserve, filler.seq)
+                except Refused:  # by a bucket of format 1. On 2.9, purged bytes still count.
+                    await self._js.call(f"STREAM.PURGE.{reserve.name}", {"filter": filler.subject})
+                was_there = True
+        return was_there
 
     async def _measure(self) -> None:
         loop = asyncio.get_running_loop()
@@ -122,6 +126,7 @@ class Space:
             return
         except (TransientError, BrokerError):
             pass  # the job's own publish finds out what is wrong
+        self._sent += size
         self._reserved = wanted
         self._reserved_until = asyncio.get_running_loop().time() + self._renew_every
 
