@@ -6,7 +6,8 @@ import shutil
 import nats
 import pytest
 
-from tests.distributed.conftest import until
+from asyncpool import JobCancelled
+from tests.distributed.conftest import change_stream, until
 from tests.distributed.mail import app, notes, send, wait_for_file, work
 
 pytestmark = pytest.mark.one_real_loop
@@ -55,7 +56,9 @@ async def test_a_worker_exits_once_its_connection_is_closed_for_good(server, sta
     assert "connection to NATS is closed" in worker.log.read_text()
 
 
-async def test_suspects_run_one_at_a_time_and_hold_up_nothing(server, cluster, start_worker, path):
+async def test_half_of_the_suspects_run_and_the_rest_hold_up_nothing(
+    server, cluster, start_worker, path
+):
     first = await start_worker(server.url, "--grace=0")
     jobs = [await cluster.submit(work, path, "", 500) for _ in range(20)]
     await until(lambda: len(notes(path)) == 20)
@@ -65,10 +68,31 @@ async def test_suspects_run_one_at_a_time_and_hold_up_nothing(server, cluster, s
         progress = await client.jetstream().key_value("asyncpool_mail_progress")
         for job in jobs:
             await progress.put(job.id, b'{"v":1,"strikes":2}')
-    await start_worker(server.url, "--workers=3")
+    await start_worker(server.url, "--workers=20", "--lanes=default")
     assert (await cluster.run(send, "a")).to == "a"
-    await until(lambda: len(notes(path)) > 20)
-    assert len(notes(path)) == 21
+    await until(lambda: len(notes(path)) >= 30)
+    await asyncio.sleep(1)  # the rest are offered again meanwhile
+    assert len(notes(path)) == 30
+
+
+async def test_a_job_that_is_cancelled_as_it_is_claimed_does_not_start(
+    server, client, cluster, start_worker, path
+):
+    async def cancel_and_answer(note):
+        assert await cluster.job(note.subject.rpartition(".")[2]).cancel()
+        await asyncio.sleep(0.1)
+        await note.respond(b'{"seq":0}')
+
+    await start_worker(server.url)
+    # A job with a time limit is noted before it starts. This stands in for a slow bucket.
+    await change_stream(client, "KV_asyncpool_mail_progress", subjects=["elsewhere"])
+    await client.subscribe("$KV.asyncpool_mail_progress.*", cb=cancel_and_answer)
+    await client.flush()
+    with pytest.raises(JobCancelled):
+        await cluster.run(work, path, "", 500, expires=500)
+    await asyncio.sleep(0.5)
+    assert (await cluster.run(send, "a")).to == "a"
+    assert not notes(path)
 
 
 async def test_a_result_arrives_though_its_announcement_was_missed(server, cluster):

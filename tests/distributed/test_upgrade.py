@@ -1,4 +1,4 @@
-"""Stores that the released code wrote, in format 1, and the two versions side by side."""
+"""NATS stores that released code wrote: 0.1.0 in format 1, and 0.2.0 in format 4."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from asyncpool import JobCancelled, JobExpired
 from asyncpool.distributed import RemoteError
 from tests.distributed.conftest import (
     DELAYED,
@@ -18,26 +19,30 @@ from tests.distributed.conftest import (
     stored,
     until,
 )
-from tests.distributed.mail import inflate, notes, roomy
+from tests.distributed.mail import notes, roomy
+from tests.fixtures.format4 import depot
 from tests.helpers import python
-from tests.rig.released import released_code
+from tests.rig.released import RELEASE_0_1_0, RELEASE_0_2_0, released_code
 
 pytestmark = pytest.mark.one_real_loop
+
+DEPOT = "tests.fixtures.format4.depot:app"
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    return {"PYTHONPATH": str(released_code(tmp_path_factory.mktemp("released")))}
+    return {"PYTHONPATH": str(released_code(tmp_path_factory.mktemp("released"), RELEASE_0_1_0))}
 
 
-async def as_released(released, url, expression):
+async def as_released(released, url, expression, app=ROOMY):
     """Evaluate this with the released code, inside `app.connect`."""
+    module, name = app.split(":")
     source = f"""
 import asyncio, json, sys
 sys.path.append(".")
-from tests.distributed.mail import *
+from {module} import *
 async def main():
-    async with roomy.connect({url!r}) as cluster:
+    async with {name}.connect({url!r}) as cluster:
         print(json.dumps({expression}, default=lambda job: job.id))
 asyncio.run(main())
 """
@@ -51,7 +56,7 @@ async def stop(worker):
     await asyncio.to_thread(worker.wait)
 
 
-async def test_everything_in_it_opens(server, client, released, start_worker, path, tmp_path):
+async def test_format_1_opens_whole(server, client, released, start_worker, path, tmp_path):
     failing, retried = str(tmp_path / "failing"), str(tmp_path / "retried")
     old = await start_worker(server.url, app=ROOMY, **released)
     done, failed, backing_off, parked = await as_released(
@@ -112,30 +117,68 @@ async def test_moving_delayed_jobs_survives_kills(server, client, js, released, 
     assert subjects == {f"asyncpool.mail.delayed.default.{job_id}": 1 for job_id in ids}
 
 
-async def test_a_released_client_works_with_a_new_worker(server, client, released, start_worker):
-    await start_worker(server.url, app=ROOMY)
-    runs = f"cluster.run(inflate, {os.devnull!r}, n, delay=s) for n, s in [(1, 0), (999, 0.1)]"
-    results = await as_released(released, server.url, f"await asyncio.gather(*({runs}))")
-    assert results == ["x", "x" * 999]
+async def test_format_4_opens_whole(server, client, start_worker, tmp_path):
+    released = {"PYTHONPATH": str(released_code(tmp_path / "released", RELEASE_0_2_0))}
+    failing, retried, hung, ticks = (str(tmp_path / name) for name in "abcd")
+    old = await start_worker(server.url, "--lease=2", app=DEPOT, TICKS=ticks, **released)
+    await until(lambda: notes(ticks))
+    ids = await as_released(
+        released,
+        server.url,
+        f"""dict(
+            done=(job := await cluster.submit(echo, "done", id="any text"), await job)[0],
+            spent=(job := await cluster.submit(echo, "", lane="slow"), await job)[0],
+            failed=await cluster.submit(flaky, {failing!r}, 1, retry=None),
+            cancelled=(job := await cluster.submit(echo, "", delay=500), await job.cancel())[0],
+            held=(await cluster.pause("paused"), await cluster.submit(echo, "p", lane="paused"))[1],
+            expired=await cluster.submit(echo, "", lane="paused", expires=0.1),
+            running=await cluster.submit(hang_once, {hung!r}, expires=2),
+            backing_off=await cluster.submit(flaky, {retried!r}, 1),
+        )""",
+        DEPOT,
+    )
+    async with depot.app.connect(server.url) as cluster:
 
+        async def has_settled():
+            statuses = [await cluster.job(ids[name]).status() for name in ("failed", "backing_off")]
+            return all(status.error for status in statuses) and notes(hung)
 
-async def test_a_new_client_works_with_a_released_worker(server, released, start_worker):
-    await start_worker(server.url, app=ROOMY, **released)
-    async with roomy.connect(server.url) as cluster:
-        assert await cluster.run(inflate, os.devnull, 999) == "x" * 999
+        await eventually(has_settled)
+    old.kill()
+    ids |= await as_released(
+        released,
+        server.url,
+        """dict(
+            ready=await cluster.options().submit(echo, text="ready"),
+            delayed=await cluster.submit(echo, "delayed", delay=2),
+            throttled=await cluster.submit(echo, "", lane="slow"),
+        )""",
+        DEPOT,
+    )
 
+    async with depot.app.connect(server.url) as cluster:
+        jobs = {name: cluster.job(job_id) for name, job_id in ids.items()}
+        assert await jobs["done"] == "done"
+        assert await cluster.run(depot.echo, "again", id="any text") == "done"
+        for name, error in ("failed", RemoteError), ("cancelled", JobCancelled):
+            with pytest.raises(error):
+                await jobs[name]
+        assert [failure.id for failure in await cluster.failed()] == [ids["failed"]]
+        assert (await jobs["running"].status()).progress == "half"
 
-async def test_a_released_worker_fails_what_it_cannot_fully_understand(
-    server, released, start_worker, path
-):
-    await start_worker(server.url, app=ROOMY, **released)
-    async with roomy.connect(server.url) as cluster:
-        for job in [
-            await cluster.options().submit(inflate, path, 1, padding="by keyword"),
-            await cluster.submit(inflate, path, 1, expires=500),
-            await cluster.submit(inflate, path, 1, deadline=500),
-        ]:
-            with pytest.raises(RemoteError, match="MalformedMessage"):
-                await job
-        assert not notes(path)
-        assert await cluster.run(inflate, path, 1, id="any text") == "x"
+        await start_worker(server.url, "--lease=2", app=DEPOT, TICKS=ticks)
+        names = "ready", "delayed", "running", "backing_off"
+        assert [await jobs[name] for name in names] == ["ready", "delayed", "done", 2]
+        assert await jobs["failed"].retry()
+        assert await cluster.job(ids["failed"]) == 1
+
+        lanes = (await cluster.stats()).lanes
+        assert (lanes["slow"].ready, lanes["paused"].ready, lanes["paused"].paused) == (1, 2, True)
+        await cluster.resume("paused")
+        assert await jobs["held"] == "p"
+        with pytest.raises(JobExpired):
+            await jobs["expired"]
+    await until(lambda: notes(ticks)[-1][1] != old.pid)
+    query = {"subjects_filter": "$KV.asyncpool_mail_progress.tick.*"}
+    state = (await api(client, "STREAM.INFO.KV_asyncpool_mail_progress", **query))["state"]
+    assert len(state["subjects"]) == 1  # the schedule went on from its last tick
