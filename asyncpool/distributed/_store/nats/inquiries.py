@@ -22,15 +22,21 @@ from asyncpool.distributed._store.nats.rollcall import TIME_FOR_THE_IDLE, RollCa
 from asyncpool.distributed._store.retries import PATIENCE
 
 LOOK_AGAIN_AFTER: Final = 0.05
-
 MOST_PASSED_OVER: Final = 100  # jobs that back off, in the search for the oldest that is ready
+
+
+class Answer(msgspec.Struct):
+    worker: format.Presence
+    running: dict[str, int]  # by lane
 
 
 @dataclass
 class Inquiries:
     js: JetStream
     names: Names
+    layout: Layout
     roll_call: RollCall
+    pauses: Pauses
     jobs: Jobs
     results: Results
     notes: ProgressNotes
@@ -77,22 +83,7 @@ class Inquiries:
             return False
         return await self.roll_call.anyone(self.names.to_workers("running"), handle)
 
-
-class Answer(msgspec.Struct):
-    worker: format.Presence
-    running: dict[str, int]  # by lane
-
-
-@dataclass
-class CensusTaker:
-    js: JetStream
-    names: Names
-    layout: Layout
-    roll_call: RollCall
-    notes: ProgressNotes
-    pauses: Pauses
-
-    async def take(self) -> QueueCounts:
+    async def counts(self) -> QueueCounts:
         lanes, consumers, delivered = {}, {}, 0
         for lane, (jobs, delayed, failed) in (await self.layout.every_lane()).items():
             counts = LaneCounts(await self._count(jobs), await self._count(delayed))

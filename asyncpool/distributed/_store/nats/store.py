@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from math import inf
 from typing import Any, Final, Self
@@ -23,7 +23,7 @@ from asyncpool.distributed._store.nats.claims import Claims
 from asyncpool.distributed._store.nats.connection import Connection
 from asyncpool.distributed._store.nats.ending import Ender
 from asyncpool.distributed._store.nats.failed import FailedJobs
-from asyncpool.distributed._store.nats.inquiries import CensusTaker, Inquiries
+from asyncpool.distributed._store.nats.inquiries import Inquiries
 from asyncpool.distributed._store.nats.jobs import Jobs
 from asyncpool.distributed._store.nats.lanes import SharedRate
 from asyncpool.distributed._store.nats.layout import Consumers, Layout
@@ -57,9 +57,10 @@ class NatsStore:
         self._failed = FailedJobs(connection, js, names, layout)
         self._contents = self._jobs, self._results, self._notes, self._failed
         self._ticks = Cells(js, names.progress, "tick")
-        self._inquiries = Inquiries(js, names, self._roll_call, *self._contents)
         self._pauses = Pauses(js, names, layout, self._roll_call)
-        self._census = CensusTaker(js, names, layout, self._roll_call, self._notes, self._pauses)
+        self._inquiries = Inquiries(
+            js, names, layout, self._roll_call, self._pauses, *self._contents
+        )
         self._ender = Ender(connection, js, names, self._roll_call, *self._contents)
         self._waiters = Waiters(
             connection, names.done, self._results, self._inquiries.result_or_existence
@@ -99,7 +100,10 @@ class NatsStore:
     async def prepare(self) -> None:
         await self._layout.ensure()
 
-    def check_options(self, given: Collection[str]) -> None:
+    async def check(self) -> None:
+        """Every released format can be read as it is."""
+
+    def check_options(self, given: Mapping[str, Any]) -> None:
         for option in REFUSED_OPTIONS:
             if option in given:
                 raise TypeError(_refusal(option))
@@ -142,7 +146,7 @@ class NatsStore:
         await self._js.stream(self._names.results)
 
     async def counts(self) -> QueueCounts:
-        return await self._census.take()
+        return await self._inquiries.counts()
 
     async def set_paused(self, lane: str, is_paused: bool) -> None:
         await self._pauses.set(lane, is_paused)
