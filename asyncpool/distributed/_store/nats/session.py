@@ -32,6 +32,8 @@ SHORTEST_REST: Final = 1.0  # between checks that trouble asks for
 
 
 class NatsSession:
+    parallel_exchanges = 1  # outcomes are saved meanwhile, and a lane has one fetch at a time
+
     def __init__(
         self,
         worker: format.Presence,
