@@ -25,9 +25,9 @@ from tests.rig.servers import NATS_SERVER, Server
 def stored_results(name, url):
     async def in_nats():
         async with await nats.connect(url) as client:
-            return (
-                await client.jetstream().stream_info("KV_asyncpool_bench_results")
-            ).state.messages
+            js, bucket = client.jetstream(), "asyncpool_bench_results"
+            info = await js.stream_info(f"KV_{bucket}", f"$KV.{bucket}.reserve.*")
+            return info.state.messages - sum((info.state.subjects or {}).values())
 
     if name == "asyncpool":
         return asyncio.run(in_nats())

@@ -107,6 +107,7 @@ async def test_the_jobs_of_a_renamed_lane_are_shown_and_found(shared_url):
 
 
 def test_the_command_reads_the_old_variable_last(sqlite_url):
+    python("-m", "asyncpool", "migrate", "--url", sqlite_url)
     for variables in (
         {"ASYNCPOOL_URL": sqlite_url, "NATS_URL": "redis://"},
         {"ASYNCPOOL_URL": "", "NATS_URL": sqlite_url},
@@ -177,7 +178,8 @@ async def test_records_are_written_as_in_format_1(server, cluster, start_worker,
     stored = await js.get_last_msg(
         "asyncpool_mail_delayed_default", f"asyncpool.mail.delayed.default.{job.id}"
     )
-    assert json.loads(stored.data) | {"not_before": 1700000000.5} == json.loads(sample("message"))
+    expected = json.loads(sample("message")) | {"v": 2}  # which only adds optional fields
+    assert json.loads(stored.data) | {"not_before": 1700000000.5} == expected
     await start_worker(server.url)
     await job
     assert (await (await js.key_value("asyncpool_mail_results")).get(job.id)).value == sample(

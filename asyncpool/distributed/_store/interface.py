@@ -129,8 +129,8 @@ class Session(Protocol):
     """One worker process's dealings with a store."""
 
     @property
-    def parallel_exchanges(self) -> int:
-        """How many are worth having under way at once."""
+    def overlaps(self) -> bool:
+        """Whether it pays to exchange half of the jobs while the other half run."""
 
     @property
     def is_saving(self) -> bool:

@@ -71,7 +71,7 @@ class Worker:
         self._loop = loop = asyncio.get_running_loop()
         self._ask_at = dict.fromkeys(served, -inf)  # when each lane may have work
         self._looked_at = -inf
-        self._exchanges = self._asked_for = 0  # under way
+        self._is_exchanging = False
         self._suspects: list[JobExecution] = []
         self._hooks: tuple[object, ...] = (False,)
         self._remove_hooks: list[Callable[[], None]] = []
@@ -92,9 +92,7 @@ class Worker:
     async def work(self) -> None:
         """Until `stop`, or the end of its last job. Cancelling this hands the jobs back at once."""
         app, state = self._app, self.state
-        loops = [self._claim_loop() for _ in range(state.session.parallel_exchanges)]
-        self._most = min(max(ceil(self.slots.workers / len(loops)), FEWEST_AT_ONCE), MOST_AT_ONCE)
-        chores = list(map(asyncio.create_task, [*loops, state.session.maintain()]))
+        chores = list(map(asyncio.create_task, (self._claim_loop(), state.session.maintain())))
         self._tickers = [  # a tick belongs to no trace that was open when the worker began
             asyncio.create_task(
                 keep_ticking(task, task.schedule, app, self._store), context=Context()
@@ -139,16 +137,17 @@ class Worker:
     async def _claim_loop(self) -> None:
         state, context = self.state, copy_context()
         warning = LogOnce("holding results and claiming no jobs until the store answers")
+        half = max(ceil(self.slots.workers / 2), FEWEST_AT_ONCE)
         while True:
             self._wakeup.clear()
-            completions = self._next_completions()
-            wanted = self._set_aside_slots()
+            most = min(half, MOST_AT_ONCE) if state.session.overlaps else MOST_AT_ONCE
+            completions = self._next_completions(most)
+            wanted = self._set_aside_slots(most)
             if not (completions or wanted):
                 await self._sleep()
                 continue
             jobs: Sequence[ClaimedJob] = ()
-            self._exchanges += 1
-            self._asked_for += sum(wanted.values())
+            self._is_exchanging = True
             try:
                 jobs, state.clock_offset, waits = await state.session.exchange(completions, wanted)
                 warning.reset()
@@ -159,19 +158,21 @@ class Worker:
                 warning.log(error)
                 await asyncio.sleep(RETRY_EVERY)
             finally:
-                self._exchanges -= 1
-                self._asked_for -= sum(wanted.values())
+                self._is_exchanging = False
             claimed, now = Counter([job.lane for job in jobs]), self._loop.time()
             for lane, count in wanted.items():
                 self.slots.keep(lane, count, claimed[lane])
                 self._ask_at[lane] = min(self._ask_at[lane], now + waits[lane])
-            if jobs:
-                context.copy().run(self._start, jobs)
+            if jobs:  # which start once the next exchange has been sent
+                self._unclaimed -= len(jobs)
+                executions = [JobExecution(state, job) for job in jobs]
+                self._loop.call_soon(self._start, executions, context=context.copy())
+                del executions
             del jobs, completions  # which would keep their data while the loop sleeps
 
-    def _next_completions(self) -> list[Completion]:
+    def _next_completions(self, most: int) -> list[Completion]:
         waiting, size, count = self.state.completions, 0, 0
-        for completion in waiting[: self._most]:
+        for completion in waiting[:most]:
             self._ask_at[completion.job.lane] = -inf  # it may free a key, or be due again soon
             count += 1
             if (size := size + len(completion.result or b"")) > MOST_BYTES:
@@ -179,15 +180,13 @@ class Worker:
         batch, waiting[:count] = waiting[:count], ()
         return batch
 
-    def _set_aside_slots(self) -> dict[str, int]:
+    def _set_aside_slots(self, most: int) -> dict[str, int]:
         """None while outcomes pile up, as all of those jobs would run again after a crash."""
         self._looked_at = now = self._loop.time()
-        if self.state.is_stopping or len(self.state.completions) > self._most:
+        if self.state.is_stopping or len(self.state.completions) > self.slots.workers / 2:
             return {}
         lanes = [lane for lane, at in self._ask_at.items() if at <= now]
-        wanted = self.slots.set_aside(
-            lanes, int(min(self._unclaimed - self._asked_for, self._most))
-        )
+        wanted = self.slots.set_aside(lanes, int(min(self._unclaimed, most)))
         self._ask_at |= dict.fromkeys(wanted, inf)
         return wanted
 
@@ -203,16 +202,14 @@ class Worker:
             if timer is not None:
                 timer.cancel()
 
-    def _start(self, jobs: Sequence[ClaimedJob]) -> None:
+    def _start(self, executions: list[JobExecution]) -> None:
         self._follow_hooks()
-        self._unclaimed -= len(jobs)
         if not self._unclaimed:
             self._retired_at = self._loop.time()
             wake(self._retired)
         suspects = []
-        for job in jobs:
-            execution = JobExecution(self.state, job)
-            if job.crashes < SUSPECT_FROM or is_to_blame(job):
+        for execution in executions:
+            if execution.job.crashes < SUSPECT_FROM or is_to_blame(execution.job):
                 execution.start()
             else:
                 suspects.append(execution)
@@ -287,7 +284,7 @@ class Worker:
             execution.release()
 
         def is_saving() -> object:
-            return state.completions or self._exchanges or state.session.is_saving
+            return state.completions or self._is_exchanging or state.session.is_saving
 
         await self._wait_while(is_saving, self._loop.time() + SHORTEST_SAVE, claiming)
         await self._wait_while(is_saving, grace_ends, claiming, self._hurry)

@@ -32,7 +32,7 @@ SHORTEST_REST: Final = 1.0  # between checks that trouble asks for
 
 
 class NatsSession:
-    parallel_exchanges = 1  # outcomes are saved meanwhile, and a lane has one fetch at a time
+    overlaps = False
 
     def __init__(
         self,

@@ -13,7 +13,6 @@ from typing import Any, Final
 
 import msgspec
 
-from asyncpool._base.waiting import Signal
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import (
     ClaimedJob,
@@ -97,7 +96,6 @@ class _Lane:
     name: str
     rules: LaneRules
     has_keys: bool = False  # as of the last claim that found anything
-    is_being_picked: bool = False
     deep_keys: list[str] = field(default_factory=list)
     refunds: dict[str, list[float]] = field(default_factory=dict)
     position: tuple[float, float] = (0, 0)  # the priority and place of the last job claimed
@@ -127,7 +125,6 @@ class SqlSession:
         lease: float,
         listener: SessionListener,
     ) -> None:
-        self.parallel_exchanges = database.parallel_claims
         self._ttl = app.result_ttl
         self._database = database
         self._reader = reader
@@ -139,11 +136,14 @@ class SqlSession:
         self._by_word = dict(zip(jobs.work_in(self._lanes), self._lanes.values(), strict=True))
         self._reports: Batches[Step, None] = Batches(self._write_reports, 100)
         self._dependencies_due = asyncio.Event()
-        self._picked = Signal()
         self._cancels_heard = 0
         self._clock_offset = 0.0
         self._lookahead = LOOKAHEAD
         self._most = AT_ONCE
+
+    @property
+    def overlaps(self) -> bool:
+        return self._database.is_near and not any(lane.has_keys for lane in self._lanes.values())
 
     async def open(self) -> None:
         await self._database.run(Request([step(_ADD_LANE, lane=lane) for lane in self._lanes]))
@@ -157,30 +157,16 @@ class SqlSession:
     async def exchange(
         self, completions: Sequence[Completion], wanted: Mapping[str, int]
     ) -> ClaimResult:
-        lanes = [self._lanes[name] for name in wanted]
-        while not completions and any(lane.is_being_picked for lane in lanes):
-            await self._picked.wait()
-        # Two picks from one lane would choose the same jobs.
-        counts = {
-            lane: min(wanted[lane.name], self._most) for lane in lanes if not lane.is_being_picked
-        }
-        for lane in self._lanes.values():
-            if lane.refunds and not lane.is_being_picked:
-                counts.setdefault(lane, 0)
-        picking = [lane for lane in counts if lane.has_keys or lane.rules.rates or lane.refunds]
-        for lane in picking:
-            lane.is_being_picked = True
+        counts = {lane: 0 for lane in self._lanes.values() if lane.refunds}
+        counts |= {self._lanes[name]: min(count, self._most) for name, count in wanted.items()}
         cancels_heard = self._cancels_heard
         try:
             with self._lease.claiming() as claim:
-                found, waits = await self._exchange(completions, counts, picking, claim)
-            return ClaimResult(found, self._clock_offset, dict.fromkeys(wanted, 0.0) | waits)
+                found, waits = await self._exchange(completions, counts, claim)
+            return ClaimResult(found, self._clock_offset, waits)
         except NoAnswer as error:
             raise BrokerError(f"{self._database.name} is not ready: {error.reason}") from None
         finally:
-            for lane in picking:
-                lane.is_being_picked = False
-            self._picked.notify()
             if cancels_heard != self._cancels_heard:  # which can overtake the claim of its job
                 self._lease.in_doubt.set()
 
@@ -188,11 +174,11 @@ class SqlSession:
         self,
         completions: Sequence[Completion],
         counts: Mapping[_Lane, int],
-        picking: list[_Lane],
         claim: int,
     ) -> tuple[list[ClaimedJob], dict[str, float]]:
         database, worker, began = self._database, self._lease.worker, self._loop.time()
         ended, completing, words = self._completing(completions)
+        picking = [lane for lane in counts if lane.has_keys or lane.rules.rates or lane.refunds]
         claims = [self._claiming(lane, count, worker, claim) for lane, count in counts.items()]
         most = MOST_BYTES // max(sum(counts.values()), 1)
         claimed = [step(_CLAIMED, worker=worker, claim=claim, most=most)] if counts else []
@@ -215,7 +201,7 @@ class SqlSession:
                     lane, counts[lane], candidates[lane], worker, claim
                 )
                 takes |= {lane: take} if take else {}
-            elif lane in picking:
+            else:
                 lane.refunds = {}
         if takes:
             took_at = self._loop.time()

@@ -66,7 +66,7 @@ class BadValue(BrokerError):
 class Database(ABC):
     dialect: Dialect
     poll_every = 1.0  # seconds between looks for what no notification has told of
-    parallel_claims = 1
+    is_near = False  # it works beside this process, and a round trip costs little
     is_notified = True  # by other processes, at present
 
     # The statements that differ between the databases. `postgres_3.sql` says what each does.

@@ -49,6 +49,7 @@ SLOWEST_LINK: Final = 50_000  # bytes a second. The kernel hides how far a reque
 POLL_EVERY: Final = 0.4  # no notification tells of a job in a caller's transaction
 POLL_UNAIDED_EVERY: Final = 0.05
 CLOCK_FRESH_FOR: Final = 10.0
+NEAR: Final = 0.002
 BEGIN: Final = b"BEGIN ISOLATION LEVEL READ COMMITTED;"
 # A queue swings between empty and huge faster than its statistics follow, so the planner is left
 # only the indexes.
@@ -67,7 +68,6 @@ BAD_VALUE_STATES: Final = ("22", "54")
 
 class Postgres(Database):
     dialect = "postgres"
-    parallel_claims = 2  # so that the server and the worker need not take turns
     is_notified, poll_every = False, POLL_UNAIDED_EVERY
 
     has_tables = """
@@ -158,6 +158,7 @@ class Postgres(Database):
         before = loop.time()
         (((now,),),) = await self.run(Request(reads=[step("SELECT :now")]), patience)
         self._clock_read_at = loop.time()
+        self.is_near |= self._clock_read_at - before < NEAR
         # A slow answer says little, so the offset moves only as far as the answer demands.
         self._offset = min(max(self._offset, now - self._clock_read_at), now - before)
 
