@@ -38,6 +38,7 @@ from asyncpool.distributed._store.sql.database import (
 from asyncpool.distributed._store.sql.leases import Lease, slot_id
 from asyncpool.distributed._store.sql.loans import Lender
 from asyncpool.distributed._store.sql.picker import (
+    ON_LOAN,
     USUAL_DEPTH,
     FairPicker,
     LaneRules,
@@ -53,6 +54,7 @@ MOST_BYTES_CLAIMED: Final = (
 LONGEST_LOOKAHEAD: Final = 0.5
 LONGEST_CLOSURE: Final = 1.0  # the job that a rate is closed to may be cancelled or overtaken
 LONGEST_SHORTCUT: Final = 0.25  # seconds between scans from the top of a lane
+SLOW_SCAN: Final = 0.003  # seconds to the first key, from which such a shortcut pays
 SHORTEST_REST: Final = 0.005
 LONGEST_REST: Final = 0.4  # between looks for cancellations, if no notification tells of them
 AT_ONCE: Final = 1000  # keys that are looked at
@@ -99,7 +101,10 @@ class _Lane:
     deep_keys: list[str] = field(default_factory=list)
     refunds: dict[str, list[float]] = field(default_factory=dict)
     position: tuple[float, float] = (0, 0)  # the priority and place of the last job claimed
-    position_until: float = -inf  # on the loop's clock, like the next
+    position_until: float = -inf  # on the loop's clock, like the other times
+    first_mark: int = 0  # and the same for its dirty keys, and for those in line
+    front: tuple[float, int] = (ON_LOAN, 0)
+    front_until: float = -inf
     closed_until: float = -inf  # by its rate
 
     def refund(self, key: str, cost: float) -> None:
@@ -303,6 +308,7 @@ class SqlSession:
         )
 
     def _reading(self, lane: _Lane, count: int) -> Step:
+        is_placed = self._loop.time() < lane.front_until
         return step(
             self._database.candidates,
             lane=lane.name,
@@ -311,19 +317,31 @@ class SqlSession:
             most_slots=1 if lane.rules.key_limit is None else None,
             deep_keys=jobs.as_json(dict.fromkeys(lane.deep_keys)),
             depth=lane.depth(count),
+            mark=lane.first_mark if is_placed else None,
+            priority=lane.front[0],
+            turn=lane.front[1],
         )
 
     def _pick(
         self, lane: _Lane, count: int, candidates: str, worker: str, claim: int
     ) -> tuple[FairPicker, Step | None]:
-        now, reads = decode_candidates(candidates)
+        now, effort, reads = decode_candidates(candidates)
         picker = FairPicker(lane.rules, now, self._lookahead, lane.refunds)
         depths = dict.fromkeys(lane.deep_keys, lane.depth(count)) | {"": count + 1}
         for read in reads:
             picker.add(read, depths.get(read.key, USUAL_DEPTH))
         picker.pick(count)
         writes = picker.writes()
-        if len(reads) > count + 1 or sum(len(read.marks or ()) for read in reads) == AT_ONCE:
+        marks = [mark for read in reads for mark in read.marks or ()]
+        lane.first_mark = min(marks, default=lane.first_mark)
+        lane.front = picker.front or lane.front
+        if effort > SLOW_SCAN:
+            lane.front_until = self._loop.time() + min(10 * effort, LONGEST_SHORTCUT)
+        picker.next_at = min(
+            picker.next_at,
+            lane.front_until + self._clock_offset if self._loop.time() < lane.front_until else inf,
+        )
+        if len(reads) > count + 1 or len(marks) >= AT_ONCE:
             picker.next_at = -inf  # more keys may stand behind those that were read
         took_many = [key for key, write in writes.items() if len(write.jobs or ()) > 1]
         lane.deep_keys = list({*picker.ran_out, *took_many} - {""})

@@ -65,7 +65,7 @@ class KeyWrite(msgspec.Struct, omit_defaults=True):
     is_idle: bool = False
 
 
-decode_candidates: Final = msgspec.json.Decoder(tuple[float, list[KeyRead]]).decode
+decode_candidates: Final = msgspec.json.Decoder(tuple[float, float, list[KeyRead]]).decode
 
 
 class Pick(NamedTuple):
@@ -111,6 +111,7 @@ class FairPicker:
         self, rules: LaneRules, now: float, lookahead: float, refunds: Mapping[str, list[float]]
     ) -> None:
         self.picks: dict[str, Pick] = {}  # by handle, in order
+        self.front: tuple[float, int] | None = None  # the priority and turn of the first key
         self.ran_out: list[str] = []  # keys that could have given more than was read
         self.lane_opens_at = -inf  # if its rate is what ended the picking
         self.next_at = inf  # when a key could next start a job
@@ -140,6 +141,8 @@ class FairPicker:
     def pick(self, count: int) -> None:
         for each in self._queues:
             self._line_up(each)
+        if self._open:
+            self.front = -self._open[0][0], self._open[0][1]
         lowest = inf  # the rank below which a job that was not read might go first
         while len(self.picks) < count and (queue := self._next_queue()) is not None:
             if (job := queue.jobs[-1]).rank > lowest:

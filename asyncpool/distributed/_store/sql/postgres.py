@@ -83,8 +83,8 @@ class Postgres(Database):
         :app, :lane, :worker, :claim, :count, :lookahead, :priority, :queued_at)
     """
     candidates = """
-    SELECT CAST(asyncpool_candidates_v1(
-        :app, :lane, :count, :lookahead, :most_slots, :deep_keys, :depth) AS text)
+    SELECT asyncpool_candidates_v1(
+        :app, :lane, :count, :lookahead, :most_slots, :deep_keys, :depth, :mark, :priority, :turn)
     """
     take = """
     SELECT asyncpool_take_v1(:app, :lane, :worker, :claim, :keys, :keyless, :lane_version, :read_at)

@@ -189,7 +189,7 @@ SELECT json_group_array(json_array(-priority, queued_at, seq, id, cost,
 FROM (SELECT * FROM {_READY} AND key = wanted {_IN_ORDER} LIMIT
 """
 _CANDIDATES: Final = f"""
-SELECT json_array(:now, json_group_array(json_array(
+SELECT json_array(:now, 0, json_group_array(json_array(
     wanted,
     json(marks),
     json((SELECT json_array(version, turn, written_at, rates) FROM asyncpool_keys
@@ -202,9 +202,10 @@ SELECT json_array(:now, json_group_array(json_array(
         WHEN wanted IN (SELECT key FROM json_each(:deep_keys)) THEN ({_HEADS} :depth))
         ELSE ({_HEADS} 2)) END))))
 FROM (
-    SELECT key AS wanted, json_group_array(seq) FILTER (WHERE seq NOT NULL) AS marks FROM (
-        SELECT * FROM (SELECT key, seq FROM asyncpool_dirty_keys WHERE {_IN_LANE}
-            ORDER BY seq LIMIT 1000)
+    SELECT key AS wanted, max(marks) AS marks FROM (
+        SELECT * FROM (SELECT key, json_group_array(seq) AS marks FROM (
+            SELECT key, seq FROM asyncpool_dirty_keys WHERE {_IN_LANE} ORDER BY seq LIMIT 20000
+        ) GROUP BY key ORDER BY min(seq) LIMIT 1000)
         UNION ALL SELECT * FROM (SELECT key, NULL FROM {_IN_LINE}
             ORDER BY priority DESC, turn LIMIT :count + 1)
         UNION ALL SELECT * FROM (SELECT key, NULL FROM {_ASLEEP} AND wakes_at <= :now + :lookahead

@@ -77,7 +77,7 @@ CREATE TABLE asyncpool_keys (
     rates text,
     CONSTRAINT asyncpool_keys_by_key PRIMARY KEY (key, app, lane)
 ) WITH (autovacuum_vacuum_scale_factor = 0.01);
-CREATE INDEX asyncpool_keys_in_line ON asyncpool_keys (app, lane, priority DESC, turn)
+CREATE INDEX asyncpool_keys_in_line ON asyncpool_keys (app, lane, (-priority), turn)
     WHERE priority IS NOT NULL;
 CREATE INDEX asyncpool_keys_asleep ON asyncpool_keys (app, lane, wakes_at)
     WHERE wakes_at IS NOT NULL;
@@ -376,11 +376,11 @@ BEGIN
     END IF;
 
     SELECT coalesce(next_wakes_at <= now + p_lookahead, false)
-        OR (SELECT seq FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
-            ORDER BY seq DESC LIMIT 1) IS NOT NULL
         OR (SELECT turn FROM asyncpool_keys
             WHERE app = p_app AND lane = p_lane AND priority IS NOT NULL
-            ORDER BY priority, turn DESC LIMIT 1) IS NOT NULL,
+            ORDER BY -priority DESC, turn DESC LIMIT 1) IS NOT NULL
+        OR (SELECT seq FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
+            ORDER BY seq DESC LIMIT 1) IS NOT NULL,
         (SELECT true FROM asyncpool_jobs
             WHERE app = p_app AND lane = p_lane AND key = '' AND state = 'ready'
                 AND -priority < -p_priority
@@ -404,42 +404,62 @@ BEGIN
 END $$;
 
 -- Reads the keys that are dirty, first in line or awake, with their next jobs, from one snapshot.
+-- It starts at the given position, or else says how long it took to find one from the top.
+-- The parts that repeat are JSON made by `concat`, which is quicker than the builders.
 CREATE FUNCTION asyncpool_candidates_v1(
     p_app text, p_lane text, p_count integer, p_lookahead float8, p_most_slots integer,
-    p_deep_keys jsonb, p_depth integer
-) RETURNS json LANGUAGE plpgsql STABLE AS $$
+    p_deep_keys jsonb, p_depth integer, p_mark bigint, p_priority float8, p_turn bigint
+) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_now float8 := date_part('epoch', clock_timestamp());
+    v_effort float8 := 0;
 BEGIN
-    RETURN (SELECT json_build_array(v_now, json_agg(json_build_array(
-        wanted.key,
-        wanted.marks,
-        (SELECT json_build_array(version, turn, written_at, rates) FROM asyncpool_keys
-            WHERE key = wanted.key AND app = p_app AND lane = p_lane),
-        (SELECT json_agg((
-            SELECT json_build_array(id, state, cost) FROM asyncpool_jobs
-            WHERE slot.lent_to IS NOT NULL AND id = slot.lent_to AND app = p_app))
+    IF p_mark IS NULL THEN
+        SELECT seq INTO p_mark FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
+        ORDER BY seq LIMIT 1;
+        SELECT priority, turn INTO p_priority, p_turn FROM asyncpool_keys
+        WHERE app = p_app AND lane = p_lane AND priority IS NOT NULL
+        ORDER BY -priority, turn LIMIT 1;
+        v_effort := date_part('epoch', clock_timestamp()) - v_now;
+    END IF;
+    RETURN (SELECT concat('[', v_now, ',', v_effort, ',[', string_agg(concat(
+        '[', to_json(wanted.key), ',', coalesce(wanted.marks::text, 'null'), ',',
+        coalesce(wanted.stored, (
+            SELECT json_build_array(version, turn, written_at, rates)::text FROM asyncpool_keys
+            WHERE key = wanted.key AND app = p_app AND lane = p_lane), 'null'), ',[',
+        (SELECT string_agg(CASE WHEN lent_to IS NULL THEN 'null' ELSE coalesce((
+            SELECT json_build_array(id, state, cost)::text FROM asyncpool_jobs
+            WHERE id = lent_to AND app = p_app), 'null') END, ',')
         FROM (SELECT lent_to FROM asyncpool_key_slots
             WHERE key = wanted.key AND app = p_app AND lane = p_lane LIMIT p_most_slots) AS slot),
-        (SELECT json_agg(json_build_array(-priority, queued_at, seq, id, cost,
-            CASE WHEN progress IS NULL AND crashes = 0 THEN gives_up_at END))
-        FROM (SELECT priority, queued_at, seq, id, cost, progress, crashes, gives_up_at
+        '],[',
+        (SELECT string_agg(head, ',') FROM (
+            SELECT concat('[', -priority, ',', queued_at, ',', seq, ',"', id, '",', cost, ',',
+                coalesce(CASE WHEN progress IS NULL AND crashes = 0 THEN gives_up_at::text END,
+                    'null'), ']') AS head
             FROM asyncpool_jobs
             WHERE app = p_app AND lane = p_lane AND key = wanted.key AND state = 'ready'
             ORDER BY -priority, queued_at, seq
             LIMIT CASE WHEN wanted.key = '' THEN p_count + 1
-                WHEN p_deep_keys ? wanted.key THEN p_depth ELSE 2 END) AS head))))
+                WHEN p_deep_keys ? wanted.key THEN p_depth ELSE 2 END) AS heads),
+        ']]'), ','), ']]')
     FROM (
-        SELECT key, json_agg(seq) FILTER (WHERE seq IS NOT NULL) AS marks FROM (
-            (SELECT key, seq FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
-                ORDER BY seq LIMIT 1000)
-            UNION ALL (SELECT key, NULL FROM asyncpool_keys
-                WHERE app = p_app AND lane = p_lane AND priority IS NOT NULL
-                ORDER BY priority DESC, turn LIMIT p_count + 1)
-            UNION ALL (SELECT key, NULL FROM asyncpool_keys
+        SELECT key, (array_agg(marks) FILTER (WHERE marks IS NOT NULL))[1] AS marks,
+            max(stored) AS stored
+        FROM (
+            (SELECT key, json_agg(seq) AS marks, NULL COLLATE "C" AS stored FROM (
+                SELECT key, seq FROM asyncpool_dirty_keys
+                WHERE app = p_app AND lane = p_lane AND seq >= p_mark ORDER BY seq LIMIT 20000
+            ) AS marks GROUP BY key ORDER BY min(seq) LIMIT 1000)
+            UNION ALL (SELECT key, NULL, concat('[', version, ',', turn, ',', written_at, ',',
+                    coalesce(to_json(rates)::text, 'null'), ']')
+                FROM asyncpool_keys WHERE app = p_app AND lane = p_lane AND priority IS NOT NULL
+                    AND (-priority, turn) >= (-p_priority, p_turn)
+                ORDER BY -priority, turn LIMIT p_count + 1)
+            UNION ALL (SELECT key, NULL, NULL FROM asyncpool_keys
                 WHERE app = p_app AND lane = p_lane AND wakes_at <= v_now + p_lookahead
                 ORDER BY wakes_at LIMIT 1000)
-            UNION ALL SELECT '', NULL
+            UNION ALL SELECT '', NULL, NULL
         ) AS named GROUP BY key
     ) AS wanted);
 END $$;
