@@ -31,7 +31,7 @@ from asyncpool.distributed._worker.execution import JobExecution
 from asyncpool.distributed._worker.hosting import hosted
 from asyncpool.distributed._worker.worker import GRACE, LEASE, Worker
 from asyncpool.distributed.hooks import Propagator, Submission
-from asyncpool.distributed.schedules import schedule_for
+from asyncpool.distributed.schedules import schedule_for, seconds_in
 from asyncpool.distributed.tasks import Task, TaskRegistry
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -149,8 +149,8 @@ class App:
         url: str = MEMORY,
         *,
         workers: int | None = None,
-        grace: float | None = None,
-        lease: float = LEASE,
+        grace: float | timedelta | None = None,
+        lease: float | timedelta = LEASE,
         **nats_options: Any,
     ) -> AsyncIterator[Cluster]:
         """Connect to a store. With `workers`, also run that many jobs at once in this process.
@@ -162,8 +162,8 @@ class App:
         scheme, known = scheme_of(url), ["workers", "grace", "lease"]
         if scheme != "nats" and nats_options:
             checks.unknown_option(min(nats_options), known, "only NATS takes options here")
-        seconds = GRACE if grace is None else checks.not_negative("grace", grace)
-        if checks.number("lease", lease) < 1:
+        seconds = GRACE if grace is None else checks.not_negative("grace", seconds_in(grace))
+        if (lease := checks.number("lease", seconds_in(lease))) < 1:
             raise ValueError(f"lease must be at least 1 second, not {lease}")
         if workers is None:
             workers = 100 if scheme == "memory" else 0
@@ -186,8 +186,8 @@ class App:
         url: str = MEMORY,
         *,
         workers: int | None = None,
-        grace: float | None = None,
-        lease: float = LEASE,
+        grace: float | timedelta | None = None,
+        lease: float | timedelta = LEASE,
     ) -> SyncCluster:
         """`connect`, for synchronous code in any thread. Nothing happens until its first use.
 

@@ -108,3 +108,11 @@ async def test_a_result_is_kept_while_a_job_that_needs_it_may_run(sql_url):
         late = await cluster.submit(shop.mark, "", delay=2.2)
         assert await cluster.run(total, after=[early, late]) == "its value"
         await eventually(is_gone)
+
+
+async def test_a_discarded_job_lets_go_of_its_dependencies_at_once(memory_url):
+    shop = Shop()
+    async with asyncio.timeout(30), shop.app.connect(memory_url) as cluster:
+        job = await cluster.submit(shop.fail, "", after=[await cluster.submit(shop.mark, "")])
+        await asyncio.gather(job, return_exceptions=True)
+        assert await job.discard()

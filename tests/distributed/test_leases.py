@@ -12,7 +12,7 @@ from asyncpool import JobState, Lane, Rate
 from asyncpool.distributed import App, RemoteError
 from tests.distributed.conftest import eventually, sql, until
 from tests.distributed.mail import app as mail
-from tests.distributed.mail import misbehave, note, notes, work
+from tests.distributed.mail import flaky, misbehave, note, notes, work
 from tests.distributed.test_control import Shop
 from tests.rig.proxy import Proxy
 
@@ -192,3 +192,20 @@ async def test_a_bad_grace_or_lease_is_refused(option):
     with pytest.raises((TypeError, ValueError), match=min(option)):
         async with mail.connect(**option):
             pass
+
+
+async def test_a_suspect_that_ran_alone_and_did_not_crash_is_retried(sqlite_url, path):
+    async with mail.connect(sqlite_url) as cluster:
+        job = await cluster.submit(flaky, path, 1)
+        await sql(sqlite_url, "UPDATE asyncpool_jobs SET crashes = 9")
+    async with mail.connect(sqlite_url, workers=1) as cluster:
+        assert await cluster.job(job.id) == 2
+
+
+async def test_a_worker_in_memory_stays_alive(memory_url):
+    shop = Shop()
+    async with shop.app.connect(memory_url, lease=1) as cluster:
+        job = await cluster.submit(shop.hold, "")
+        await asyncio.sleep(1.2)
+        assert (await job.status()).state is JobState.RUNNING
+        shop.go.set()

@@ -51,6 +51,16 @@ def as_released(released):
             process.kill()
 
 
+def run_script(url, script):
+    if url.startswith("sqlite"):
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
+            connection.executescript(script)
+    else:
+        server, _, schema = url.partition("?search_path=")
+        with psycopg.connect(server, autocommit=True, options=f"-c search_path={schema}") as each:
+            each.execute(script)
+
+
 async def tables_command(*arguments):
     return await asyncio.to_thread(python, "-m", "asyncpool", *arguments)
 
@@ -60,6 +70,9 @@ async def test_everything_that_the_release_stored_opens(direct_url, as_released)
     with pytest.raises(BrokerError, match=r"1 of its workers are alive.*asyncpool migrate"):
         async with app.connect(direct_url):
             pass
+    script = (await tables_command("schema", "--url", direct_url, "--from=2")).stdout
+    with pytest.raises((sqlite3.Error, psycopg.Error), match="stop_the_old_workers_first"):
+        run_script(direct_url, script)
     old.kill()
     await sql(direct_url, "UPDATE asyncpool_workers SET alive_until = 0")  # as after 15 seconds
     (last_tick,) = (await sql(direct_url, "SELECT tick FROM asyncpool_ticks"))[0]
@@ -153,13 +166,7 @@ async def test_the_printed_sql_does_what_migrate_does(direct_url, as_released, o
         assert refused.returncode == 1
         assert refused.stderr.endswith(f"has {found}: run `asyncpool migrate`\n")
     script = (await tables_command("schema", "--url", direct_url, f"--from={old}")).stdout
-    if direct_url.startswith("sqlite"):
-        with closing(sqlite3.connect(direct_url.removeprefix("sqlite:///"))) as connection:
-            connection.executescript(script)
-    else:
-        server, _, schema = direct_url.partition("?search_path=")
-        with psycopg.connect(server, autocommit=True, options=f"-c search_path={schema}") as each:
-            each.execute(script)
+    run_script(direct_url, script)
     assert (await tables_command("migrate", "--check", "--url", direct_url)).returncode == 0
     async with app.connect(direct_url, workers=1) as cluster:
         assert await cluster.run(echo, "new", id="one") == ("old" if old else "new")

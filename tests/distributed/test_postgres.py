@@ -141,7 +141,8 @@ async def test_no_statement_scans_a_table_whatever_the_statistics_say(shared_pos
         await use(cluster, connection)
         await sql(
             url,
-            f"""INSERT INTO asyncpool_jobs (id, app, lane, key, task, state, priority, cost,
+            f"""LOCK asyncpool_keys;  -- or a claim would read past these rows before they commit
+            INSERT INTO asyncpool_jobs (id, app, lane, key, task, state, priority, cost,
                 submitted_at, queued_at, ready_at, message)
             SELECT n, 'shop', 'paused', n % 2, '', 'ready', 0, 1, 0, 0, 0, ''
             FROM generate_series(1, {backlog}) AS n;
@@ -201,3 +202,18 @@ async def test_a_url_may_carry_settings_of_the_server(postgres_url):
     with pytest.raises(BrokerError, match='parameter "no_such"'):
         async with shop.app.connect(f"{postgres_url}&no_such=1"):
             pass
+
+
+async def test_workers_with_lanes_in_other_orders_do_not_deadlock(shared_postgres, postgres_url):
+    shops = [Shop(lanes=dict.fromkeys(order, Lane(key_limit=9))) for order in ("ab", "ba")]
+    before = shared_postgres.log().count("deadlock detected")
+    async with shops[0].app.connect(postgres_url) as cluster:
+        for lane in "ab":
+            mark = shops[0].mark
+            await asyncio.gather(*(cluster.submit(mark, n, lane=lane, key=1) for n in range(500)))
+    async with (
+        shops[0].app.connect(postgres_url, workers=10),
+        shops[1].app.connect(postgres_url, workers=10),
+    ):
+        await until(lambda: sum(len(shop.started) for shop in shops) == 1000)
+    assert shared_postgres.log().count("deadlock detected") == before

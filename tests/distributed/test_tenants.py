@@ -227,3 +227,17 @@ async def test_a_loan_passes_through_a_job_that_has_no_key(sql_url):
 
     async with shop.app.connect(sql_url, workers=10) as cluster:
         assert await cluster.run(top, key="tenant") == "leaf"
+
+
+async def test_the_end_of_one_loan_does_not_undo_the_next(shared_sql_url):
+    shop = Shop(lanes={"default": Lane(key_limit=1)})
+
+    @shop.app.task
+    async def parent():
+        same_key = shop.app.current_job().cluster.options(key="tenant")
+        return [await job for job in [await same_key.submit(shop.mark, n) for n in range(30)]]
+
+    async with AsyncExitStack() as stack, asyncio.timeout(9):  # a lost loan is made again at 10
+        for _ in range(3):
+            cluster = await stack.enter_async_context(shop.app.connect(shared_sql_url, workers=2))
+        assert await cluster.run(parent, key="tenant") == list(range(30))

@@ -159,6 +159,8 @@ def _check(app: TaskRegistry, name: str, value: Any) -> object:
 def _key(key: Any) -> str:
     try:
         text = msgspec.json.encode(checks.hashable("key", key), order="deterministic")
+    except UnicodeError:
+        raise ValueError(f"key must be valid Unicode, not {key!r}") from None
     except UNFIT:
         raise TypeError(
             f"key must be a str, an int, a UUID or a tuple of them, not {type(key).__name__}"

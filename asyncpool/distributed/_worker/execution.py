@@ -307,7 +307,7 @@ class JobExecution(CarriedCall):
         self._end("succeeded", self._result, self._task.keeps_args)
 
     def _after_failure(self, error: BaseException) -> None:
-        self.progress = replace(self.progress, attempts=self.earlier_attempts + 1)
+        self.progress = replace(self.progress, attempts=self.earlier_attempts + 1, suspects=0)
         if self.retry_in is None:
             return self._fail(error)
         self._state.tally[self.job.lane, "retried"] += 1
@@ -356,7 +356,7 @@ class JobExecution(CarriedCall):
             return
         self.threads, progress = (), None
         if self.has_started and not self._is_over:
-            progress = replace(self.progress, began=True, unknown_since=None)
+            progress = replace(self.progress, began=True, unknown_since=None, suspects=0)
         self._complete(Completion(self.job, "released", self._started_at, None, progress, wait))
 
     def _complete(self, completion: Completion) -> None:

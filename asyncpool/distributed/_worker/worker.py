@@ -34,6 +34,7 @@ GRACE: Final = 30.0
 MOST_AT_ONCE: Final = 500  # jobs that one exchange claims, or completes
 FEWEST_AT_ONCE: Final = 25  # that are worth splitting between exchanges
 MOST_BYTES: Final = 1024 * 1024  # of results in one exchange, but for its last
+COPIES_COST_LESS: Final = 16  # a message is only copied into the history, and not sent
 SUSPECT_FROM: Final = 3  # crashes
 SUSPECTS_WAIT: Final = 0.5  # seconds until those that could not run yet are offered again
 SHORTEST_SAVE: Final = 2.5  # seconds for outcomes to be stored, however short the grace
@@ -175,7 +176,8 @@ class Worker:
         for completion in waiting[:most]:
             self._ask_at[completion.job.lane] = -inf  # it may free a key, or be due again soon
             count += 1
-            if (size := size + len(completion.result or b"")) > MOST_BYTES:
+            size += len(completion.result or b"") + len(completion.job.message) // COPIES_COST_LESS
+            if size > MOST_BYTES:
                 break
         batch, waiting[:count] = waiting[:count], ()
         return batch
@@ -284,7 +286,8 @@ class Worker:
             execution.release()
 
         def is_saving() -> object:
-            return state.completions or self._is_exchanging or state.session.is_saving
+            is_busy = state.executions or state.completions or self._is_exchanging
+            return is_busy or state.session.is_saving
 
         await self._wait_while(is_saving, self._loop.time() + SHORTEST_SAVE, claiming)
         await self._wait_while(is_saving, grace_ends, claiming, self._hurry)

@@ -5,6 +5,6 @@ sqlite_file, sqlite, postgres   the two databases, with the few statements that 
 schema                          an overview of the tables, and the way to `migrations/`
 batches, jobs, history          many calls in one statement; live jobs; ended ones
 waiters, dependencies, loans    awaiting results; `after`; lending a key's place
-picker, leases, claims          which jobs start next; a worker's lease; its session
-store                           puts them together
+picker, claims, leases          which jobs start next; claiming them; a worker's lease
+session, store                  what a worker and a client use
 """

@@ -130,7 +130,7 @@ class Database(ABC):
             except MaybeDone as error:
                 if request.is_repeatable:
                     raise
-                raise BrokerError(f"{self.name} gave no answer: {error}") from None
+                raise BrokerError(f"a request to {self.name} failed: {error}") from None
 
         answers = await self._retrier.with_retries(attempt, patience)
         del answers[count : len(request.writes)]

@@ -21,6 +21,7 @@ _DUE: Final = f"""
 SELECT seq, job, needs, state,
     (SELECT lane FROM asyncpool_jobs WHERE id = d.job AND app = :app),
     (SELECT task FROM asyncpool_jobs WHERE id = d.job AND app = :app),
+    (SELECT length(message) FROM asyncpool_jobs WHERE id = d.job AND app = :app),
     (SELECT outcome FROM asyncpool_history WHERE id = d.needs AND app = :app),
     (SELECT name FROM asyncpool_history WHERE id = d.needs AND app = :app)
 FROM asyncpool_dependencies AS d WHERE app = :app AND state IN ('dirty', 'broken')
@@ -57,7 +58,8 @@ UPDATE asyncpool_jobs SET watched = :mark WHERE id IN (:named) AND app = :app;
 UPDATE asyncpool_dependencies AS d SET state = coalesce(
     (SELECT CASE watched WHEN :mark THEN 'awaited' ELSE 'dirty' END FROM asyncpool_jobs
         WHERE id = d.needs AND app = :app),
-    (SELECT 'met' FROM asyncpool_history WHERE id = d.needs AND app = :app AND outcome = 'succeeded'),
+    (SELECT 'met' FROM asyncpool_history
+        WHERE id = d.needs AND app = :app AND outcome = 'succeeded'),
     'broken')
 WHERE seq IN (:dirty);
 
@@ -71,8 +73,10 @@ UPDATE asyncpool_jobs AS j SET
     due_at = CASE WHEN due_at > :now THEN due_at END
 WHERE {_CAN_START}
 """
+# Its job has failed, and looks at it again if it is retried.
 _DEALT_WITH: Final = """
-UPDATE asyncpool_dependencies SET state = 'awaited' WHERE seq IN (:broken) AND state || '' = 'broken'
+UPDATE asyncpool_dependencies SET state = 'awaited'
+WHERE seq IN (:broken) AND state || '' = 'broken'
 """
 _WORDS: Final = {"failed": "failed", "cancelled": "was cancelled", "expired": "expired"}
 
@@ -109,8 +113,8 @@ async def _look_at(database: Database, rows: Rows) -> None:
 
 
 async def _fail(database: Database, ttl: float, rows: Rows) -> None:
-    results = []
-    for _, job, needs, _, _, task, outcome, name in rows:
+    results, rows = [], jobs.movable(rows, size_at=6)
+    for _, job, needs, _, _, task, _, outcome, name in rows:
         if task is not None:
             why = (
                 f"it needs job {name or needs!r}, which {_WORDS.get(outcome, 'is no longer kept')}"

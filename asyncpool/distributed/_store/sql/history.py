@@ -127,7 +127,8 @@ async def retry(database: Database, handle: str, job: Listed) -> bool:
 
 
 async def discard(database: Database, handle: str, ttl: float) -> bool:
-    return bool(await database.write(_DISCARD, handle=handle, ttl=ttl))
+    discarding = step(_DISCARD, handle=handle, ttl=ttl)
+    return bool((await database.run(Request([discarding], notify=[DEPENDENCIES])))[0])
 
 
 async def prune(database: Database, ttl: float) -> None:

@@ -1,7 +1,9 @@
 """Live jobs: submitting them, completing them, and looking at them."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from math import inf
 from operator import attrgetter
 from typing import Any, Final
@@ -18,12 +20,14 @@ from asyncpool.distributed._store.sql.database import (
     BadValue,
     Database,
     Request,
+    Rows,
     Step,
     step,
 )
 from asyncpool.distributed.errors import JobNotFound
 
 PURGED_AT_ONCE: Final = 1000
+MOST_BYTES_MOVED: Final = 16 * 1024 * 1024
 LISTED_FOR: Final = 15  # seconds after a worker's last renewal, unless its lease is shorter
 NOT_CLAIMED: Final = 0
 
@@ -51,7 +55,8 @@ WHERE app = :app AND keep_until IS NULL GROUP BY lane
 """
 _PAUSED: Final = "SELECT lane FROM asyncpool_pauses WHERE app = :app"
 _OUTLOOK: Final = f"""
-SELECT EXISTS (SELECT 1 FROM asyncpool_dependencies WHERE app = :app AND state IN ('dirty', 'broken'))
+SELECT EXISTS (SELECT 1 FROM asyncpool_dependencies
+        WHERE app = :app AND state IN ('dirty', 'broken'))
     OR EXISTS (SELECT 1 FROM asyncpool_endings WHERE app = :app)
     OR EXISTS (SELECT 1 FROM asyncpool_jobs
         WHERE app = :app AND state = 'ready' AND lane NOT IN ({_PAUSED}))
@@ -71,7 +76,7 @@ _PLACES_TAKEN: Final = f"""
 """
 # In the order in which jobs move, and so that none fails for needing one that went before it.
 _WAITING: Final = [
-    f"SELECT id, claim, task, progress {which} AND submitted_at <= :began"
+    f"SELECT id, claim, task, progress, length(message) {which} AND submitted_at <= :began"
     f" ORDER BY {order} LIMIT {PURGED_AT_ONCE}"
     for which, order in [
         (f"{_IN_LANE} AND state = 'blocked'", "seq"),
@@ -212,6 +217,12 @@ async def end(
     return announce(database, ended, rows)
 
 
+def movable(rows: Rows, size_at: int) -> Rows:
+    """As many of these jobs as one statement should copy into the history."""
+    sizes = accumulate(row[size_at] or 0 for row in rows)
+    return rows[: bisect(list(sizes), MOST_BYTES_MOVED) + 1]
+
+
 async def purge(database: Database, lane: str, ttl: float) -> int:
     """A piece at a time, so that workers and submitters get their turns."""
     ((began,),), total = await database.read("SELECT :now"), 0
@@ -219,7 +230,7 @@ async def purge(database: Database, lane: str, ttl: float) -> int:
         while rows := await database.read(waiting, lane=lane, began=began):
             results = (
                 (handle, claim, endings.purged(task, format.decode_progress(progress)))
-                for handle, claim, task, progress in rows
+                for handle, claim, task, progress, _ in movable(rows, size_at=4)
             )
             total += await end(database, ttl, results)
     return total

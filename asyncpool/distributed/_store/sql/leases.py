@@ -87,7 +87,7 @@ class Lease:
         self._on_revoked = on_revoked
         self._last_claim = secrets.randbits(50) + 1
         self._under_way: set[int] = set()
-        self._may_own_more = False
+        self._may_own_more = False  # a request that got no answer can still arrive
 
     async def register(self) -> None:
         presence = self._presence
@@ -181,7 +181,6 @@ class Lease:
             )
         with suppress(BrokerError, TimeoutError):  # then the lease lapses
             async with asyncio.timeout(LONGEST_FAREWELL):
-                if self._may_own_more:
-                    await self.reconcile()
+                await self.reconcile()
                 is_clean = not (self.held or self.slots or self._may_own_more)
                 await self._database.write(_LEAVE if is_clean else _RESIGN, worker=self.worker)

@@ -9,7 +9,6 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
-from math import inf
 from typing import Final
 
 from asyncpool.distributed._store.sql.database import Database, Request, step
@@ -20,6 +19,7 @@ from asyncpool.distributed.errors import BrokerError, JobNotFound
 AT_ONCE: Final = 500
 SHORTEST_LOOK: Final = 0.02
 LONGEST_LOOK: Final = 1.0
+WRITE_AGAIN_AFTER: Final = 10.0
 
 _BORROWER: Final = """
 SELECT id FROM asyncpool_jobs
@@ -35,9 +35,12 @@ SELECT parent, id FROM asyncpool_jobs
 WHERE parent IN (:handles) AND parent IS NOT NULL AND app || '' = :app LIMIT {AT_ONCE}
 """
 _LEND: Final = """
-UPDATE asyncpool_key_slots SET lent_to = :borrower WHERE id = :slot;
+INSERT INTO asyncpool_dirty_keys (app, lane, key)
+SELECT app, lane, key FROM asyncpool_key_slots
+WHERE id = :slot AND coalesce(lent_to, '') <> :borrower;
 
-INSERT INTO asyncpool_dirty_keys (app, lane, key) VALUES (:app, :lane, :key)
+UPDATE asyncpool_key_slots SET lent_to = nullif(:borrower, '')
+WHERE id = :slot AND coalesce(lent_to, '') <> :borrower
 """
 
 
@@ -49,7 +52,7 @@ class Lender:
         self._waiters = waiters
         self._slot = slot  # its id as `slot`, its lane and its key
         self._awaited: Counter[str] = Counter()
-        self._place = asyncio.Lock()
+        self._last_write: asyncio.Task[None] | None = None
         self._lending: asyncio.Task[None] | None = None
         self._on_behalf_of: str | None = None
 
@@ -70,15 +73,14 @@ class Lender:
 
     async def _lend(self) -> None:
         pause = SHORTEST_LOOK
-        async with self._place:  # the last loan may still be on its way back
-            while True:
-                with suppress(BrokerError):
-                    found = await self._find(list(islice(self._awaited, AT_ONCE)))
-                    if found is not None and found[0] in self._awaited:
-                        pause, self._on_behalf_of = SHORTEST_LOOK, found[0]
-                        await self._lend_to(found[1])
-                        continue
-                await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
+        while True:
+            with suppress(BrokerError):
+                found = await self._find(list(islice(self._awaited, AT_ONCE)))
+                if found is not None and found[0] in self._awaited:
+                    pause, self._on_behalf_of = SHORTEST_LOOK, found[0]
+                    await self._lend_to(found[1])
+                    continue
+            await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
 
     async def _find(self, awaited: list[str]) -> tuple[str, str] | None:
         """An awaited job, and the nearest borrower on its behalf."""
@@ -94,14 +96,25 @@ class Lender:
 
     async def _lend_to(self, borrower: str) -> None:
         try:
-            await self._write(borrower)
-            with suppress(JobNotFound):
-                await self._waiters.result(borrower)
+            while True:  # again, in case a write that we gave up on has arrived since
+                await asyncio.shield(self._write(borrower))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(WRITE_AGAIN_AFTER):
+                        with suppress(JobNotFound):
+                            await self._waiters.result(borrower)
+                        return
         finally:
-            taking_back = asyncio.ensure_future(self._write(None))
-            taking_back.add_done_callback(lambda task: task.cancelled() or task.exception())
-            await asyncio.shield(taking_back)  # the wait may end just as the borrower has
+            self._write("")
 
-    async def _write(self, borrower: str | None) -> None:
-        lending = step(_LEND, borrower=borrower, **self._slot)
-        await self._database.run(Request([lending], notify=work_in([self._slot["lane"]])), inf)
+    def _write(self, borrower: str) -> asyncio.Task[None]:
+        """Writes go in order, and none is cancelled, or the end of one loan could undo the next."""
+
+        async def write(earlier: asyncio.Task[None] | None) -> None:
+            if earlier is not None:
+                await asyncio.wait([earlier])
+            lending = step(_LEND, borrower=borrower, **self._slot)
+            with suppress(BrokerError):
+                await self._database.run(Request([lending], notify=work_in([self._slot["lane"]])))
+
+        self._last_write = asyncio.create_task(write(self._last_write))
+        return self._last_write

@@ -176,16 +176,13 @@ class Postgres(Database):
         )
 
     async def run_script(self, script: str) -> None:
-        with suppress(TransientError), self._explaining(TransientError):
+        with self._explaining(BrokerError):
             connection = await self._connect()
             try:
-                await connection.query(
-                    BEGIN + _setting(connection, self._settings) + b";" + script.encode()
-                )
-                return
+                setting = _setting(connection, self._settings)
+                await connection.query(BEGIN + setting + b";" + script.encode())
             finally:
                 self._drop(connection)
-        raise BrokerError("the connection to PostgreSQL was lost during the migration")
 
     async def _run(self, request: Request) -> list[Rows]:
         idle = self._reserved if request.is_urgent else self._idle
@@ -227,7 +224,7 @@ class Postgres(Database):
         return b";".join(parts), spans
 
     @contextmanager
-    def _explaining(self, transient: type[TransientError]) -> Iterator[None]:
+    def _explaining(self, transient: type[Exception]) -> Iterator[None]:
         try:
             yield
         except (psycopg.Error, OSError) as error:

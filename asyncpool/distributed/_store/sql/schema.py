@@ -15,9 +15,11 @@ A job is in `asyncpool_jobs` until it ends, and then in `asyncpool_history`, but
 `migrations/` explains each column. A file there is never edited once it is released.
 """
 
+from contextlib import suppress
 from importlib.resources import files
 from typing import Final
 
+from asyncpool.distributed._store.retries import NoAnswer
 from asyncpool.distributed._store.sql.database import NOW, Database, Dialect
 from asyncpool.distributed.errors import BrokerError
 
@@ -51,7 +53,11 @@ async def version_of(database: Database) -> int:
     """The version of the tables, or ours if they are newer and allow it."""
     if not await database.read(database.has_tables):
         return 0
-    ((version, *oldest_code),) = await database.read("SELECT * FROM asyncpool_schema")
+    while True:
+        with suppress(NoAnswer):  # a migration keeps the table locked, for however long it takes
+            ((version, *oldest_code),) = await database.read("SELECT * FROM asyncpool_schema")
+            break
+        await database.read(database.has_tables)  # which raises if the database is out of reach
     if (oldest_code or [version])[0] > VERSION:
         raise BrokerError(
             f"the tables in {database.name} have schema version {version}, which is newer than "

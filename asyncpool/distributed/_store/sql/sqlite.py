@@ -127,7 +127,8 @@ UPDATE asyncpool_jobs AS j SET
             coalesce(CAST(json_extract(given, '$.attempts') AS blob), j.attempts)),
     worker = NULL, claim = 0, claimed_at = NULL
 FROM (SELECT seq, value AS given, json_extract(value, '$.wait') AS wait
-    FROM json_each(:requeued) AS each CROSS JOIN asyncpool_jobs AS j ON j.id = each.key AND app = :app
+    FROM json_each(:requeued) AS each
+    CROSS JOIN asyncpool_jobs AS j ON j.id = each.key AND app = :app
     WHERE json_extract(value, '$.claim') = claim LIMIT -1) AS held
 WHERE j.seq = held.seq;
 
@@ -140,7 +141,8 @@ WHERE id IN (SELECT value FROM json_each(:slots)) AND (lent_to NOT NULL OR (
 ) IS NULL);
 
 UPDATE asyncpool_keys SET version = version + 1 WHERE (key, app, lane) IN (
-    SELECT key, app, lane FROM asyncpool_key_slots WHERE id IN (SELECT value FROM json_each(:slots)));
+    SELECT key, app, lane FROM asyncpool_key_slots
+    WHERE id IN (SELECT value FROM json_each(:slots)));
 
 DELETE FROM asyncpool_key_slots WHERE id IN (SELECT value FROM json_each(:slots))
 """
@@ -161,10 +163,12 @@ asyncpool_jobs INDEXED BY asyncpool_jobs_delayed WHERE {_IN_LANE} AND state = 'd
 _DUE: Final = f"FROM {_DELAYED} AND due_at <= :now ORDER BY due_at LIMIT 1000"
 _IS_OPEN: Final = f"""(
     NOT EXISTS (SELECT 1 FROM asyncpool_pauses WHERE {_IN_LANE})
-    AND EXISTS (SELECT 1 FROM asyncpool_workers WHERE app = :app AND id = :worker AND lost_at ISNULL))
+    AND EXISTS (SELECT 1 FROM asyncpool_workers
+        WHERE app = :app AND id = :worker AND lost_at IS NULL))
 """
 _HAS_KEYS: Final = f"""(
-    EXISTS (SELECT 1 FROM asyncpool_dirty_keys WHERE {_IN_LANE}) OR EXISTS (SELECT 1 FROM {_IN_LINE})
+    EXISTS (SELECT 1 FROM asyncpool_dirty_keys WHERE {_IN_LANE})
+    OR EXISTS (SELECT 1 FROM {_IN_LINE})
     OR EXISTS (SELECT 1 FROM {_ASLEEP} AND wakes_at <= :now + :lookahead))
 """
 _MAKE_RUNNING: Final = """
@@ -213,19 +217,20 @@ FROM (
         UNION ALL SELECT '', NULL
     ) GROUP BY key)
 """
-_IS_LANE_UNCHANGED: Final = f"""
+_MAY_TAKE: Final = f"""
+{_IS_OPEN} AND
 coalesce(:lane_version = (SELECT version FROM asyncpool_keys WHERE key = '' AND {_IN_LANE}), true)
 """
 _TAKE: Final = f"""
 INSERT INTO asyncpool_chosen (name, given)
-SELECT key, value FROM json_each(:keys) AS each WHERE {_IS_LANE_UNCHANGED} AND coalesce(
+SELECT key, value FROM json_each(:keys) AS each WHERE {_MAY_TAKE} AND coalesce(
     (SELECT version FROM asyncpool_keys WHERE key = each.key AND {_IN_LANE})
         = json_extract(value, '$.version'), true);
 
 {_MAKE_RUNNING} WHERE seq IN (
     SELECT seq FROM (
         SELECT value FROM asyncpool_chosen, json_each(given, '$.jobs')
-        UNION ALL SELECT value FROM json_each(:keyless) WHERE {_IS_LANE_UNCHANGED}
+        UNION ALL SELECT value FROM json_each(:keyless) WHERE {_MAY_TAKE}
     ) CROSS JOIN asyncpool_jobs INDEXED BY asyncpool_jobs_by_id ON id = value AND app = :app
     WHERE state = 'ready');
 

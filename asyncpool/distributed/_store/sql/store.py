@@ -21,8 +21,8 @@ from asyncpool.distributed._store.interface import (
 )
 from asyncpool.distributed._store.sql import history, jobs, schema
 from asyncpool.distributed._store.sql.batches import Batches
-from asyncpool.distributed._store.sql.claims import SqlSession
 from asyncpool.distributed._store.sql.database import Database, Request, step
+from asyncpool.distributed._store.sql.session import SqlSession
 from asyncpool.distributed._store.sql.waiters import Reader, Waiters
 from asyncpool.distributed.errors import BrokerError
 
@@ -38,7 +38,8 @@ SELECT claim FROM asyncpool_jobs AS j WHERE id = :handle AND app = :app AND NOT 
 _TICK: Final = """
 INSERT INTO asyncpool_ticks AS stored (app, schedule, tick) VALUES (:app, :schedule, :tick)
 ON CONFLICT (app, schedule) DO UPDATE SET
-    tick = CASE WHEN :advance AND excluded.tick > stored.tick THEN excluded.tick ELSE stored.tick END
+    tick = CASE WHEN :advance AND excluded.tick > stored.tick THEN excluded.tick
+        ELSE stored.tick END
 RETURNING tick
 """
 _PAUSE: Final = "INSERT INTO asyncpool_pauses VALUES (:app, :lane) ON CONFLICT DO NOTHING"

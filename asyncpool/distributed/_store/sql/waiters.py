@@ -31,7 +31,8 @@ _READ: Final = f"""
 SELECT id, true, length(result), CASE WHEN length(result) <= :most THEN result END, NULL, 0, false
 FROM asyncpool_history AS h WHERE id IN (:handles) AND app = :app AND {IS_KEPT}
 UNION ALL
-SELECT id, false, length(message), CASE WHEN :is_look_up AND length(message) <= :most THEN message END,
+SELECT id, false, length(message),
+    CASE WHEN :is_look_up AND length(message) <= :most THEN message END,
     CASE WHEN :is_look_up THEN progress END, crashes + CASE WHEN worker IS NULL THEN 0 ELSE 1 END,
     :is_look_up AND {IS_RUNNING}
 FROM asyncpool_jobs AS j WHERE id IN (:handles) AND app = :app

@@ -337,6 +337,14 @@ BEGIN
     END IF;
 END $$;
 
+-- Whether the lane is not paused, and the worker is not lost.
+CREATE FUNCTION asyncpool_is_open_v1(p_app text, p_lane text, p_worker text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM asyncpool_pauses WHERE app = p_app AND lane = p_lane) AND EXISTS (
+        SELECT FROM asyncpool_workers WHERE app = p_app AND id = p_worker AND lost_at IS NULL);
+END $$;
+
 -- Makes a lane's due jobs ready. Then, unless keys must take turns, it claims up to `p_count`.
 -- The scan starts at a position, past the dead rows that an open snapshot keeps at the top.
 CREATE FUNCTION asyncpool_claim_v1(
@@ -349,10 +357,7 @@ DECLARE
     v_rows tid[];
     v_has_urgent boolean;
 BEGIN
-    SELECT date_part('epoch', clock_timestamp()),
-        (SELECT true FROM asyncpool_pauses WHERE app = p_app AND lane = p_lane) IS NULL
-            AND EXISTS (SELECT FROM asyncpool_workers
-                WHERE app = p_app AND id = p_worker AND lost_at IS NULL),
+    SELECT date_part('epoch', clock_timestamp()), asyncpool_is_open_v1(p_app, p_lane, p_worker),
         (SELECT due_at FROM asyncpool_jobs WHERE app = p_app AND lane = p_lane AND state = 'delayed'
             ORDER BY due_at LIMIT 1),
         (SELECT wakes_at FROM asyncpool_keys
@@ -476,7 +481,9 @@ DECLARE
     v_marks bigint[];
     v_jobs text[];
 BEGIN
-    IF p_lane_version IS NOT NULL THEN
+    IF NOT asyncpool_is_open_v1(p_app, p_lane, p_worker) THEN
+        RETURN '[]';
+    ELSIF p_lane_version IS NOT NULL THEN
         PERFORM FROM asyncpool_keys
         WHERE key = '' AND app = p_app AND lane = p_lane AND version = p_lane_version FOR UPDATE;
         IF NOT FOUND THEN
