@@ -62,6 +62,9 @@ class KeyWrite(msgspec.Struct, omit_defaults=True):
     wakes_at: float | None = None
     rules: str | None = None
     rates: str | None = None
+    queued_at: float | None = None
+    running: int | None = None
+    is_new: bool = False
     is_idle: bool = False
 
 
@@ -182,12 +185,15 @@ class FairPicker:
                 continue
             version = read.stored[0] if read.stored else random.getrandbits(52)
             write = writes[queue.key] = KeyWrite(version, queue.turn, read.marks)
+            write.is_new = read.stored is None
             write.rates = None if rate is None else rate.encode()
             if not queue.key:
                 continue
             write.jobs = queue.picked or None
             if is_open:
-                write.priority = -queue.jobs[-1].rank
+                write.priority, write.queued_at = -queue.jobs[-1].rank, queue.jobs[-1].queued_at
+                if self._rules.key_limit is not None and not any(read.slots or ()):
+                    write.running = queue.running + len(queue.picked)
             elif queue.jobs:
                 write.rules, write.wakes_at = (
                     self._rules.of_keys,

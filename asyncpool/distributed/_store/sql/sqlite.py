@@ -225,7 +225,7 @@ _TAKE: Final = f"""
 INSERT INTO asyncpool_chosen (name, given)
 SELECT key, value FROM json_each(:keys) AS each WHERE {_MAY_TAKE} AND coalesce(
     (SELECT version FROM asyncpool_keys WHERE key = each.key AND {_IN_LANE})
-        = json_extract(value, '$.version'), true);
+        = json_extract(value, '$.version'), json_extract(value, '$.is_new'));
 
 {_MAKE_RUNNING} WHERE seq IN (
     SELECT seq FROM (

@@ -75,8 +75,14 @@ CREATE TABLE asyncpool_keys (
     written_at float8 NOT NULL,
     rules text COLLATE "C",             -- the settings under which it has no job to start
     rates text,
-    CONSTRAINT asyncpool_keys_by_key PRIMARY KEY (key, app, lane)
+    -- These two hold while it is not dirty, and save reading past its dead jobs and slots.
+    queued_at float8,                   -- of its next job
+    running integer,                    -- its slots, if they were all counted and none is lent
+    -- A key has one row, as keys are added only under the lock of their lane's. With `turn` in
+    -- the index, that row is found before the dead versions that an open snapshot keeps.
+    CONSTRAINT asyncpool_keys_by_key PRIMARY KEY (key, app, lane, turn)
 ) WITH (autovacuum_vacuum_scale_factor = 0.01);
+CREATE UNIQUE INDEX asyncpool_keys_of_lanes ON asyncpool_keys (app, lane) WHERE key = '';
 CREATE INDEX asyncpool_keys_in_line ON asyncpool_keys (app, lane, (-priority), turn)
     WHERE priority IS NOT NULL;
 CREATE INDEX asyncpool_keys_asleep ON asyncpool_keys (app, lane, wakes_at)
@@ -156,8 +162,8 @@ CREATE TABLE IF NOT EXISTS asyncpool_ticks (
 CREATE TABLE asyncpool_schema (version integer PRIMARY KEY, oldest_code integer NOT NULL);
 INSERT INTO asyncpool_schema VALUES (3, 3);
 
--- The functions keep their plans, which no statement sent through a pooler can. None of them
--- joins two tables, and each scan has one index that fits, so statistics cannot mislead them.
+-- The functions keep their plans, which no statement sent through a pooler can. Each scan has
+-- one index that fits, and each join is by row address, so statistics cannot mislead them.
 
 CREATE FUNCTION asyncpool_is_kept_v1(p_app text, p_id text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
@@ -263,6 +269,7 @@ DECLARE
     v_requeued text[] := ARRAY(SELECT jsonb_object_keys(p_requeued));
     v_slots text[] := ARRAY(SELECT jsonb_array_elements_text(p_slots));
     v_in_line tid[];
+    v_counts integer[];
 BEGIN
     IF cardinality(v_ended) > 0 AND cardinality(v_requeued) > 0 THEN  -- in one order
         PERFORM FROM asyncpool_jobs WHERE id = ANY(v_ended || v_requeued) AND app = p_app FOR UPDATE;
@@ -322,13 +329,15 @@ BEGIN
                 SELECT CASE WHEN priority IS NOT NULL THEN ctid END FROM asyncpool_keys
                 WHERE key = asyncpool_key_slots.key AND app = p_app
                     AND lane = asyncpool_key_slots.lane
-                FOR UPDATE SKIP LOCKED) END AS in_line
+                ORDER BY turn DESC LIMIT 1 FOR UPDATE SKIP LOCKED) END AS in_line
         ), marked AS (
             INSERT INTO asyncpool_dirty_keys (app, lane, key)
             SELECT DISTINCT p_app, lane, key FROM freed WHERE in_line IS NULL
         )
-        SELECT array_agg(in_line) INTO v_in_line FROM freed;
-        UPDATE asyncpool_keys SET version = version + 1 WHERE ctid = ANY(v_in_line);
+        SELECT array_agg(in_line), array_agg(count) INTO v_in_line, v_counts
+        FROM (SELECT in_line, count(*) FROM freed GROUP BY in_line) AS counted;
+        UPDATE asyncpool_keys SET version = version + 1, running = running - count
+        FROM unnest(v_in_line, v_counts) AS counted(in_line, count) WHERE ctid = in_line;
     END IF;
 
     IF ended > 0 AND (SELECT until > v_now FROM asyncpool_waiters WHERE app = p_app) THEN
@@ -431,12 +440,14 @@ BEGIN
         '[', to_json(wanted.key), ',', coalesce(wanted.marks::text, 'null'), ',',
         coalesce(wanted.stored, (
             SELECT json_build_array(version, turn, written_at, rates)::text FROM asyncpool_keys
-            WHERE key = wanted.key AND app = p_app AND lane = p_lane), 'null'), ',[',
-        (SELECT string_agg(CASE WHEN lent_to IS NULL THEN 'null' ELSE coalesce((
+            WHERE key = wanted.key AND app = p_app AND lane = p_lane
+            ORDER BY turn DESC LIMIT 1), 'null'), ',[',
+        coalesce(CASE WHEN wanted.marks IS NULL THEN rtrim(repeat('null,', wanted.running), ',') END, (
+        SELECT string_agg(CASE WHEN lent_to IS NULL THEN 'null' ELSE coalesce((
             SELECT json_build_array(id, state, cost)::text FROM asyncpool_jobs
             WHERE id = lent_to AND app = p_app), 'null') END, ',')
         FROM (SELECT lent_to FROM asyncpool_key_slots
-            WHERE key = wanted.key AND app = p_app AND lane = p_lane LIMIT p_most_slots) AS slot),
+            WHERE key = wanted.key AND app = p_app AND lane = p_lane LIMIT p_most_slots) AS slot)),
         '],[',
         (SELECT string_agg(head, ',') FROM (
             SELECT concat('[', -priority, ',', queued_at, ',', seq, ',"', id, '",', cost, ',',
@@ -444,27 +455,33 @@ BEGIN
                     'null'), ']') AS head
             FROM asyncpool_jobs
             WHERE app = p_app AND lane = p_lane AND key = wanted.key AND state = 'ready'
+                AND (-priority, queued_at) >= (
+                    coalesce(CASE WHEN wanted.marks IS NULL THEN -wanted.priority END, '-infinity'),
+                    coalesce(wanted.queued_at, 0))
             ORDER BY -priority, queued_at, seq
             LIMIT CASE WHEN wanted.key = '' THEN p_count + 1
                 WHEN p_deep_keys ? wanted.key THEN p_depth ELSE 2 END) AS heads),
         ']]'), ','), ']]')
     FROM (
         SELECT key, (array_agg(marks) FILTER (WHERE marks IS NOT NULL))[1] AS marks,
-            max(stored) AS stored
+            max(stored) AS stored, max(priority) AS priority, max(queued_at) AS queued_at,
+            max(running) AS running
         FROM (
-            (SELECT key, json_agg(seq) AS marks, NULL COLLATE "C" AS stored FROM (
+            (SELECT key, json_agg(seq) AS marks, NULL COLLATE "C" AS stored,
+                NULL::float8 AS priority, NULL::float8 AS queued_at, NULL::integer AS running
+            FROM (
                 SELECT key, seq FROM asyncpool_dirty_keys
                 WHERE app = p_app AND lane = p_lane AND seq >= p_mark ORDER BY seq LIMIT 20000
             ) AS marks GROUP BY key ORDER BY min(seq) LIMIT 1000)
             UNION ALL (SELECT key, NULL, concat('[', version, ',', turn, ',', written_at, ',',
-                    coalesce(to_json(rates)::text, 'null'), ']')
+                    coalesce(to_json(rates)::text, 'null'), ']'), priority, queued_at, running
                 FROM asyncpool_keys WHERE app = p_app AND lane = p_lane AND priority IS NOT NULL
                     AND (-priority, turn) >= (-p_priority, p_turn)
                 ORDER BY -priority, turn LIMIT p_count + 1)
-            UNION ALL (SELECT key, NULL, NULL FROM asyncpool_keys
+            UNION ALL (SELECT key, NULL, NULL, NULL, NULL, NULL FROM asyncpool_keys
                 WHERE app = p_app AND lane = p_lane AND wakes_at <= v_now + p_lookahead
                 ORDER BY wakes_at LIMIT 1000)
-            UNION ALL SELECT '', NULL, NULL
+            UNION ALL SELECT '', NULL, NULL, NULL, NULL, NULL
         ) AS named GROUP BY key
     ) AS wanted);
 END $$;
@@ -476,39 +493,45 @@ CREATE FUNCTION asyncpool_take_v1(
     p_lane_version bigint, p_read_at float8
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
+    v_lane_version bigint;
     v_written text[];
-    v_idle text[];
     v_marks bigint[];
     v_jobs text[];
 BEGIN
-    IF NOT asyncpool_is_open_v1(p_app, p_lane, p_worker) THEN
+    SELECT version INTO v_lane_version FROM asyncpool_keys
+    WHERE key = '' AND app = p_app AND lane = p_lane FOR UPDATE;
+    IF v_lane_version <> p_lane_version OR NOT asyncpool_is_open_v1(p_app, p_lane, p_worker) THEN
         RETURN '[]';
-    ELSIF p_lane_version IS NOT NULL THEN
-        PERFORM FROM asyncpool_keys
-        WHERE key = '' AND app = p_app AND lane = p_lane AND version = p_lane_version FOR UPDATE;
-        IF NOT FOUND THEN
-            RETURN '[]';
-        END IF;
     END IF;
 
-    WITH written AS (
-        INSERT INTO asyncpool_keys AS stored
-            (key, app, lane, version, turn, priority, wakes_at, written_at, rules, rates)
-        SELECT key, p_app, p_lane, version + 1, turn, priority, wakes_at, p_read_at, rules, rates
-        FROM jsonb_each(p_keys), jsonb_to_record(value) AS given(version bigint, turn bigint,
-            priority float8, wakes_at float8, rules text, rates text)
-        ON CONFLICT (key, app, lane) DO UPDATE SET
-            version = excluded.version, turn = excluded.turn, priority = excluded.priority,
-            wakes_at = excluded.wakes_at, written_at = excluded.written_at,
-            rules = excluded.rules, rates = excluded.rates
-        WHERE stored.version + 1 = excluded.version
-        RETURNING key
+    WITH given AS (
+        SELECT each.key, fields.*, (
+            SELECT ctid FROM asyncpool_keys WHERE key = each.key AND app = p_app AND lane = p_lane
+            ORDER BY turn DESC LIMIT 1) AS address
+        FROM jsonb_each(p_keys) AS each, jsonb_to_record(each.value) AS fields(version bigint,
+            turn bigint, priority float8, wakes_at float8, rules text, rates text, queued_at float8,
+            running integer, is_new boolean, is_idle boolean)
+    ), updated AS (
+        UPDATE asyncpool_keys AS stored SET version = given.version + 1, turn = given.turn,
+            priority = given.priority, wakes_at = given.wakes_at, written_at = p_read_at,
+            rules = given.rules, rates = given.rates, queued_at = given.queued_at,
+            running = given.running
+        FROM given WHERE stored.ctid = address AND stored.version = given.version AND is_idle IS NULL
+        RETURNING given.key
+    ), deleted AS (
+        DELETE FROM asyncpool_keys AS stored
+        USING given WHERE stored.ctid = address AND stored.version = given.version AND is_idle
+        RETURNING given.key
+    ), added AS (
+        INSERT INTO asyncpool_keys (key, app, lane, version, turn, priority, wakes_at, written_at,
+            rules, rates, queued_at, running)
+        SELECT key, p_app, p_lane, version + 1, turn, priority, wakes_at, p_read_at, rules, rates,
+            queued_at, running
+        FROM given WHERE is_new AND address IS NULL AND is_idle IS NULL
     )
-    SELECT array_agg(key), array_agg(key) FILTER (WHERE p_keys->key ? 'is_idle')
-    INTO v_written, v_idle FROM written;
-    IF v_idle IS NOT NULL THEN
-        DELETE FROM asyncpool_keys WHERE key = ANY(v_idle) AND app = p_app AND lane = p_lane;
-    END IF;
+    SELECT array_agg(key) INTO v_written FROM (
+        TABLE updated UNION ALL TABLE deleted
+        UNION ALL SELECT key FROM given WHERE is_new AND address IS NULL) AS written;
 
     v_marks := ARRAY(SELECT jsonb_array_elements(p_keys->unnest(v_written)->'marks')::bigint);
     DELETE FROM asyncpool_dirty_keys WHERE app = p_app AND lane = p_lane
