@@ -9,7 +9,9 @@ demo: $(VENV)-demo/installed
 	$(VENV)-demo/bin/python examples/million.py $(ARGS)
 
 # More processes than cores, as most of the time goes on waiting for servers.
+# The tests start hundreds, which would each compile the source where Python writes no bytecode.
 test: $(VENV)/has-test
+	$(BIN)/python -m compileall -q asyncpool tests
 	$(BIN)/python -m $(RUNNER) pytest --numprocesses 6 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-test

@@ -11,6 +11,7 @@ SELECT * FROM (
     UNION ALL SELECT 'key slots', count(*) FROM asyncpool_key_slots
     UNION ALL SELECT 'dirty keys', count(*) FROM asyncpool_dirty_keys
     UNION ALL SELECT 'dependencies', count(*) FROM asyncpool_dependencies
+        WHERE job NOT IN (SELECT id FROM asyncpool_history WHERE outcome = 'failed')
     UNION ALL SELECT 'dead workers', count(*) - {load.WORKERS} FROM asyncpool_workers
         WHERE lost_at IS NULL
 ) AS places WHERE held > 0
