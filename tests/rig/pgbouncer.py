@@ -1,14 +1,12 @@
 """A real PgBouncer on loopback, in transaction mode."""
 
 import os
-import pwd
 import shutil
 import socket
 import subprocess
-import tempfile
 import time
-from pathlib import Path
 
+from tests.rig.postgres import unprivileged_folder
 from tests.rig.servers import unused_port
 
 PGBOUNCER = shutil.which(
@@ -38,12 +36,7 @@ class PgBouncer:
     def __init__(self, postgres, **settings):
         if PGBOUNCER is None:
             raise RuntimeError("no pgbouncer: install it")
-        self.folder = Path(tempfile.mkdtemp(prefix="asyncpool-pgbouncer-"))
-        self._as_owner = {"cwd": self.folder}
-        if os.geteuid() == 0:
-            nobody = pwd.getpwnam("nobody")
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-            self._as_owner |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        self.folder, self._as_owner = unprivileged_folder("pgbouncer")
         self.port = unused_port()
         self.url = postgres.url.replace(f":{postgres.port}/", f":{self.port}/")
         config = _CONFIG.format(server_port=postgres.port, port=self.port)

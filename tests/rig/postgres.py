@@ -22,6 +22,17 @@ _INITDB = shutil.which("initdb", path=os.environ.get("POSTGRES_BIN")) or max(
 POSTGRES_BIN = _INITDB and Path(_INITDB).resolve().parent
 
 
+def unprivileged_folder(name):
+    """A new directory for a server, and the options of `Popen` that run it there, not as root."""
+    folder = Path(tempfile.mkdtemp(prefix=f"asyncpool-{name}-"))
+    if os.geteuid() != 0:
+        return folder, {"cwd": folder}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    owner = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+    return folder, {"cwd": folder, **owner}
+
+
 class Postgres:
     """Starts at once, and keeps its port and its data until `remove`.
 
@@ -31,12 +42,7 @@ class Postgres:
     def __init__(self, **settings):
         if POSTGRES_BIN is None:
             raise RuntimeError("no PostgreSQL: install it, or set POSTGRES_BIN to its programs")
-        self.folder = Path(tempfile.mkdtemp(prefix="asyncpool-postgres-"))
-        self._as_owner = {"cwd": self.folder}
-        if os.geteuid() == 0:
-            nobody = pwd.getpwnam("nobody")
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-            self._as_owner |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        self.folder, self._as_owner = unprivileged_folder("postgres")
         self.port = unused_port()
         self.url = f"postgresql://rig@127.0.0.1:{self.port}/postgres"
         self.data = self.folder / "data"

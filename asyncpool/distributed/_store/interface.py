@@ -3,7 +3,7 @@
 A store knows a job by its handle (see `format.handle_of`), and its message and result as bytes.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol
@@ -150,8 +150,8 @@ class Session(Protocol):
     async def lend_key(self, job: ClaimedJob, awaited: str) -> None:
         """Until cancelled, lend the job's place to one with its key that the awaited job needs."""
 
-    async def maintain(self) -> None:
-        """Keep the lease, and look after the store. It ends only by failing."""
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        """What keeps the lease, and looks after the store. None ends, but by failing."""
 
     async def close(self) -> None: ...
 

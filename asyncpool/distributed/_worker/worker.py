@@ -93,7 +93,7 @@ class Worker:
     async def work(self) -> None:
         """Until `stop`, or the end of its last job. Cancelling this hands the jobs back at once."""
         app, state = self._app, self.state
-        chores = list(map(asyncio.create_task, (self._claim_loop(), state.session.maintain())))
+        chores = list(map(asyncio.create_task, (self._claim_loop(), *state.session.chores())))
         self._tickers = [  # a tick belongs to no trace that was open when the worker began
             asyncio.create_task(
                 keep_ticking(task, task.schedule, app, self._store), context=Context()

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 
@@ -131,10 +131,10 @@ class NatsSession:
                     return msgspec.json.encode(source.taken())
         return False
 
-    async def maintain(self) -> None:
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
         served = [self._layout.lanes[lane] for lane in self._lanes]
         repeat = partial(keep_doing, rest=SHORTEST_REST, check_open=self._connection.check_open)
-        chores = [
+        return [
             self._keep_leases({streams.jobs for streams in served}, self._lease),
             self._keep_leases({streams.delayed for streams in served}, DELAYED_LEASE),
             repeat(self._release_spares, KEEP_SPARES_FOR / 2),
@@ -145,13 +145,6 @@ class NatsSession:
             self._claims.outcomes.run(),
             *(delays.run() for delays in self._delays),
         ]
-        tasks = list(map(asyncio.create_task, chores))
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def close(self) -> None:
         """Hand back what is held. A fetch gets a moment to end, as its jobs would still come."""

@@ -53,6 +53,7 @@ class Request(NamedTuple):
     is_repeatable: bool = True  # if it is not known whether it took effect
     is_urgent: bool = False  # so that it waits for no other
     is_slow: bool = False  # it reads whole lanes, and has a longer time limit
+    is_large: bool = False  # so has the sending of its rows, for as long as they keep coming
 
 
 class MaybeDone(TransientError):

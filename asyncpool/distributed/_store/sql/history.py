@@ -90,7 +90,10 @@ def with_attempt(stored: bytes | None, attempt: Attempt) -> bytes:
 
 async def failures(database: Database) -> AsyncIterator[Failure]:
     lane, ended_at, handle = "", 0.0, ""
-    while rows := await database.read(_FAILURES, lane=lane, ended_at=ended_at, handle=handle):
+    while True:
+        page = step(_FAILURES, lane=lane, ended_at=ended_at, handle=handle)
+        if not (rows := (await database.run(Request(reads=[page], is_large=True)))[0]):
+            return
         for lane, ended_at, handle, name, stored, message in rows:  # noqa: B007
             job_id = (message and format.envelope_of(message).id) or name
             result = format.decode_result(stored)

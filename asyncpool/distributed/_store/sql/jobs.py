@@ -242,7 +242,7 @@ async def places_taken(database: Database, lane: str, size: int, patience: float
     SELECT CASE WHEN most < :size * 0.8 THEN most ELSE {_PLACES_TAKEN} END
     FROM (SELECT {database.most_jobs} AS most) AS estimate
     """
-    request = Request(reads=[step(sql, lane=lane, size=size)], is_slow=True)
+    request = Request(reads=[step(sql, lane=lane, size=size)])
     return int((await database.run(request, patience))[0][0][0])
 
 

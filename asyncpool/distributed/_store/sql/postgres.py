@@ -198,7 +198,8 @@ class Postgres(Database):
                     async with silence_limit(self._silence):
                         connection = await self._connect()
             try:
-                query, spans = self._render(connection, request, self._begin[limit])
+                begin = self._begin[SLOW_SILENCE if request.is_large else limit]
+                query, spans = self._render(connection, request, begin)
                 with self._explaining(MaybeDone):
                     async with silence_limit(limit + len(query) / SLOWEST_LINK) as start_afresh:
                         results = await connection.query(query, start_afresh)

@@ -1,11 +1,11 @@
 """A worker process's session: it completes jobs and claims others, and does the store's chores."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from functools import partial
 from itertools import starmap
 from operator import attrgetter
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 
@@ -289,12 +289,12 @@ class SqlSession:
 
     # Chores
 
-    async def maintain(self) -> None:
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
         database, lease = self._database, self._lease
         every = max(database.poll_every, 1)
         repeat = partial(keep_doing, rest=SHORTEST_REST, check_open=database.check_open)
         resolve = partial(dependencies.resolve, database, self._ttl)
-        chores = [
+        return [
             repeat(lease.renew, lease.renew_every),
             repeat(
                 self._reconcile,
@@ -306,13 +306,6 @@ class SqlSession:
             repeat(partial(wake_stale_keys, database, [*self._lanes.values()]), 2 * every),
             repeat(partial(history.prune, database, self._ttl), every),
         ]
-        tasks = list(map(asyncio.create_task, chores))
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
 
     async def _reconcile(self) -> None:
         """It rests afterwards, as there may be many jobs to list and many cancellations."""

@@ -79,9 +79,9 @@ class Reader:
     async def read(
         self, handles: list[str], most: int = 0, is_look_up: bool = True, patience: float = PATIENCE
     ) -> list[Stored | None]:
-        most = most or MOST_BYTES // len(handles)
+        is_large, most = most > 0, most or MOST_BYTES // len(handles)
         reading = step(_READ, handles=handles, most=most, is_look_up=is_look_up)
-        (rows,) = await self._database.run(Request(reads=[reading]), patience)
+        (rows,) = await self._database.run(Request(reads=[reading], is_large=is_large), patience)
         return list(map({row[0]: Stored._make(row) for row in rows}.get, handles))
 
     async def close(self) -> None:
