@@ -217,3 +217,12 @@ async def test_workers_with_lanes_in_other_orders_do_not_deadlock(shared_postgre
     ):
         await until(lambda: sum(len(shop.started) for shop in shops) == 1000)
     assert shared_postgres.log().count("deadlock detected") == before
+
+
+async def test_a_distant_submitters_delay_is_not_cut_short(proxied, postgres_url):
+    shop = Shop(queue_size=None)
+    async with shop.app.connect(postgres_url, workers=1), proxied(latency=0.2) as (_, url):
+        async with shop.app.connect(url) as cluster:
+            began = time.monotonic()
+            await cluster.run(shop.mark, "", delay=1)
+    assert shop.times[0] - began >= 1

@@ -67,6 +67,7 @@ class BadValue(BrokerError):
 class Database(ABC):
     dialect: Dialect
     poll_every = 1.0  # seconds between looks for what no notification has told of
+    clock_lag = 0.0  # seconds by which `now` may be behind
     is_near = False  # it works beside this process, and a round trip costs little
     is_notified = True  # by other processes, at present
 

@@ -171,7 +171,8 @@ def _row(database: Database, job: NewJob, place: int) -> _Row:
         job.key or None,
         job.priority or None,
         None if job.cost == 1 else job.cost,
-        job.not_before and min(job.not_before, job.gives_up_at),  # so that a worker ends it then
+        # Never early, but in time for a worker to end it if it expires first.
+        job.not_before and min(job.not_before + database.clock_lag, job.gives_up_at),
         None if job.gives_up_at == inf else job.gives_up_at,
         place,
     )

@@ -106,6 +106,7 @@ class Postgres(Database):
         self._following: asyncio.Task[None] | None = None
         self._begin: dict[float, bytes] = {}  # by the time limit
         self._offset, self._clock_read_at = 0.0, -inf  # of the server's clock from the loop's
+        self._most_offset = inf
 
     @staticmethod
     def in_json(record: bytes) -> bytes:
@@ -160,7 +161,10 @@ class Postgres(Database):
         self._clock_read_at = loop.time()
         self.is_near |= self._clock_read_at - before < NEAR
         # A slow answer says little, so the offset moves only as far as the answer demands.
-        self._offset = min(max(self._offset, now - self._clock_read_at), now - before)
+        least, most = now - self._clock_read_at, now - before
+        self._offset = min(max(self._offset, least), most)
+        self._most_offset = min(max(self._most_offset, least), most)
+        self.clock_lag = self._most_offset - self._offset
 
     def check_connection(self, connection: object) -> None:
         asyncpg = sys.modules.get("asyncpg")
