@@ -104,3 +104,7 @@ class PgBouncerStore(PostgresStore):
         self._add_outage("kill pooler", partial(self._without, pooler.kill, pooler.start), 0, 6)
         self.description += ", through PgBouncer"
         return pooler.port
+
+    async def _without(self, take_away, bring_back, seconds):
+        await super()._without(take_away, bring_back, seconds)
+        await asyncio.sleep(2)  # for which the pooler may refuse a process that starts
