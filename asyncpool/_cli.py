@@ -13,11 +13,14 @@ _LEVELS: Final = ("debug", "info", "warning", "error")
 
 
 def main() -> None:
-    parser = _parser()
-    options = parser.parse_args()
+    options = (ours := parser("asyncpool", takes_app=True)).parse_args()
     options.url = options.url or os.environ.get("ASYNCPOOL_URL") or os.environ.get("NATS_URL")
     if not options.url and options.command != "schema":
-        parser.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")
+        ours.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")
+    run(options)
+
+
+def run(options: argparse.Namespace) -> None:
     try:
         from asyncpool.distributed import _cli
     except ModuleNotFoundError as error:
@@ -32,23 +35,24 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="asyncpool", description="Run and steer durable jobs.")
+def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=program, description="Run and steer durable jobs.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(
         name: str, text: str, asks: bool = False, app: bool = True
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
-        if app:
+        if app and takes_app:
             sub.add_argument("app", help="the App, as module:name")
-        sub.add_argument("--url", help="the store (default: $ASYNCPOOL_URL, then $NATS_URL)")
+        usual = "$ASYNCPOOL_URL, then $NATS_URL" if takes_app else "Django's database"
+        sub.add_argument("--url", help=f"the store (default: {usual})")
         if asks:
             sub.add_argument("--yes", "-y", action="store_true", help="do not ask first")
         return sub
 
     add = command("worker", "run jobs until SIGTERM or Ctrl-C").add_argument
-    add("--workers", type=_at_least(1, int), default=100, help="jobs at once in each process (100)")
+    add("--workers", type=_at_least(1, int), help="jobs at once in a process (100; Django: 10)")
     add("--lanes", nargs="+", metavar="LANE", help="serve only these lanes")
     add("--processes", type=_at_least(1, int), default=1, help="restarted if they die, if above 1")
     add("--lease", type=_at_least(1, float), default=30, help="seconds until lost jobs rerun (30)")
@@ -95,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         "schema", "print that SQL, for PostgreSQL if there is no URL", app=False
     ).add_argument
     add("--from", dest="old", type=int, default=0, metavar="VERSION", help="of the present tables")
+    add("--no-transaction", action="store_true", help="for a migration tool, which has its own")
     return parser
 
 

@@ -17,6 +17,7 @@ from asyncpool._adapters.blocking import (
     outweighs_cancellation,
     without_stop_iteration,
 )
+from asyncpool._base.carried import AROUND_BLOCKING
 from asyncpool._base.detached import detach
 from asyncpool._base.names import name_of
 from asyncpool._base.stacks import as_text, frames_of_thread, in_threads
@@ -53,7 +54,7 @@ class _ThreadCall:
     """A task of its own waits for the thread, so that the caller's need not."""
 
     def __init__(self, work: Callable[[], object], caller: object) -> None:
-        self._work = work
+        self._work = partial(around, work) if (around := AROUND_BLOCKING.get()) else work
         self._caller = caller
         self._ident = 0
         self._returned: tuple[object, BaseException | None] = _NOT_RUN

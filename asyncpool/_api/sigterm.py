@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import os
 import signal
 import sys
 import threading
@@ -10,6 +9,8 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Final, Self, TypeVar
+
+from asyncpool._base.signals import OwnHandler
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class Termination:
     def __enter__(self) -> Self:
         is_unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
         if is_unhandled and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self)
+            signal.signal(signal.SIGTERM, OwnHandler(self))
         return self
 
     def __exit__(
@@ -35,7 +36,7 @@ class Termination:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if signal.getsignal(signal.SIGTERM) is self:
+        if getattr(signal.getsignal(signal.SIGTERM), "func", None) is self:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self._was_asked:
             # Not `atexit`, which runs only once every other thread has ended.
@@ -65,13 +66,3 @@ def _die() -> None:
             stream.flush()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
-
-
-def _restore_in_child() -> None:
-    """`Process.terminate()` must still kill a process that was forked under the handler."""
-    if isinstance(signal.getsignal(signal.SIGTERM), Termination):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restore_in_child)

@@ -7,6 +7,10 @@ from typing import Any, Final
 
 # Of the durable job that this code runs in, for logs and spans.
 JOB_ID: Final[ContextVar[str | None]] = ContextVar("asyncpool.job_id", default=None)
+# If a worker sets it, a task's threads and processes call `around(fn, *args, **kwargs)` for `fn`.
+AROUND_BLOCKING: Final[ContextVar[Callable[..., Any] | None]] = ContextVar(
+    "asyncpool.around_blocking", default=None
+)
 
 
 class CarriedCall:
@@ -15,8 +19,9 @@ class CarriedCall:
     The pool decides whether the job is to be retried, but leaves the waiting to its keeper.
     """
 
-    __slots__ = ("function", "earlier_attempts", "wait", "retry_in", "threads")
+    __slots__ = ("id", "function", "earlier_attempts", "wait", "retry_in", "threads")
 
+    id: str
     function: Callable[..., Any]  # which that method calls
     earlier_attempts: int
     wait: float  # seconds for which it had been ready

@@ -11,11 +11,11 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Final
+from typing import Any
 
 from asyncpool._base.lifeline import Lifeline, Parent
-
-STOP_SIGNALS: Final = (signal.SIGINT, signal.SIGTERM)
+from asyncpool._base.nobody import nobody
+from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
 
 _starting = threading.Lock()  # `multiprocessing` reaps every ended child whenever it starts one
 
@@ -142,7 +142,7 @@ def _fit_to_start() -> Iterator[None]:
 def _main(parent: Parent, target: Callable[..., object], args: tuple[Any, ...]) -> None:
     # Not SIG_IGN, which the commands that it runs would inherit.
     for number in STOP_SIGNALS:
-        signal.signal(number, _ignore)
+        signal.signal(number, OwnHandler(nobody))
     if sys.platform != "win32":
         os.setsid()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -151,16 +151,9 @@ def _main(parent: Parent, target: Callable[..., object], args: tuple[Any, ...]) 
     target(parent, *args)
 
 
-def _ignore(*_: object) -> None:
-    pass
-
-
 def _reset_in_fork() -> None:
     global _starting
     _starting = threading.Lock()
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) is _ignore:
-            signal.signal(number, signal.SIG_DFL)
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Final, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Final, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.stats import PoolStats
@@ -69,7 +69,13 @@ class ObservablePool(Protocol):
 class PropagatingApp(Protocol):
     """The part of an `App` that tracing uses."""
 
+    name: str
+
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]: ...
+
+    def add_submit_wrapper(
+        self, wrapper: Callable[[Any], AbstractContextManager[object]]
+    ) -> Callable[[], None]: ...
 
     def add_propagator(
         self,

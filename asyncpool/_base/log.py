@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import re
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final, TypeVar
 
+from asyncpool._base.terminal import printable
+
 T = TypeVar("T")
 
 # These end the program, and so are never swallowed.
 EXITS: Final = (KeyboardInterrupt, SystemExit)
+_CONTROL: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Log:
@@ -55,6 +59,7 @@ def _logger() -> Any:
     # Imported late: structlog loads rich whenever that is installed.
     import structlog
 
+    logging.getLogger("asyncpool").addFilter(escape_traceback)
     if structlog.is_configured():
         return structlog.get_logger("asyncpool")
     return structlog.wrap_logger(
@@ -62,6 +67,15 @@ def _logger() -> Any:
         processors=[_to_standard_logging],
         wrapper_class=structlog.stdlib.BoundLogger,
     )
+
+
+def escape_traceback(record: logging.LogRecord) -> bool:
+    """A filter that spells out the escape codes in an error's text, where formatters will look."""
+    if record.exc_info and (error := record.exc_info[1]) is not None and not record.exc_text:
+        text = "".join(traceback.format_exception(error)).rstrip("\n")
+        if _CONTROL.search(text):
+            record.exc_text = _CONTROL.sub(lambda found: printable(found[0]), text)
+    return True
 
 
 def _to_standard_logging(_logger: Any, _level: str, fields: Any) -> Any:

@@ -1,6 +1,7 @@
 """Durable jobs, on SQLite, PostgreSQL or NATS JetStream.
 
-format, endings, codec, parameters   what is stored, and how values get there
+format, endings                      what is stored
+values, codec, parameters            how values get there
 schedules, hooks, tasks              what an app declares
 _store                               where jobs are kept
 _client                              submitting and awaiting them, which tasks do too

@@ -21,20 +21,27 @@ from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import UNSET, Overflow, check_retry, with_defaults
 from asyncpool.distributed import format
 from asyncpool.distributed._client.caller import CALLER
-from asyncpool.distributed._client.cluster import Cluster
+from asyncpool.distributed._client.cluster import Cluster, store_of
+from asyncpool.distributed._client.job import JobDetails
 from asyncpool.distributed._client.loop_thread import LoopThread
 from asyncpool.distributed._client.options import refuse_unknown
 from asyncpool.distributed._client.sync import SyncCluster
-from asyncpool.distributed._store.urls import MEMORY, import_driver, open_store, scheme_of
+from asyncpool.distributed._store.interface import Destination
+from asyncpool.distributed._store.sql.transactions import OnSqlite
+from asyncpool.distributed._store.urls import MEMORY, file_of, import_driver, open_store, scheme_of
 from asyncpool.distributed._worker.context import RunningJob
 from asyncpool.distributed._worker.execution import JobExecution
+from asyncpool.distributed._worker.failures import call_handlers
 from asyncpool.distributed._worker.hosting import hosted
-from asyncpool.distributed._worker.worker import GRACE, LEASE, Worker
-from asyncpool.distributed.hooks import Propagator, Submission
+from asyncpool.distributed._worker.worker import GRACE, LEASE, Worker, default_workers
+from asyncpool.distributed.endings import ON_FAILURE
+from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.hooks import Propagator, Submission, SubmitWrapper
 from asyncpool.distributed.schedules import schedule_for, seconds_in
 from asyncpool.distributed.tasks import Task, TaskRegistry
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+Handler = TypeVar("Handler", bound=Callable[[JobDetails], Awaitable[object]])
 
 _LOCAL_ONLY: Final = ("aging", "target", "key_queue_size")
 
@@ -138,6 +145,25 @@ class App:
 
         return register if fn is None else register(fn)
 
+    def on_failure(self, handler: Handler, /) -> Handler:
+        """Have a worker await `handler(details)` for each job that fails for good, at least once.
+
+        Register it before you connect. If it raises, that is only logged.
+        """
+        is_async: bool = inspect.iscoroutinefunction(handler)
+        if not is_async:
+            raise TypeError(
+                "on_failure takes an async def: wrap a plain one in asyncpool.in_thread"
+            )
+        if ON_FAILURE not in self.lanes:
+            settings = Lane(queue_size=None, overflow="wait", expires=None, deadline=None)
+            self.lanes |= with_defaults({ON_FAILURE: Lane(timeout=None, retry=None)}, settings)
+            # Only a store that is out of reach can fail it.
+            retry = Retry(attempts=100, on=BrokerError)
+            self.task(name=ON_FAILURE, lane=ON_FAILURE, retry=retry, keep_args=False)(call_handlers)
+        self._registry.hooks.failure_handlers.add(handler)
+        return handler
+
     def current_job(self) -> RunningJob | None:
         """The job that this code runs in, or None if the task was called as a plain function."""
         caller = CALLER.get()
@@ -166,7 +192,7 @@ class App:
         if (lease := checks.number("lease", seconds_in(lease))) < 1:
             raise ValueError(f"lease must be at least 1 second, not {lease}")
         if workers is None:
-            workers = 100 if scheme == "memory" else 0
+            workers = default_workers() if scheme == "memory" else 0
         (registry := self._registry).check_tasks()
         has_worker = checks.count("workers", workers, least=0) > 0
         worker = Worker(registry, workers, None, lease, seconds) if has_worker else None
@@ -198,8 +224,18 @@ class App:
         ) is not None:
             return known
         import_driver(scheme_of(url))  # here, as a fork would inherit the lock of a thread's import
-        connect = partial(self.connect, url, workers=workers, grace=grace, lease=lease)
-        return self._sync_clusters.setdefault(arguments, SyncCluster(LoopThread(connect)))
+        thread = LoopThread(partial(self.connect, url, workers=workers, grace=grace, lease=lease))
+        in_file = OnSqlite(self, path) if (path := file_of(url)) else None
+
+        def join(connection: object) -> Destination:
+            if in_file is None:
+                return store_of(thread.start().cluster()).join(connection, is_blocking=True)
+            if workers:
+                thread.start()
+            # Our own connection could be waiting for this very transaction.
+            return in_file.join(connection, is_blocking=True)
+
+        return self._sync_clusters.setdefault(arguments, SyncCluster(self._registry, thread, join))
 
     @contextmanager
     def testing(self) -> Iterator[list[Submission]]:
@@ -223,6 +259,11 @@ class App:
         """Have workers run each attempt inside `with wrapper(attempt):`. Returns an undo."""
         checks.plain_function("a hook", wrapper)
         return self._registry.hooks.wrappers.add(wrapper)
+
+    def add_submit_wrapper(self, wrapper: SubmitWrapper) -> Callable[[], None]:
+        """Run each submit inside `with wrapper(submission):`. Returns an undo."""
+        checks.plain_function("a hook", wrapper)
+        return self._registry.hooks.submit_wrappers.add(wrapper)
 
     def add_propagator(
         self,

@@ -1,78 +1,144 @@
 """One value's way to JSON and back, by its type hint."""
 
-import dataclasses
-import sys
-from collections.abc import Callable, Iterator, Mapping
+import json
+import re
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, Final, get_args
+from math import isfinite
+from pathlib import PurePath
+from typing import Any, Final, Never, NoReturn, get_args
+from zoneinfo import ZoneInfoNotFoundError
 
 import msgspec
 import msgspec.inspect
 
+from asyncpool.distributed import values
+from asyncpool.distributed.format import check_depth
+
 # pydantic's errors are ValueErrors.
-UNFIT: Final = (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError)
+UNFIT: Final = (
+    *(TypeError, ValueError, OverflowError, RecursionError),
+    *(msgspec.MsgspecError, ZoneInfoNotFoundError),
+)
+
+_JSON_TYPES: Final = (str, int, float, bool, list, dict, type(None))
+_WRAPPED: Final = b'{"$asyncpool":'
+_AWARE_TIME: Final = re.compile(rb'T\d\d:\d\d:\d\d[.\d]*[-+Z][:\d]*"')
+
+
+class _Wrapped(msgspec.Struct, omit_defaults=True):
+    """A value that JSON alone would change. One that only looks like this is wrapped too."""
+
+    text: str = msgspec.field(name="$asyncpool")
+    zones: values.Zones = {}
+    has_nan: bool = False  # so the text has NaN or Infinity
 
 
 class Codec:
     """Raises `TypeError` for a hint that JSON cannot stand for, such as `bytes | str`."""
 
-    encode: Callable[[Any], bytes]
-    decode: Callable[[Any], Any]
-
     def __init__(self, hint: Any) -> None:
+        hint = Any if hint in (NoReturn, Never) else hint
         self.is_hinted = hint is not Any
-        self.can_be_sent = True  # as opposed to a connection, say
-        self._has_untyped_part = True
-        if _needs_pydantic(hint):
-            model = _Pydantic(hint)
-            self.encode, self.decode = model.encode, model.decode
-            return
-        self.encode = _encode
-        self.decode = msgspec.json.Decoder(hint, dec_hook=_decode_nested_model).decode
-        shape = msgspec.inspect.type_info(hint)
-        self.can_be_sent = not isinstance(shape, msgspec.inspect.CustomType) or hint is object
-        self._has_untyped_part = _has_untyped_part(shape, set())
+        self._form = _Pydantic(hint) if _needs_pydantic(hint) else _Msgspec(hint)
+        self.obstacle = self._form.obstacle()  # what cannot be sent, such as a connection
+
+    def encode(self, value: Any) -> bytes:
+        data = check_depth(self._form.encode(value))
+        zones = values.find_zones(value) if self.is_hinted and _AWARE_TIME.search(data) else {}
+        has_nan = value is not None and b"null" in data and any(map(_is_nan, values.leaves(value)))
+        if not (zones or has_nan or data.startswith(_WRAPPED)):
+            return data
+        text = json.dumps(self._form.to_plain(value)) if has_nan else data.decode()
+        return msgspec.json.encode(_Wrapped(text, zones, has_nan))
+
+    def decode(self, data: bytes | msgspec.Raw) -> Any:
+        if (wrapped := _unwrap(data)) is None:
+            return self._form.decode(data)
+        load = self._form.decode_with_nan if wrapped.has_nan else self._form.decode
+        value = load(wrapped.text.encode())
+        return values.with_zones(value, wrapped.zones) if wrapped.zones else value
 
     def dropped_field(self, data: msgspec.Raw, decoded: object) -> str | None:
         """The name of a field in `data` that the hint has no place for."""
         if not self.is_hinted or b"{" not in bytes(data):
             return None
-        if (kept := self.encode(decoded)) == bytes(data):
+        if (kept := self._form.encode(decoded)) == bytes(data):
             return None
-        dropped = _paths(msgspec.json.decode(data)) - _paths(msgspec.json.decode(kept))
+        dropped = _paths(as_plain(data)) - _paths(msgspec.json.decode(kept))
         return ".".join(min(dropped)) if dropped else None
 
-    def are_equal(self, sent: Any, arrived: Any) -> bool:
-        if sent == arrived:
-            return True
-        kind, other = type(sent), type(arrived)
-        if kind is not other and not (self._has_untyped_part and (kind, other) == (tuple, list)):
-            return False
-        if kind in (list, tuple):
-            return len(sent) == len(arrived) and all(map(self.are_equal, sent, arrived))
-        if kind is dict:
-            return sent.keys() == arrived.keys() and all(
-                self.are_equal(value, arrived[key]) for key, value in sent.items()
-            )
-        fields = field_names(kind)  # such a class need not define ==
-        return fields is not None and all(
-            self.are_equal(getattr(sent, name), getattr(arrived, name)) for name in fields
-        )
+    def first_change(self, sent: Any, arrived: Any) -> tuple[Any, Any] | None:
+        return values.first_change(sent, arrived, self._form.has_untyped_part)
+
+
+def as_plain(data: bytes | msgspec.Raw) -> Any:
+    """An encoded value as dicts, lists, text and numbers, for a reader that has no hint."""
+    return json.loads(wrapped.text) if (wrapped := _unwrap(data)) else msgspec.json.decode(data)
+
+
+def _unwrap(data: bytes | msgspec.Raw) -> _Wrapped | None:
+    is_wrapped = bytes(data).startswith(_WRAPPED)
+    return msgspec.json.decode(data, type=_Wrapped) if is_wrapped else None
+
+
+def _is_nan(leaf: object) -> bool:
+    """Infinity counts, as JSON has neither."""
+    return isinstance(leaf, float) and not isfinite(leaf)
+
+
+class _Msgspec:
+    def __init__(self, hint: Any) -> None:
+        self.encode = _encode
+        self.decode = msgspec.json.Decoder(hint, dec_hook=_decode_other).decode
+        self._hint = hint
+        parts = list(_parts_of(msgspec.inspect.type_info(hint), set()))
+        self._others = [x.cls for x in parts if isinstance(x, msgspec.inspect.CustomType)]
+        self.has_untyped_part = object in self._others or msgspec.inspect.AnyType() in parts
+
+    def to_plain(self, value: Any) -> Any:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=_other_as_plain)
+
+    def decode_with_nan(self, data: bytes) -> Any:
+        return msgspec.convert(json.loads(data), self._hint, str_keys=True, dec_hook=_decode_other)
+
+    def obstacle(self) -> str | None:
+        return next(filter(None, map(_obstacle_in, self._others)), None)
 
 
 class _Pydantic:
     """Fields go by their own names, since an alias may differ between reading and writing."""
 
-    def __init__(self, hint: Any) -> None:
-        from pydantic import TypeAdapter  # the hint shows that it is installed
+    has_untyped_part = True
+    _OPTIONS: Final[dict[str, Any]] = {"by_alias": False, "round_trip": True, "warnings": False}
 
-        self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
+    def __init__(self, hint: Any) -> None:
+        import pydantic  # the hint shows that it is installed
+
+        try:
+            self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(hint)
+        except pydantic.PydanticUserError as error:
+            raise TypeError(str(error).partition(". ")[0]) from None
 
     def encode(self, value: Any) -> bytes:
-        return self._adapter.dump_json(value, by_alias=False, round_trip=True, warnings=False)
+        return self._adapter.dump_json(value, **self._OPTIONS)
 
     def decode(self, data: Any) -> Any:
         return self._adapter.validate_json(bytes(data), by_alias=False, by_name=True)
+
+    decode_with_nan = decode
+
+    def to_plain(self, value: Any) -> Any:
+        dump = self._adapter.dump_python
+        return _with_nan(dump(value, mode="json", **self._OPTIONS), dump(value, **self._OPTIONS))
+
+    def obstacle(self) -> str | None:
+        try:
+            schema = json.dumps(self._adapter.json_schema(mode="serialization"), default=str)
+        except Exception as error:  # a custom type may have no schema, and yet be sent
+            found = re.search(r"IsInstanceSchema \(<class '(.*?)'>", str(error))
+            return found and found[1]
+        return "a secret" if '"format": "password"' in schema else None
 
 
 _model_of: Final[Callable[[Any], _Pydantic]] = cache(_Pydantic)
@@ -87,34 +153,58 @@ def _needs_pydantic(hint: Any) -> bool:
     )
 
 
-def _encode_nested_model(value: Any) -> msgspec.Raw:
+def _with_nan(plain: Any, exact: Any) -> Any:
+    """pydantic writes None for NaN where a field has no type."""
+    if isinstance(plain, list) and isinstance(exact, list | tuple):
+        return list(map(_with_nan, plain, exact))
+    if isinstance(plain, dict) and isinstance(exact, dict):
+        return dict(zip(plain, map(_with_nan, plain.values(), exact.values()), strict=True))
+    return exact if plain is None and _is_nan(exact) else plain
+
+
+# msgspec calls these for the classes that it does not know.
+
+
+def _other_as_plain(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
     if not _needs_pydantic(kind := type(value)):
         raise TypeError(f"JSON has no form for {kind.__name__}")
-    return msgspec.Raw(_model_of(kind).encode(value))
+    return _model_of(kind).to_plain(value)
 
 
-def _decode_nested_model(kind: Any, plain: Any) -> Any:
-    return _model_of(kind).decode(msgspec.json.encode(plain)) if _needs_pydantic(kind) else plain
+def _encode_other(value: Any) -> Any:
+    if _needs_pydantic(kind := type(value)):
+        return msgspec.Raw(_model_of(kind).encode(value))
+    return _other_as_plain(value)
 
 
-_encode: Final = msgspec.json.Encoder(enc_hook=_encode_nested_model).encode
+def _decode_other(kind: Any, plain: Any) -> Any:
+    if _needs_pydantic(kind):
+        return _model_of(kind).decode(json.dumps(plain).encode())
+    return kind(plain) if isinstance(kind, type) and issubclass(kind, PurePath) else plain
 
 
-def _has_untyped_part(shape: object, seen: set[int]) -> bool:
-    if isinstance(shape, msgspec.inspect.AnyType) or getattr(shape, "cls", None) is object:
-        return True
+_encode: Final = msgspec.json.Encoder(enc_hook=_encode_other).encode
+
+
+def _obstacle_in(kind: Any) -> str | None:
+    if _needs_pydantic(kind):
+        return _model_of(kind).obstacle()
+    try:  # an abstract class, such as Iterable, may be met by plain JSON
+        can_be_sent = issubclass(kind, PurePath) or any(issubclass(x, kind) for x in _JSON_TYPES)
+    except TypeError:
+        can_be_sent = False
+    return None if can_be_sent else getattr(kind, "__name__", repr(kind))
+
+
+def _parts_of(shape: object, seen: set[int]) -> Iterator[object]:
     if isinstance(shape, msgspec.inspect.Type | msgspec.inspect.Field) and id(shape) not in seen:
         seen.add(id(shape))
+        yield shape
         shape = msgspec.structs.astuple(shape)
-    return type(shape) is tuple and any(_has_untyped_part(part, seen) for part in shape)
-
-
-def field_names(kind: Any) -> list[str] | None:
-    if dataclasses.is_dataclass(kind):
-        return [field.name for field in dataclasses.fields(kind)]
-    if hasattr(kind, "__attrs_attrs__"):
-        return [field.name for field in kind.__attrs_attrs__]
-    return list(kind.__struct_fields__) if issubclass(kind, msgspec.Struct) else None
+    for part in shape if type(shape) is tuple else ():
+        yield from _parts_of(part, seen)
 
 
 def _paths(plain: object, above: tuple[str, ...] = ()) -> set[tuple[str, ...]]:
@@ -127,38 +217,3 @@ def _paths(plain: object, above: tuple[str, ...] = ()) -> set[tuple[str, ...]]:
         for key, value in plain.items():
             found |= {(*above, key), *_paths(value, (*above, key))}
     return found
-
-
-_PLAIN: Final = frozenset({str, int, float, bool, bytes, type(None)})
-
-
-def find_unset(arguments: object) -> dict[str, list[str]]:
-    """By the path to each model."""
-    if "pydantic" not in sys.modules:
-        return {}
-    found = {
-        path: sorted(type(model).model_fields.keys() - model.model_fields_set)
-        for path, model in _models(arguments, "")
-    }
-    return {path: names for path, names in found.items() if names}
-
-
-def restore_unset(arguments: object, unset: Mapping[str, list[str]]) -> None:
-    for path, model in _models(arguments, ""):
-        model.model_fields_set.difference_update(unset.get(path, ()))
-
-
-def _models(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    parts: Any
-    if hasattr(type(value), "model_fields_set"):
-        yield path, value
-        parts = vars(value).items()
-    elif isinstance(value, list | tuple):
-        parts = enumerate(value)
-    elif isinstance(value, dict):
-        parts = value.items()
-    else:
-        parts = [(name, getattr(value, name, None)) for name in field_names(type(value)) or ()]
-    for name, part in parts:
-        if type(part) not in _PLAIN:
-            yield from _models(part, f"{path}/{name}")

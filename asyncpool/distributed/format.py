@@ -22,6 +22,7 @@ HANDLE: Final = re.compile("[0-9a-f]{32}")
 MAX_DEPTH: Final = 200  # of a value's nesting, so that any process can read it from any stack
 LONGEST_WAIT: Final = 1000 * 365 * 86_400  # a datetime must hold its end
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
+TYPE_KEPT: Final = 64  # characters at the end of an error's name, in the list of failed jobs
 UNREADABLE: Final = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
@@ -54,6 +55,7 @@ class Message(msgspec.Struct, omit_defaults=True):
     cost: float | None = None
     start_by: float | None = None
     end_by: float | None = None
+    django: dict[str, Any] | None = None  # what `django.tasks` shows of it and we do not keep
 
 
 class Envelope(msgspec.Struct):
@@ -91,10 +93,11 @@ def gives_up_at(job: Message | Envelope, has_started: bool) -> float:
     return min(inf if has_started else job.start_by or inf, job.end_by or inf)
 
 
-class Error(msgspec.Struct):
+class Error(msgspec.Struct, omit_defaults=True):
     type: str
     message: str
     traceback: str = ""
+    module: str = ""  # of its class
 
 
 class Progress(msgspec.Struct, omit_defaults=True, frozen=True):

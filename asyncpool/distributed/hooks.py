@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ MOST_SAVED: Final = 64 * 1024
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """One call of `submit`, as `App.testing` records it. `options` are those that were given."""
+    """One call of `submit`. `options` are those that were given, and `name` is the task's."""
 
     id: str
     task: Callable[..., Awaitable[Any]]
@@ -25,6 +25,10 @@ class Submission:
     kwargs: Mapping[str, Any]
     lane: str
     options: Mapping[str, Any]
+    name: str = field(default="", compare=False)
+
+
+SubmitWrapper = Callable[[Submission], AbstractContextManager[object]]
 
 
 class Propagator(NamedTuple):
@@ -57,6 +61,8 @@ class Hooks:
         self.observers: Registry[Callable[[AttemptReport], object]] = Registry()
         self.wrappers: Registry[Wrapper] = Registry()
         self.propagators: Registry[Propagator] = Registry()
+        self.submit_wrappers: Registry[SubmitWrapper] = Registry()
+        self.failure_handlers: Registry[Callable[[Any], Awaitable[object]]] = Registry()
         self.recordings: Registry[list[Submission]] = Registry()
 
     def headers(self) -> dict[str, str]:

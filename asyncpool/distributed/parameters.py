@@ -4,6 +4,7 @@ import inspect
 import reprlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, Final, get_type_hints
@@ -11,7 +12,6 @@ from typing import Any, Final, get_type_hints
 import msgspec
 
 from asyncpool.distributed.codec import UNFIT, Codec
-from asyncpool.distributed.format import check_depth
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -23,6 +23,8 @@ else:
 Place = int | str  # of an argument: its index, or its keyword
 Fit = dict[Place, Codec]
 UNHINTED: Final = Codec(Any)
+_SHORT: Final = reprlib.Repr()
+_SHORT.maxother = 120
 
 
 class Parameters:
@@ -37,7 +39,13 @@ class Parameters:
 
     @cached_property
     def result(self) -> Codec:
-        return self._codec(self._signature.return_annotation, "its result")
+        codec = self._codec(self._signature.return_annotation, "its result")
+        if codec.obstacle is not None:
+            raise TypeError(
+                f"task {self._task!r} cannot return {codec.obstacle}, which JSON cannot hold: "
+                "return plain data, and say so in its hint"
+            )
+        return codec
 
     def has(self, name: str) -> bool:
         return name in self._signature.parameters
@@ -75,14 +83,17 @@ class Parameters:
 
     def _encode(self, place: Place, codec: Codec, value: object) -> msgspec.Raw:
         try:
-            data = msgspec.Raw(check_depth(codec.encode(value)))
+            data = msgspec.Raw(codec.encode(value))
         except UNFIT as error:
             raise TypeError(f"cannot encode {self._name(place)}: {error}") from None
-        if not codec.are_equal(value, arrived := self._decode(place, codec, data)):
+        if change := codec.first_change(value, self._decode(place, codec, data)):
+            sent, arrived = (f"{type(x).__name__} {_SHORT.repr(x)}" for x in change)
+            advice = "Make it match its hint exactly" if codec.is_hinted else "Give it a type hint"
+            if type(change[0]) is type(change[1]) is datetime:
+                advice = "Give it a ZoneInfo, or a fixed offset in whole minutes"
             raise TypeError(
-                f"{self._name(place)} would not arrive as it was sent: {reprlib.repr(value)} "
-                f"would become {reprlib.repr(arrived)}. "
-                + ("Make it match its hint exactly" if codec.is_hinted else "Give it a type hint")
+                f"{self._name(place)} would not arrive as it was sent: "
+                f"the {sent} would become the {arrived}. {advice}"
             )
         return data
 
@@ -106,7 +117,7 @@ class Parameters:
         except TypeError as error:
             problem, fits = TypeError(f"cannot call {self._task!r} so: {error}"), []
         else:
-            if all(codec.can_be_sent for codec in plain.values()):
+            if not any(codec.obstacle for codec in plain.values()):
                 return [plain]
             fits = [plain]
         for signature in self._as_decorated():
@@ -167,7 +178,7 @@ class Parameters:
 
 
 def _score(fit: Fit) -> tuple[int, int]:
-    return sum(c.can_be_sent for c in fit.values()), sum(c.is_hinted for c in fit.values())
+    return sum(not c.obstacle for c in fit.values()), sum(c.is_hinted for c in fit.values())
 
 
 def _is_variadic(parameter: inspect.Parameter) -> bool:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from datetime import UTC, datetime, timedelta, tzinfo
 from math import floor, inf
 from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
 
@@ -76,9 +76,12 @@ def seconds_in(span: Any) -> Any:
 
 
 def _zone(timezone: Any) -> tzinfo:
+    if hasattr(timezone, "localize"):  # pytz's, whose offset does not follow the date
+        timezone = timezone.zone or timezone
     if timezone is None or isinstance(timezone, tzinfo):
         return timezone or UTC
     try:
         return ZoneInfo(checks.instance("timezone", timezone, str, 'like "Europe/Paris"'))
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f'no time zone {timezone!r}: write one like "Europe/Paris"') from None
+        advice = 'write one like "Europe/Paris"' if available_timezones() else "install tzdata"
+        raise ValueError(f"no time zone {timezone!r}: {advice}") from None

@@ -10,6 +10,7 @@ import msgspec
 from asyncpool import Lane, Retry
 from asyncpool._base import checks
 from asyncpool._base.names import name_of
+from asyncpool._base.nobody import nobody
 from asyncpool._base.settings import UNSET, Unset
 from asyncpool.distributed import format
 from asyncpool.distributed.codec import UNFIT
@@ -40,7 +41,7 @@ class Task:
         """`name` is the one that its submitter knows, which may be an alias."""
         codec = self.parameters.result
         try:
-            codec.decode(raw := format.check_depth(codec.encode(value)))
+            codec.decode(raw := codec.encode(value))
         except Exception as error:  # a validator may raise anything
             raise PermanentFailure("BadResult", f"cannot store what it returned: {error}") from None
         result = format.Result(1, name, msgspec.Raw(raw), None, None, attempts, report)
@@ -66,6 +67,7 @@ class TaskRegistry:
         self.settings = settings
         self.tasks: dict[str, Task] = {}  # by name, and by alias
         self.hooks = Hooks()
+        self.find_task: Callable[[str], object] = nobody  # it may add the task of that name
         self._by_function: dict[object, Task] = {}
 
     @property
@@ -89,6 +91,11 @@ class TaskRegistry:
             _ = task.parameters.result
             if task.schedule is not None:
                 task.parameters.encode((), {})
+
+    def task_named(self, name: str) -> Task | None:
+        if name not in self.tasks:
+            self.find_task(name)
+        return self.tasks.get(name)
 
     def task_for(self, fn: Callable[..., object]) -> Task:
         checks.job_function(fn)

@@ -166,10 +166,11 @@ async def test_a_job_exists_only_if_the_callers_transaction_commits(postgres_url
             assert await cluster.run(shop.mark, "beside", key="k") == "beside"
             assert shop.started == ["beside"]
         assert await second == "second"
-        assert await within.run(shop.mark, "alone") == "alone"
+        with pytest.raises(RuntimeError, match="in no transaction"):
+            await within.submit(shop.mark, "alone")
         with pytest.raises(JobNotFound):
             await undone
-    assert shop.started == ["beside", "first", "second", "alone"]
+    assert shop.started == ["beside", "first", "second"]
 
 
 async def test_a_submit_that_waits_for_a_transaction_holds_up_no_other(postgres_url):
@@ -179,7 +180,7 @@ async def test_a_submit_that_waits_for_a_transaction_holds_up_no_other(postgres_
         pool.acquire() as first,
         pool.acquire() as second,
     ):
-        async with first.transaction():
+        async with second.transaction(), first.transaction():
             await cluster.submit(send, "a", id="x", connection=first)
             same = asyncio.gather(
                 *(cluster.submit(send, "b", id="x", connection=c) for c in (second, None))
@@ -188,7 +189,8 @@ async def test_a_submit_that_waits_for_a_transaction_holds_up_no_other(postgres_
             async with asyncio.timeout(20):
                 await cluster.submit(send, "c", connection=first)
                 await cluster.submit(send, "d")
-        await same
+            await first.execute("COMMIT; BEGIN")
+            await same
     assert await sql(postgres_url, "SELECT count(*) FROM asyncpool_jobs") == [(3,)]
 
 
@@ -287,7 +289,9 @@ async def test_connection_errors_are_clear_and_show_no_credentials(shared_postgr
         (f"ann:{secret}@{place}/postgres", 'role "ann" does not exist'),
         (f"{place}/none?user=rig&password={secret}", 'database "none" does not exist'),
         (f"rig:{secret}@{place}/postgres?search_path=none", "no schema"),
-        *((f"ann:1{mark}{secret}@{place}/db", "%40") for mark in "@/?#"),
+        (f"ann@host:1@{secret}@{place}/postgres", 'role "ann@host" does not exist'),
+        (f"ann:***@{place}/postgres", "SQLAlchemy"),
+        *((f"ann:1{mark}{secret}@{place}/db", "%2F") for mark in "/?#"),
         (f"ann:{secret}@{place}/db?{secret}", "not valid"),
         (f"ann:{secret}", "not valid"),
     ]:

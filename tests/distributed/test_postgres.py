@@ -120,7 +120,8 @@ async def test_no_statement_scans_a_table_whatever_the_statistics_say(shared_pos
     shop, backlog = Shop(lanes=lanes, queue_size=None), 20_000
 
     async def use(cluster, connection):
-        first = await cluster.submit(shop.mark, 0, id=uuid.uuid4().hex, connection=connection)
+        async with connection.transaction():
+            first = await cluster.submit(shop.mark, 0, id=uuid.uuid4().hex, connection=connection)
         failed = await cluster.submit(shop.fail, 0, after=[first], key="own")
         await asyncio.gather(failed, return_exceptions=True)
         await failed.retry()

@@ -43,7 +43,7 @@ def test_it_does_all_that_a_cluster_does(sqlite_url):
             late.result()
         with pytest.raises(JobNotFound):
             jobs.job("none").status()
-        with pytest.raises(TypeError, match="event loop"):
+        with pytest.raises(TypeError, match="not object"):
             jobs.submit(send, "d", connection=object())
 
 

@@ -2,17 +2,25 @@
 
 import enum
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, make_dataclass
+from datetime import UTC, datetime, time, timedelta, timezone
 from decimal import Decimal
 from math import inf, nan
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn
 from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
 
 import attrs
+import msgspec
 import pydantic
 import pytest
+import pytz
+from asyncpg.pgproto import pgproto
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from asyncpool import in_thread
 from asyncpool.distributed import App
@@ -68,6 +76,10 @@ class Colour(enum.Enum):
     RED = "red"
 
 
+class Word(enum.StrEnum):
+    YES = "yes"
+
+
 class Pair(NamedTuple):
     a: int
     b: int
@@ -77,7 +89,7 @@ class Connection:
     pass
 
 
-NO_HINT = object()
+NO_HINT, BERLIN = object(), ZoneInfo("Europe/Berlin")
 ARRIVE = [
     (Point, Point(1)),
     (Parcel, Parcel(1.5)),
@@ -91,6 +103,10 @@ ARRIVE = [
     (datetime, datetime(2030, 1, 1, tzinfo=UTC)),
     (str, "\0 \\u0000 ' \" ☃ 😀"),
     (int, 10**30),
+    (float | None, inf),
+    (list[Path], [Path("/a/b.csv")]),
+    (datetime, datetime(2030, 1, 1, tzinfo=BERLIN)),
+    (NO_HINT, {"$asyncpool": "[1]"}),
     (object, {"a": [1, None]}),
     (NO_HINT, {"a": [1.5, None, True]}),
 ]
@@ -125,12 +141,19 @@ async def test_values_arrive_equal_on_every_store(url):
         (Invoice, {"total": 1}),
         (Login, Login(password="secret")),
         (Annotated[int, pydantic.Field(gt=0)], 0),
-        (float | None, inf),
-        (float, nan),
+        (dict[str, int], OrderedDict(a=1)),
+        (str, Word.YES),
+        (bytes, bytearray(b"a")),
+        (frozenset[int], {1}),
+        (Path, PurePosixPath("a")),
+        (datetime, pytz.timezone("Europe/Berlin").localize(datetime(2030, 1, 1))),
+        (datetime, datetime(2027, 10, 31, 2, 30, fold=1)),
+        (time, time(9, tzinfo=BERLIN)),
         (Sequence[int], (1, 2)),
         (bytes | str, "a"),
         (Connection, Connection()),
-        (NO_HINT, nan),
+        (NO_HINT, [Word.YES]),
+        (NO_HINT, Path("a")),
         (NO_HINT, b"bytes"),
         (NO_HINT, {1: "a"}),
         (NO_HINT, {1}),
@@ -159,6 +182,156 @@ async def test_what_counts_as_equal_enough():
         assert await cluster.run(unhinted, {"a": (1, (2,))}) == {"a": [1, [2]]}
         assert (await cluster.run(letter, Letter(Invoice(), {"a": (1,)}))).extras == {"a": [1]}
         assert (await cluster.run(incomparable, Incomparable([Point(1)]))).points == [Point(1)]
+        assert await cluster.run(echo_as(float, app, "d"), 1) == 1.0
+        assert await cluster.run(echo_as(UUID, app, "e"), pgproto.UUID("0" * 32)) == UUID(int=0)
+
+
+class Opaque(pydantic.BaseModel, arbitrary_types_allowed=True):
+    connection: Connection
+
+
+@dataclass
+class Holder:
+    login: Login
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        Connection,
+        dict[str, Connection | None],
+        Callable,
+        Opaque,
+        Holder,
+        tuple[Invoice, Connection],
+    ],
+)
+async def test_a_result_that_cannot_be_sent_is_refused_before_anything_runs(hint):
+    async def make(): ...
+
+    make.__annotations__ = {"return": hint}
+    async with (app := App("values")).connect() as cluster:
+        with pytest.raises(TypeError, match="'make'"):
+            await cluster.submit(app.task(make))
+    with pytest.raises(TypeError, match="'make'"):
+        async with app.connect():
+            pass
+
+
+async def test_hints_that_plain_json_meets_are_not_refused():
+    app = App("values")
+
+    @app.task
+    async def never() -> NoReturn:
+        raise KeyError
+
+    async with app.connect() as cluster:
+        assert await cluster.run(echo_as(Iterable[int], app), [1]) == [1]
+
+
+async def test_a_reader_with_no_hint_gets_plain_values():
+    app, sent = App("values"), (datetime(2030, 1, 1, tzinfo=BERLIN), inf)
+    async with app.connect() as cluster:
+        await (job := await cluster.submit(echo_as(tuple[datetime, float], app), sent))
+        details = await job.details()
+    assert details.args[0] == details.result == ["2030-01-01T00:00:00+01:00", inf]
+
+
+class Text(str):
+    pass
+
+
+class Moment(datetime):
+    pass
+
+
+# The hours around both changes of the clock, in zones that agree on them.
+LOCAL = st.builds(
+    lambda night, minutes, zone, fold: (night + timedelta(minutes=minutes)).replace(
+        tzinfo=zone, fold=fold
+    ),
+    st.sampled_from([datetime(2027, 3, 28, 1), datetime(2027, 10, 31, 1)]),
+    st.sampled_from([0, 90, 180]),
+    st.sampled_from([BERLIN, ZoneInfo("Europe/Paris"), timezone(timedelta(hours=1))]),
+    st.integers(0, 1),
+)
+# A hint, its values, and whether they must arrive.
+LEAVES = [
+    (int, st.integers(), True),
+    (float, st.sampled_from([nan, inf, -inf, -0.0, 0.1, 1e300]), True),
+    (str, st.sampled_from(["", "null", "NaN", "2027-03-28T01:00:00+01:00", "☃"]), True),
+    (Decimal, st.sampled_from(["1.10", "-0", "1E+3"]).map(Decimal), True),
+    (Path, st.sampled_from(["/a/b", "c", "."]).map(Path), True),
+    (Colour, st.just(Colour.RED), True),
+    (datetime, LOCAL, True),
+    (Any, st.sampled_from([nan, None, [inf, "a"]]), True),
+    (Any, st.sampled_from([Word.YES, Text("a"), OrderedDict(), Decimal(1), Path("a")]), False),
+    (str, st.sampled_from([Word.YES, Text("a")]), False),
+    (int, st.just(True), False),
+    (datetime, st.just(Moment(2030, 1, 1)), False),
+    (Point, st.just(Point3(1)), False),
+]
+RECORDS = [
+    lambda hint: make_dataclass("Box", [("item", hint)], frozen=True),
+    lambda hint: attrs.make_class("Box", {"item": attrs.field(type=hint)}, frozen=True, slots=True),
+    lambda hint: msgspec.defstruct("Box", [("item", hint)], frozen=True),
+    lambda hint: NamedTuple("Box", [("item", hint)]),
+]
+
+
+def inside(shape, way):
+    hint, values, must_arrive = shape
+    if way == "list":
+        return list[hint], st.lists(values, min_size=1, max_size=3), must_arrive
+    if way == "dict":
+        return dict[int, hint], values.map(lambda value: {7: value}), must_arrive
+    if way == "tuple":
+        return tuple[hint, hint], st.tuples(values, values), must_arrive
+    if way == "model":
+        config = {"arbitrary_types_allowed": True}
+        box = pydantic.create_model("Box", item=(hint, ...), __config__=config)
+        return box, values.map(lambda value: box.model_construct(item=value)), must_arrive
+    box = way(hint)
+    return box, values.map(box), must_arrive
+
+
+def spelled_out(value):
+    """Every class, digit and zone shows in this, but not which class holds a fixed offset."""
+    if isinstance(value, datetime):
+        return type(value), value.isoformat(), getattr(value.tzinfo, "key", None)
+    if hasattr(value, "item"):
+        return type(value), spelled_out(value.item)
+    if isinstance(value, list | tuple | dict):
+        parts = value.items() if isinstance(value, dict) else value
+        return type(value), list(map(spelled_out, parts))
+    return type(value), repr(value)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(
+    leaf=st.sampled_from(LEAVES),
+    ways=st.lists(st.sampled_from(["list", "dict", "tuple", "model", *RECORDS]), max_size=3),
+    data=st.data(),
+)
+def test_a_value_arrives_as_it_was_sent_or_no_work_is_done(leaf, ways, data):
+    hint, values, must_arrive = functools.reduce(inside, ways, leaf)
+    if "model" in ways and {*ways} & {*RECORDS[1:3]}:  # pydantic knows no attrs class or struct
+        must_arrive = False
+    app, sent, seen = App("values"), data.draw(values), []
+
+    async def echo(value):
+        seen.append(value)
+        return value
+
+    echo.__annotations__ = {"value": hint, "return": hint}
+    app.task(echo)
+    try:
+        with app.connect_sync(workers=1) as jobs:
+            seen.append(jobs.run(echo, sent))
+    except TypeError:
+        assert (seen, must_arrive) == ([], False)
+    else:
+        assert list(map(spelled_out, seen)) == [spelled_out(sent)] * 2
 
 
 async def test_a_model_that_a_task_returns_without_a_hint_arrives_as_json():

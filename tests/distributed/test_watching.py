@@ -178,9 +178,15 @@ async def test_a_task_logs_its_id_and_continues_its_submitters_trace(sqlite_url,
         with watched.provider.get_tracer("web").start_as_current_span("request") as span:
             seen = await cluster.run(watched.chatter, id="traced")
         context.detach(token)
-        assert seen == (f"{span.context.trace_id:x}", f"{span.context.span_id:x}", "traced", "ann")
-        with pytest.raises(RemoteError, match="NoneType"):  # with no trace, its span has no parent
-            await cluster.run(watched.chatter, id="alone")
+        await cluster.run(watched.chatter, id="alone")
+    sent, alone = (x for x in watched.spans.get_finished_spans()[-3:] if x.name == "send chatter")
+    assert (sent.kind, sent.parent, alone.parent) == (SpanKind.PRODUCER, span.context, None)
+    assert seen[:3] == (f"{span.context.trace_id:x}", f"{sent.context.span_id:x}", "CONSUMER")
+    shared = {"system": "asyncpool", "destination.name": "default", "message.id": "traced"}
+    for attributes, operation in (sent.attributes, "send"), (seen[3], "process"):
+        wanted = shared | {"operation.type": operation}
+        assert {name: attributes[f"messaging.{name}"] for name in wanted} == wanted
+    assert (seen[3]["asyncpool.job_id"], seen[4]) == ("traced", "ann")
     lines = list(map(json.loads, worker.log.read_text().splitlines()))
     events = {x["event"]: x for x in lines if x.get("job_id") == "traced"}
     assert list(events) == ["from logging", "from structlog", "from a thread"]

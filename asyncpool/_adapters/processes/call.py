@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from functools import partial
 from itertools import count
 from types import FunctionType
 from typing import Any, Final
@@ -11,6 +12,7 @@ from asyncpool._adapters.processes import errors, pickling, shadowed
 from asyncpool._adapters.processes.made import Made
 from asyncpool._adapters.processes.main_module import ChildsMain
 from asyncpool._adapters.processes.wire import ASYNC, CANCELLED, ERROR, PLAIN, VALUE, Message
+from asyncpool._base.carried import AROUND_BLOCKING
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.nobody import nobody
 from asyncpool._base.waiting import Signal
@@ -96,6 +98,8 @@ class Call:
             arguments = pickling.dumps(self._arguments, main)
         except Exception as error:
             raise pickling.cannot("pickle", self._culprit(main), error) from error
+        if (around := AROUND_BLOCKING.get()) is not None and not target.is_async:
+            fn = pickle.dumps(Made(partial, around, Made(pickle.loads, fn)))
         return ASYNC if target.is_async else PLAIN, self.id, target.name, fn, arguments
 
     def count_as(self, is_running: bool) -> None:

@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from math import inf
 from typing import Final
@@ -28,7 +28,9 @@ def as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
         raise UsageError(error) from None
 
 
-def load(target: str) -> App:
+def load(target: str | Callable[[], App]) -> App:
+    if callable(target):
+        return target()
     module_name, _, attribute = target.partition(":")
     if not all(part.isidentifier() for part in (*module_name.split("."), attribute)):
         raise UsageError(f"name the app as module:name, such as mail:app, not {target!r}")

@@ -17,7 +17,8 @@ from structlog.typing import EventDict
 
 from asyncpool import add_job_fields
 from asyncpool._base.carried import JOB_ID
-from asyncpool._base.log import as_text, log
+from asyncpool._base.log import as_text, escape_traceback, log
+from asyncpool._base.nobody import nobody
 from asyncpool.distributed._cli.loading import LOG_LINE
 
 if sys.platform != "win32":
@@ -37,17 +38,27 @@ def set_up(form: str | None, level: str | None) -> None:
         root.setLevel(level.upper())
     elif not ours.level:
         ours.setLevel(logging.INFO)
+    # A dictConfig disables every logger that it omits, and the app may run one at any time.
+    always_on = {"disabled": property(lambda _: False, nobody)}
+    ours.__class__ = type("Logger", (type(ours),), always_on)
+    set_up_handlers(form)
+    logging.captureWarnings(True)
+    _set_up_structlog(is_rerouted=form is not None)
+
+
+def set_up_handlers(form: str | None) -> None:
+    """It may be called again, once the app has added more."""
+    root = logging.getLogger()
     others = [x for x in root.manager.loggerDict.values() if isinstance(x, logging.Logger)]
     for handler in {handler for logger in (root, *others) for handler in logger.handlers}:
         handler.addFilter(_add_job_id)
+        handler.addFilter(escape_traceback)
         if form is not None:
             handler.setFormatter(
                 _Json() if form == "json" else _WithJobId(logging.Formatter(LOG_LINE))
             )
         elif type(plain := handler.formatter or logging.Formatter()) is logging.Formatter:
             handler.setFormatter(_WithJobId(plain))
-    logging.captureWarnings(True)
-    _set_up_structlog(is_rerouted=form is not None)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from argparse import Namespace
 import asyncpool
 from asyncpool.distributed._cli.loading import UsageError, as_usage_error
 from asyncpool.distributed._store.sql import schema
+from asyncpool.distributed._store.sql.database import Dialect
 from asyncpool.distributed._store.urls import database_at, file_of, scheme_of
 
 
@@ -14,12 +15,13 @@ def run(options: Namespace) -> None:
         scheme = scheme_of(options.url or "postgresql://")
         if scheme not in ("sqlite", "postgresql"):
             raise ValueError(f"only SQLite and PostgreSQL have tables, and this is a {scheme} URL")
-        if options.command == "schema":
-            sys.stdout.write(
-                schema.script("sqlite" if scheme == "sqlite" else "postgres", options.old)
-            )
-        else:
+        dialect: Dialect = "sqlite" if scheme == "sqlite" else "postgres"
+        if options.command == "migrate":
             asyncpool.run(_migrate(options.url, options.check))
+        elif options.no_transaction:
+            print(*schema.statements(dialect, options.old), sep="\n\n-- next statement\n")
+        else:
+            sys.stdout.write(schema.script(dialect, options.old))
 
 
 async def _migrate(url: str, only_checks: bool) -> None:

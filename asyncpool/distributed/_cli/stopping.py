@@ -15,9 +15,9 @@ from math import inf
 from time import monotonic, sleep
 from typing import Final
 
-from asyncpool._base.children import STOP_SIGNALS
 from asyncpool._base.lifeline import Parent, die
 from asyncpool._base.log import log
+from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
 
 LONGEST_BLOCK: Final = 11.0  # past the grace, as for a cancelled task, unless the lease is shorter
 LOOK_EVERY: Final = 0.1
@@ -44,7 +44,7 @@ class StopRequests:
     def pass_to(self, stop: Callable[[], None]) -> None:
         self._receiver = (loop := asyncio.get_running_loop()), stop
         for number in STOP_SIGNALS:
-            signal.signal(number, partial(self._ask, "signal"))
+            signal.signal(number, OwnHandler(self._ask, "signal"))
         threading.Thread(
             target=self._watch, args=[loop], name="asyncpool stop", daemon=True
         ).start()

@@ -57,7 +57,8 @@ def details(job: JobDetails) -> str:
 
 
 def details_as_json(job: JobDetails) -> str:
-    return json.dumps(_fields(job), default=datetime.isoformat)
+    text = json.dumps(_fields(job), default=datetime.isoformat)
+    return json.dumps(json.loads(text, parse_constant=str))  # JSON has no NaN
 
 
 def _fields(job: JobDetails) -> dict[str, Any]:

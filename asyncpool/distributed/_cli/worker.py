@@ -21,7 +21,7 @@ from asyncpool.distributed._cli.stopping import StopRequests
 from asyncpool.distributed._cli.supervisor import Supervisor
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._store.interface import Store
-from asyncpool.distributed._worker.worker import Worker
+from asyncpool.distributed._worker.worker import Worker, default_workers
 from asyncpool.distributed.app import App, registry_of
 
 Send: TypeAlias = Callable[[Heartbeat], Awaitable[None]]
@@ -111,6 +111,7 @@ async def _work(
             await store.prepare()
             await worker.open(store, cluster := Cluster(registry_of(app), store))
             await stack.enter_async_context(app.lifespan(cluster))
+            logs.set_up_handlers(options.log_format)  # any that the lifespan has added
             if send is not None:
                 measure = _meter(app, worker) if options.metrics_port is not None else None
                 await stack.enter_async_context(beating(worker, store, measure, send))
@@ -130,7 +131,7 @@ def _make_worker(app: App, options: Namespace) -> Worker:
     with as_usage_error(TypeError, ValueError):
         registry.check_tasks()
         limits = options.lease, options.grace, options.max_jobs or inf
-        return Worker(registry, options.workers, lanes, *limits)
+        return Worker(registry, options.workers or default_workers(), lanes, *limits)
 
 
 def _meter(app: App, worker: Worker) -> Callable[[], list[Family]]:

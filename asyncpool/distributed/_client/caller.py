@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Final, Protocol
+from functools import partial
+from typing import Final, NamedTuple, Protocol
 
 from asyncpool._base.waiting import Signal
+from asyncpool.distributed._store.interface import NewJob, Store
 from asyncpool.distributed.errors import JobNotFound
 
 
@@ -60,6 +62,36 @@ class Caller(Protocol):
 
 
 CALLER: Final[ContextVar[Caller | None]] = ContextVar("asyncpool.durable", default=None)
+
+
+class FromTask(NamedTuple):
+    """The store, for a task that submits: it may pass the bound, or give up its worker."""
+
+    caller: Caller
+    app_name: str
+    store: Store
+
+    @property
+    def size_limit(self) -> int:
+        return self.store.size_limit
+
+    async def now(self) -> float:
+        return await self.store.now()
+
+    async def submit(self, job: NewJob) -> None:
+        is_kin = job.needs_room and self.caller.app_name == self.app_name
+        children = self.caller.children_in(job.lane) if is_kin else None
+        if children is not None:
+            job.needs_room = not children.take_a_pass()
+            job.instead_of_room = partial(children.one_has_ended, self._wait_for)
+        async with self.caller.waiting(None):
+            await self.store.submit(job)
+        if children is not None:
+            children.add(job.handle)
+
+    async def _wait_for(self, handle: str) -> None:
+        async with while_waiting(handle):
+            await self.store.result(handle, False)
 
 
 def calling_task(app: str | None = None) -> Caller | None:

@@ -4,28 +4,21 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
-from typing import Any, Final, ParamSpec, TypeVar, TypeVarTuple, Unpack
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._base import checks
-from asyncpool._base.keywords import check_not_declared
-from asyncpool.distributed._client.caller import calling_task, while_waiting
+from asyncpool.distributed import format
+from asyncpool.distributed._client.caller import FromTask, calling_task
 from asyncpool.distributed._client.job import Client, RemoteJob, check_id
-from asyncpool.distributed._client.options import RemoteOptions, check_options, make_job
+from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob, entry_for, stats_of
-from asyncpool.distributed._store.interface import Store
-from asyncpool.distributed.hooks import Submission
+from asyncpool.distributed._client.submitting import submit
+from asyncpool.distributed._store.interface import Destination, Store
 from asyncpool.distributed.tasks import TaskRegistry
 
 T = TypeVar("T")
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
-
-OPTIONS: Final = frozenset(RemoteOptions.__annotations__)
-SPELLINGS: Final = (
-    "write options({0}=...).submit({1}, ...) for the job, "
-    "or options().submit({1}, ..., {0}=...) for the task"
-)
 
 
 class Cluster:
@@ -38,12 +31,8 @@ class Cluster:
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
     ) -> RemoteJob[T]:
         """Return once the job is stored. If this is cancelled, the job may still run."""
-        for name in options:
-            if name not in OPTIONS and self._client.app.task_for(fn).parameters.has(name):
-                raise TypeError(f"{name} is the task's: write options().submit(fn, {name}=...)")
-        bound = BoundCluster(self._client, options)
-        check_not_declared(fn, len(args), options, SPELLINGS)
-        return await bound.submit(fn, *args)
+        check_keywords(self._client.app, fn, len(args), options)
+        return await BoundCluster(self._client, options).submit(fn, *args)
 
     async def run(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
@@ -99,7 +88,7 @@ class Cluster:
             if (
                 lane in (None, job.lane)
                 and (task is None or self._name_now(task) == self._name_now(job.task))
-                and (error is None or _class_in(error[:64]) == _class_in(job.type))
+                and (error is None or _class_in(error) == _class_in(job.type))
             ):
                 found.append(job)
         return found
@@ -121,8 +110,12 @@ class Cluster:
         return lane
 
 
+def store_of(cluster: Cluster) -> Store:
+    return cluster._client.store  # noqa: SLF001
+
+
 def _class_in(name: str) -> str:
-    return name.rpartition(".")[2]
+    return name.rpartition(".")[2][-format.TYPE_KEPT :]
 
 
 class BoundCluster:
@@ -130,8 +123,9 @@ class BoundCluster:
 
     def __init__(self, client: Client, options: Mapping[str, Any]) -> None:
         self._client = client
-        self._options = check_options(client.app, client.store, options)
+        self._options = check_options(client.app, options)
         self._given = options
+        client.store.check_options(self._options)
 
     async def submit(
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -139,28 +133,16 @@ class BoundCluster:
         """Return once the job is stored. If this is cancelled, the job may still run."""
         app, store, _ = client = self._client
         client.check_loop()
-        job = await make_job(app, store, app.task_for(fn), args, kwargs, self._options)
-        children = None
-        if (caller := calling_task(app.name)) is not None:
-            job.parent = caller.handle
-            children = caller.children_in(job.lane) if job.needs_room else None
-        if children is not None:
-            job.needs_room = not children.take_a_pass()
-            job.instead_of_room = partial(children.one_has_ended, self._wait_for)
-        async with while_waiting(None):
-            await store.submit(job)
-        if children is not None:
-            children.add(job.handle)
-        job_id = job.name or job.handle
-        for recording in app.hooks.recordings:
-            recording.append(Submission(job_id, fn, args, kwargs, job.lane, self._given))
+        destination: Destination = store
+        if (connection := self._options.get("connection")) is not None:
+            destination = store.join(connection, is_blocking=False)
+        elif (caller := calling_task()) is not None:
+            destination = FromTask(caller, app.name, store)
+        task = app.task_for(fn)
+        job = await submit(app, destination, task, args, kwargs, self._options, self._given)
         # With an id, it may be an earlier job that has other limits.
-        return RemoteJob(client, job_id, None if job.name else job.gives_up_at)
+        return RemoteJob(client, job.name or job.handle, None if job.name else job.gives_up_at)
 
     async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result. Cancelling this leaves the job alone."""
         return await (await self.submit(fn, *args, **kwargs))
-
-    async def _wait_for(self, handle: str) -> None:
-        async with while_waiting(handle):
-            await self._client.store.result(handle, False)

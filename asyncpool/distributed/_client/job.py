@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from math import inf
@@ -16,6 +17,7 @@ from asyncpool._base import checks
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import calling_task, while_waiting
 from asyncpool.distributed._store.interface import Store, Unfinished
+from asyncpool.distributed.codec import as_plain
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.tasks import TaskRegistry
 
@@ -72,8 +74,8 @@ class JobDetails:
 
 
 class _Call(msgspec.Struct):
-    args: list[Any] | None = None
-    kwargs: dict[str, Any] = {}
+    args: list[msgspec.Raw] | None = None
+    kwargs: dict[str, msgspec.Raw] = {}
 
 
 class RemoteJob(Generic[T_co]):
@@ -105,17 +107,7 @@ class RemoteJob(Generic[T_co]):
         """What the store keeps of the job, for a person. Cancelling this changes nothing."""
         found = await self._look_up()
         lane, message = await self._client.store.locate(self._handle) or (None, None)
-        try:
-            call = msgspec.json.decode(message or b"{}", type=_Call)
-        except format.UNREADABLE:
-            call = _Call()
-        if isinstance(found, Unfinished):
-            task, value = format.envelope_of(found.data).task, None
-        else:
-            result = format.decode_result(found)
-            task, value = result.task, msgspec.json.decode(result.value)
-        kwargs = None if call.args is None else call.kwargs
-        return JobDetails(self.id, task, lane, call.args, kwargs, value, _status_of(found))
+        return details_of(self.id, lane, message, found)
 
     async def cancel(self) -> bool:
         """End the job as cancelled, and cancel its task if it runs. False if it had ended.
@@ -155,7 +147,7 @@ class RemoteJob(Generic[T_co]):
         if result.error is not None:
             raise endings.exception_for(result.error, result.cause)
         task = self._client.app.tasks.get(result.task)
-        value: T_co = (task.decode_result if task else msgspec.json.decode)(result.value)
+        value: T_co = (task.decode_result if task else as_plain)(result.value)
         return value
 
     async def _wait(self) -> bytes:
@@ -203,6 +195,22 @@ class RemoteJob(Generic[T_co]):
 
     def _not_found(self) -> JobNotFound:
         return JobNotFound(f"no job {self.id!r}: the id is wrong, or its result has expired")
+
+
+def details_of(
+    job_id: str, lane: str | None, message: bytes | None, found: bytes | Unfinished
+) -> JobDetails:
+    args = kwargs = None
+    with suppress(*format.UNREADABLE):
+        if (call := msgspec.json.decode(message or b"{}", type=_Call)).args is not None:
+            args = list(map(as_plain, call.args))
+            kwargs = {name: as_plain(value) for name, value in call.kwargs.items()}
+    if isinstance(found, Unfinished):
+        task, value = format.envelope_of(found.data).task, None
+    else:
+        result = format.decode_result(found)
+        task, value = result.task, as_plain(result.value)
+    return JobDetails(job_id, task, lane, args, kwargs, value, _status_of(found))
 
 
 def _status_of(found: bytes | Unfinished) -> JobStatus:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context
 from copy import copy
+from functools import partial
 from typing import TypeVar
 from weakref import WeakSet
 
@@ -16,6 +17,7 @@ from asyncpool._base.waiting import wake
 from asyncpool.distributed._client.caller import while_blocked
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed.errors import BrokerError, Disconnected
+from asyncpool.distributed.threads import start_thread
 
 T = TypeVar("T")
 Connect = Callable[[], AbstractAsyncContextManager[Cluster]]
@@ -32,16 +34,20 @@ class LoopThread:
 
     def call(self, work: Callable[[Cluster], Awaitable[T]], awaited: str | None = None) -> T:
         """It runs in a copy of the caller's context. `awaited` is the handle that it waits for."""
-        with self._lock:
-            if self._connection is None or self._connection.is_over:
-                self._connection = _Connection(self._connect)
-            connection = self._connection
+        connection = self.start()
         try:
             with while_blocked(awaited):
                 return connection.call(work)
         except Disconnected:
             connection.close(at_once=True)
             raise
+
+    def start(self) -> "_Connection":
+        """Begin to connect, unless that has been done."""
+        with self._lock:
+            if self._connection is None or self._connection.is_over:
+                self._connection = _Connection(self._connect)
+            return self._connection
 
     def close(self, at_once: bool) -> None:
         with self._lock:
@@ -62,21 +68,25 @@ class _Connection:
     def __init__(self, connect: Connect) -> None:
         self.is_over = False
         self._lock = threading.Lock()  # so that no call is sent to a loop that has finished
-        self._loop = loop = asyncio.new_event_loop()
         self._cluster: concurrent.futures.Future[Cluster] = concurrent.futures.Future()
-        self._closing: asyncio.Future[None] = loop.create_future()
-        self._serving = loop.create_task(self._serve(connect), context=Context())
-        self._thread = threading.Thread(target=self._run, name="asyncpool client", daemon=True)
-        self._thread.start()
+        started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._join = start_thread(partial(self._run, connect, started), "asyncpool client")
+        started.result()
+
+    def cluster(self) -> Cluster:
+        """Wait until it has connected."""
+        if not self._cluster.done():
+            self._refuse_own_thread()
+        if (error := self._cluster.exception()) is not None:
+            raise copy(error) from error.__cause__  # as raising one changes it
+        return self._cluster.result()
 
     def call(self, work: Callable[[Cluster], Awaitable[T]]) -> T:
         async def call() -> T:
             return await work(cluster)
 
         self._refuse_own_thread()
-        if (error := self._cluster.exception()) is not None:
-            raise copy(error) from error.__cause__  # as raising one changes it
-        cluster = self._cluster.result()
+        cluster = self.cluster()
         with self._lock:
             if self.is_over:
                 raise _closed()
@@ -94,7 +104,7 @@ class _Connection:
         with self._lock:
             if not self.is_over:
                 self._loop.call_soon_threadsafe(self._stop, at_once)
-        self._thread.join()
+        self._join()
 
     def _stop(self, at_once: bool) -> None:
         if at_once or not self._cluster.done():
@@ -102,11 +112,18 @@ class _Connection:
         wake(self._closing)
 
     def _refuse_own_thread(self) -> None:
-        if threading.current_thread() is self._thread:
+        if asyncio._get_running_loop() is self._loop:
             raise RuntimeError("a task cannot block its own loop: use app.current_job().cluster")
 
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+    def _run(self, connect: Connect, started: concurrent.futures.Future[None]) -> None:
+        try:  # here, as under gevent a loop belongs to the thread that made it
+            self._loop = loop = asyncio.new_event_loop()
+        except Exception as error:
+            return started.set_exception(error)
+        self._closing: asyncio.Future[None] = loop.create_future()
+        self._serving = loop.create_task(self._serve(connect), context=Context())
+        started.set_result(None)
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(self._outlive_serving())
 
     async def _outlive_serving(self) -> None:

@@ -1,24 +1,27 @@
-"""A job's options: checking them, and making what the store keeps."""
+"""A job's options, and their checks."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Final, TypedDict
 
 import msgspec
 
-from asyncpool import JobOptions, Lane, Retry
+from asyncpool import JobOptions, Retry
 from asyncpool._base import checks
+from asyncpool._base.keywords import check_not_declared
 from asyncpool._base.settings import check_retry, ignores_cost
 from asyncpool.distributed import format
 from asyncpool.distributed._client.job import RemoteJob, check_id
-from asyncpool.distributed._store.interface import NewJob, Store
-from asyncpool.distributed._store.rates import check_cost
-from asyncpool.distributed.codec import UNFIT, find_unset
+from asyncpool.distributed.codec import UNFIT
 from asyncpool.distributed.schedules import seconds_in
-from asyncpool.distributed.tasks import Task, TaskRegistry
+from asyncpool.distributed.tasks import TaskRegistry
 
 MAX_KEY: Final = 1024  # bytes of JSON, which must fit in an index
 MAX_AFTER: Final = 100_000
+SPELLINGS: Final = (
+    "write options({0}=...).submit({1}, ...) for the job, "
+    "or options().submit({1}, ..., {0}=...) for the task"
+)
 
 
 class RemoteOptions(TypedDict, total=False):
@@ -39,7 +42,19 @@ class RemoteOptions(TypedDict, total=False):
     connection: Any
 
 
-def check_options(app: TaskRegistry, store: Store, given: Mapping[str, Any]) -> dict[str, Any]:
+def check_keywords(
+    app: TaskRegistry, fn: Callable[..., Any], count: int, options: Mapping[str, Any]
+) -> None:
+    """Refuse a keyword of `submit` that is, or could be, meant for the task."""
+    for name in options:
+        if name not in RemoteOptions.__annotations__:
+            if app.task_for(fn).parameters.has(name):
+                raise TypeError(f"{name} is the task's: write options().submit(fn, {name}=...)")
+            refuse_unknown(name, RemoteOptions.__annotations__)
+    check_not_declared(fn, count, options, SPELLINGS)
+
+
+def check_options(app: TaskRegistry, given: Mapping[str, Any]) -> dict[str, Any]:
     """The same options as plain data. None turns a default off, or else is left out."""
     checked: dict[str, Any] = {}
     for name, value in given.items():
@@ -52,7 +67,6 @@ def check_options(app: TaskRegistry, store: Store, given: Mapping[str, Any]) -> 
             checked[name] = _check(app, name, value)
     if "at" in checked and "delay" in checked:
         raise TypeError("a job takes delay or at, not both")
-    store.check_options(checked)
     return checked
 
 
@@ -63,70 +77,6 @@ def refuse_unknown(name: str, known: Iterable[str]) -> None:
         advice = "use id" if name == "unique" else f"the options are {', '.join(known)}"
         raise TypeError(f"{name} cannot be used here: {advice}")
     checks.unknown_option(name, known, f"for the task, write options().submit(fn, {name}=...)")
-
-
-async def make_job(
-    app: TaskRegistry,
-    store: Store,
-    task: Task,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    options: Mapping[str, Any],
-) -> NewJob:
-    lane = app.lane_named(options.get("lane") or task.lane)
-    settings, job_id = app.lanes[lane], options.get("id")
-    if "cost" in options:
-        check_cost(options["cost"], settings)
-    encoded_args, encoded_kwargs = task.parameters.encode(args, kwargs)
-    message = format.Message(
-        2,
-        task.name,
-        encoded_args,
-        options.get("timeout", msgspec.UNSET),
-        options.get("retry"),
-        id=job_id,
-        unset=find_unset((args, kwargs)) if args or kwargs else {},
-        headers=app.hooks.headers() if app.hooks.propagators else {},
-        kwargs=encoded_kwargs,
-        cost=options.get("cost"),
-    )
-    await _set_times(message, store, settings, options)
-    if len(data := msgspec.json.encode(message)) > store.size_limit:
-        raise ValueError(
-            f"the arguments of {task.name!r} take {len(data):,} bytes and the limit is "
-            f"{store.size_limit:,}: store the data elsewhere and pass a reference"
-        )
-    priority = options.get("priority", 0)
-    if settings.priority_range is not None:
-        priority = min(max(settings.priority_range[0], priority), settings.priority_range[1])
-    return NewJob(
-        format.new_handle() if job_id is None else format.handle_of(job_id),
-        lane,
-        task.name,
-        data,
-        name=message.id,
-        not_before=message.not_before,
-        needs_room=message.not_before is None and not options.get("after"),
-        priority=float(priority),
-        key=options.get("key", ""),
-        after=options.get("after", ()),
-        connection=options.get("connection"),
-        cost=options.get("cost", 1),
-        gives_up_at=format.gives_up_at(message, has_started=False),
-    )
-
-
-async def _set_times(
-    message: format.Message, store: Store, lane: Lane, options: Mapping[str, Any]
-) -> None:
-    expires, deadline = options.get("expires", lane.expires), options.get("deadline", lane.deadline)
-    if not (expires or deadline or options.get("delay") or "at" in options):
-        return
-    now = await store.now()
-    if (due_at := options.get("at", now + options.get("delay", 0))) > now:
-        message.not_before = due_at
-    message.start_by = expires and max(due_at, now) + expires
-    message.end_by = deadline and now + deadline
 
 
 def _check(app: TaskRegistry, name: str, value: Any) -> object:

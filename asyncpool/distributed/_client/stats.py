@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from types import MappingProxyType
 
 from asyncpool.distributed._store.interface import Failure, QueueCounts
+from asyncpool.distributed.format import TYPE_KEPT
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,8 @@ def stats_of(census: QueueCounts) -> ClusterStats:
 def entry_for(failure: Failure) -> FailedJob:
     """Cut to what every store keeps."""
     job_id, lane, task, error, failed_at = failure
-    return FailedJob(job_id, lane, task, error.type[:64], error.message[:160], _when(failed_at))
+    kind, message = error.type[-TYPE_KEPT:], error.message[:160]
+    return FailedJob(job_id, lane, task, kind, message, _when(failed_at))
 
 
 def _when(unix_time: float) -> datetime:

@@ -10,14 +10,18 @@ from asyncpool._base import checks
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id
 from asyncpool.distributed._client.loop_thread import LoopThread
-from asyncpool.distributed._client.options import RemoteOptions
+from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob
+from asyncpool.distributed._client.submitting import run_blocking, submit
+from asyncpool.distributed._store.interface import Destination
 from asyncpool.distributed.format import handle_of
+from asyncpool.distributed.tasks import TaskRegistry
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
+Join = Callable[[object], Destination]  # from what is passed as `connection`
 
 
 class SyncCluster:
@@ -26,8 +30,10 @@ class SyncCluster:
     It connects when it is first used, and again after `close` or a fork.
     """
 
-    def __init__(self, loop_thread: LoopThread) -> None:
+    def __init__(self, app: TaskRegistry, loop_thread: LoopThread, join: Join) -> None:
+        self._app = app
         self._loop_thread = loop_thread
+        self._join = join
 
     def __enter__(self) -> Self:
         return self
@@ -39,9 +45,8 @@ class SyncCluster:
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
     ) -> SyncJob[T]:
         """Return once the job is stored."""
-        given = _for_a_cluster(options)
-        job = self._loop_thread.call(lambda cluster: cluster.submit(fn, *args, **given))
-        return SyncJob(self._loop_thread, job.id)
+        check_keywords(self._app, fn, len(args), options)
+        return self.options(**options).submit(fn, *args)
 
     def run(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
@@ -51,7 +56,7 @@ class SyncCluster:
 
     def options(self, **options: Unpack[RemoteOptions]) -> BoundSyncCluster:
         """`submit` and `run` with these options. Their keywords go to the task."""
-        return BoundSyncCluster(self._loop_thread, _for_a_cluster(options))
+        return BoundSyncCluster(self._app, self._loop_thread, self._join, options)
 
     def job(self, job_id: str) -> SyncJob[Any]:
         """The handle of a job that any process submitted."""
@@ -87,18 +92,30 @@ class SyncCluster:
 class BoundSyncCluster:
     """Submits with these options, and passes every keyword to the task. It can be reused."""
 
-    def __init__(self, loop_thread: LoopThread, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, app: TaskRegistry, loop_thread: LoopThread, join: Join, options: Mapping[str, Any]
+    ) -> None:
+        self._app = app
         self._loop_thread = loop_thread
-        self._options = options
+        self._join = join
+        self._options = dict(options)
+        if isinstance(after := options.get("after"), Iterable) and not isinstance(after, str):
+            self._options["after"] = [job.id if isinstance(job, SyncJob) else job for job in after]
 
     def submit(
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> SyncJob[T]:
         """Return once the job is stored."""
-        job = self._loop_thread.call(
-            lambda cluster: cluster.options(**self._options).submit(fn, *args, **kwargs)
-        )
-        return SyncJob(self._loop_thread, job.id)
+        app, given, loop_thread = self._app, self._options, self._loop_thread
+        if (connection := given.get("connection")) is None:
+            remote = loop_thread.call(
+                lambda each: each.options(**given).submit(fn, *args, **kwargs)
+            )
+            return SyncJob(loop_thread, remote.id)
+        # In this thread, which the connection belongs to.
+        task, options = app.task_for(fn), check_options(app, given)
+        job = run_blocking(submit(app, self._join(connection), task, args, kwargs, options, given))
+        return SyncJob(loop_thread, job.name or job.handle)
 
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result."""
@@ -150,12 +167,3 @@ class SyncJob(Generic[T_co]):
 
     def _call(self, method: Callable[[RemoteJob[Any]], Awaitable[T]]) -> T:
         return self._loop_thread.call(lambda cluster: method(cluster.job(self.id)))
-
-
-def _for_a_cluster(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = dict(options)
-    if given.get("connection") is not None:
-        raise TypeError("connection belongs to an event loop: submit through app.connect() there")
-    if isinstance(after := given.get("after"), Iterable) and not isinstance(after, str):
-        given["after"] = [job.id if isinstance(job, SyncJob) else job for job in after]
-    return given

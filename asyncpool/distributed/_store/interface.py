@@ -40,7 +40,6 @@ class NewJob:
     priority: float = 0
     key: str = ""
     after: Sequence[str] = ()
-    connection: Any = None
     # Copies of what the message says.
     cost: float = 1
     gives_up_at: float = inf
@@ -156,11 +155,21 @@ class Session(Protocol):
     async def close(self) -> None: ...
 
 
-class Store(Protocol):
+class Destination(Protocol):
+    """What a submit needs: a store, or a caller's transaction in one."""
+
     @property
     def size_limit(self) -> int:
         """The bytes that a job's message, or its result, may take."""
 
+    async def now(self) -> float:
+        """Unix time, on the clock that all of this store's users go by."""
+
+    async def submit(self, job: NewJob) -> None:
+        """Return once the job is stored, or another with its handle is found."""
+
+
+class Store(Destination, Protocol):
     async def prepare(self) -> None:
         """Create or migrate what storing a job needs, and apply the app's settings."""
 
@@ -170,11 +179,8 @@ class Store(Protocol):
     def check_options(self, given: Mapping[str, Any]) -> None:
         """Raise a `TypeError` that names one which this store cannot honour."""
 
-    async def now(self) -> float:
-        """Unix time, on the clock that all of this store's users go by."""
-
-    async def submit(self, job: NewJob) -> None:
-        """Return once the job is stored, or another with its handle is found."""
+    def join(self, connection: object, is_blocking: bool) -> Destination:
+        """The transaction of a caller's connection. Any thread may ask for one, and use it."""
 
     async def result(self, handle: str, known_to_exist: bool) -> bytes:
         """Wait for it."""

@@ -1,6 +1,5 @@
 """Opens the store that a URL names."""
 
-import re
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from importlib import import_module
@@ -20,16 +19,14 @@ EXAMPLES: Final = "sqlite:///jobs.db, postgresql://HOST/DATABASE, nats://HOST or
 
 
 def scheme_of(url: str) -> str:
-    """A NATS client takes a bare host too. No error quotes the URL, which may hold a password."""
+    """No error quotes the URL, which may hold a password."""
     if url is None or not checks.instance("url", url, str, "a str").strip():
         raise ValueError(f"the store's URL is {url!r}: pass one such as {EXAMPLES}")
     scheme, separator, _ = url.strip().partition("://")
-    kind = scheme.lower().partition("+")[0] if separator else "nats"
-    if not separator and re.search(r"^(sqlite|memory):|\.(db|sqlite3?)$", url):
-        raise ValueError(f"there is no store at such a URL: use {EXAMPLES}")
+    kind = scheme.lower().partition("+")[0] if separator else ""
     if kind in ("nats", "tls", "ws", "wss"):
         return "nats"
-    if kind in ("postgres", "postgresql"):
+    if kind in ("postgres", "postgresql", "postgis", "pgsql", "psql"):
         return "postgresql"
     if kind in ("memory", "sqlite"):
         return kind

@@ -20,12 +20,12 @@ from asyncpool._base.log import EXITS, log
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import CALLER, Children
 from asyncpool.distributed._client.cluster import Cluster
-from asyncpool.distributed._store.interface import ClaimedJob, Completion, Session
+from asyncpool.distributed._store.interface import ClaimedJob, Completion, Session, Store
 from asyncpool.distributed._worker.context import RunningJob
 from asyncpool.distributed._worker.slots import Slots, WorkerSlot
-from asyncpool.distributed.codec import restore_unset
 from asyncpool.distributed.errors import BrokerError, PermanentFailure, UndecodableJob
 from asyncpool.distributed.tasks import Task, TaskRegistry
+from asyncpool.distributed.values import restore_unset
 
 MAX_CRASHES: Final = 5  # if it was the only suspect in the last of them
 REPORT_PATIENCE: Final = 5.0
@@ -47,9 +47,9 @@ class WorkerState:
     app: TaskRegistry
     slots: Slots
     pool: Pool
+    store: Store
     session: Session
     cluster: Cluster
-    size_limit: int
     wakeup: asyncio.Event  # of the claim loop
     executions: dict[ClaimedJob, JobExecution] = field(default_factory=dict)
     in_pool: dict[Job[Any], JobExecution] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class WorkerState:
 
 class JobExecution(CarriedCall):
     __slots__ = (
-        *("job", "slot", "id", "headers", "progress", "_state", "_task", "_task_name", "_args"),
+        *("job", "slot", "headers", "progress", "state", "_task", "_task_name", "_args"),
         *(
             "_kwargs",
             "_result",
@@ -94,7 +94,7 @@ class JobExecution(CarriedCall):
         self.id, self._task_name = job.handle, ""  # until its message has been read
         self.progress = job.progress
         self.retry_in, self.threads = None, ()
-        self._state = state
+        self.state = state
         self._result: bytes | None = None
         self._started_at: float | None = None
         self._current: Job[Any] | asyncio.Future[None] | None = None  # what calling it off cancels
@@ -106,7 +106,7 @@ class JobExecution(CarriedCall):
 
     def start(self, is_prepared: bool = False) -> None:
         """It sets variables in the caller's context, of which the task gets a copy."""
-        state, job, progress = self._state, self.job, self.progress
+        state, job, progress = self.state, self.job, self.progress
         now = state.now()
         try:
             if state.is_stopping or self._is_called_off:
@@ -124,7 +124,7 @@ class JobExecution(CarriedCall):
             self._fail(error)
 
     def _decode(self) -> tuple[format.Message, Callable[..., Job[Any]]]:
-        state, job = self._state, self.job
+        state, job = self.state, self.job
         try:
             message = _decode_message(job.message)
         except format.UNREADABLE as error:
@@ -133,7 +133,7 @@ class JobExecution(CarriedCall):
             raise kind("MalformedMessage", str(error)) from None
         self.id, self._task_name = message.id or job.handle, message.task
         self.headers: Mapping[str, str] = message.headers
-        if (task := state.app.tasks.get(message.task)) is None:
+        if (task := state.app.task_named(message.task)) is None:
             raise UndecodableJob("UnknownTask", f"this worker has no task {message.task!r}")
         if is_to_blame(job):
             raise PermanentFailure("WorkerLost", "its worker died each time that it ran")
@@ -172,12 +172,12 @@ class JobExecution(CarriedCall):
         self.wait, self._started_at = max(now - self.job.ready_at, 0), now
         self.enter_context()
         self._current = job = submit(self._run)
-        self._state.in_pool[job] = self
+        self.state.in_pool[job] = self
 
     def enter_context(self) -> None:
         CALLER.set(self)
         JOB_ID.set(self.id)
-        self._state.bind_log_fields(job_id=self.id)
+        self.state.bind_log_fields(job_id=self.id)
 
     # While the task runs
 
@@ -191,18 +191,18 @@ class JobExecution(CarriedCall):
             raise RuntimeError(f"the task raised {error!r}") from error
 
     def _encode_result(self, value: object) -> None:
-        attempts, limit = self.earlier_attempts + 1, self._state.size_limit
+        attempts, limit = self.earlier_attempts + 1, self.state.store.size_limit
         self._result = self._task.encode_result(
             self._task_name, value, attempts, self.progress.report, limit
         )
 
     @property
     def now(self) -> float:
-        return self._state.now()
+        return self.state.now()
 
     @property
     def app_name(self) -> str:
-        return self._state.app.name
+        return self.state.app.name
 
     @property
     def handle(self) -> str:
@@ -210,14 +210,14 @@ class JobExecution(CarriedCall):
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
-        return None if self.slot.is_over else self._state.loop
+        return None if self.slot.is_over else self.state.loop
 
     def running_job(self) -> RunningJob:
-        state, attempt = self._state, self.job.progress.attempts + 1
-        return RunningJob(self.id, attempt, state.cluster, self._report, state.size_limit)
+        state, attempt = self.state, self.job.progress.attempts + 1
+        return RunningJob(self.id, attempt, state.cluster, self._report, state.store.size_limit)
 
     def children_in(self, lane: str) -> Children | None:
-        settings = self._state.app.lanes[self.job.lane]
+        settings = self.state.app.lanes[self.job.lane]
         if lane != self.job.lane or settings.overflow != "wait":
             return None
         if self._children is None and isinstance(settings.queue_size, int):
@@ -229,7 +229,7 @@ class JobExecution(CarriedCall):
         loan = None
         async with self.slot.given_up(OTHER_PATIENCE if awaited is None else RESULT_PATIENCE):
             if awaited is not None and self.job.holds_key:
-                loan = asyncio.create_task(self._state.session.lend_key(self.job, awaited))
+                loan = asyncio.create_task(self.state.session.lend_key(self.job, awaited))
             try:
                 yield
             finally:
@@ -244,7 +244,7 @@ class JobExecution(CarriedCall):
     async def _save_progress(self) -> None:
         with suppress(TimeoutError, BrokerError):
             async with asyncio.timeout(REPORT_PATIENCE):
-                await self._state.session.save_progress(self.job, self.progress)
+                await self.state.session.save_progress(self.job, self.progress)
 
     def call_off(self) -> None:
         """Cancel the task, and hand the job back unless the task succeeds all the same."""
@@ -272,12 +272,12 @@ class JobExecution(CarriedCall):
     def _conclude(self, job: Job[Any]) -> None:
         error = job.exception()
         if self.slot.lane.adaptive is not None and not job.cancelled():
-            self._state.slots.learn(self.slot.lane, error, self.now - (self._started_at or 0))
+            self.state.slots.learn(self.slot.lane, error, self.now - (self._started_at or 0))
         if error is None:
             self._succeed(job.result())
         elif self._is_called_off:
-            if not self._state.is_stopping:
-                self._state.tally[self.job.lane, "cancelled"] += 1
+            if not self.state.is_stopping:
+                self.state.tally[self.job.lane, "cancelled"] += 1
             if not self.threads:
                 self.release()
         elif job.state is JobState.EXPIRED:
@@ -310,13 +310,13 @@ class JobExecution(CarriedCall):
         self.progress = replace(self.progress, attempts=self.earlier_attempts + 1, suspects=0)
         if self.retry_in is None:
             return self._fail(error)
-        self._state.tally[self.job.lane, "retried"] += 1
+        self.state.tally[self.job.lane, "retried"] += 1
         self._put_off(error, min(self.retry_in, format.LONGEST_WAIT), unknown_since=None)
 
     def _leave_to_others(self, error: UndecodableJob, now: float) -> None:
         """During a deploy, workers with newer or older code run beside this one."""
         since = self.progress.unknown_since or now
-        if (left := since + self._state.app.settings.unknown_after - now) <= 0:
+        if (left := since + self.state.app.settings.unknown_after - now) <= 0:
             return self._fail(error)
         if self.progress.unknown_since is None:
             log.warning(
@@ -333,21 +333,22 @@ class JobExecution(CarriedCall):
         self._complete(Completion(self.job, "put_off", self._started_at, None, progress, wait))
 
     def _fail(self, error: BaseException) -> None:
-        if isinstance(error, PermanentFailure):
-            log.error("job failed", **self._log_fields(), error=str(error)[:500])
-        else:
-            log.error("job failed", **self._log_fields(), exc_info=error)
-        described = endings.describe(error, self._state.size_limit)
+        described = endings.describe(error, self.state.store.size_limit)
         result = endings.failure(self._task_name, described, self.progress)
+        raised = None if isinstance(error, PermanentFailure) else error
+        endings.log_failure(self.id, self.job.lane, result, raised)
         self._end("failed", msgspec.json.encode(result))
 
     def _give_up(self) -> None:
         self._started_at, result = None, endings.too_late(self._task_name, self.progress)
-        log.warning("job waited for too long", **self._log_fields())
-        self._end(format.outcome_of(result), msgspec.json.encode(result))
+        if (outcome := format.outcome_of(result)) == "failed":
+            endings.log_failure(self.id, self.job.lane, result)
+        else:
+            log.warning("job waited for too long", **self._log_fields())
+        self._end(outcome, msgspec.json.encode(result))
 
     def _end(self, outcome: format.Outcome, result: bytes | None, keeps_args: bool = True) -> None:
-        self._state.tally[self.job.lane, outcome] += 1
+        self.state.tally[self.job.lane, outcome] += 1
         self._complete(Completion(self.job, outcome, self._started_at, result, None, 0, keeps_args))
 
     def release(self, wait: float = 0) -> None:
@@ -360,7 +361,7 @@ class JobExecution(CarriedCall):
         self._complete(Completion(self.job, "released", self._started_at, None, progress, wait))
 
     def _complete(self, completion: Completion) -> None:
-        state, self._is_over = self._state, True
+        state, self._is_over = self.state, True
         state.completions.append(completion)
         state.wakeup.set()
         if self.threads:
@@ -369,12 +370,19 @@ class JobExecution(CarriedCall):
             self.slot.leave()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._state.helpers.add(task := self._state.loop.create_task(work))
-        task.add_done_callback(self._state.helpers.discard)
+        self.state.helpers.add(task := self.state.loop.create_task(work))
+        task.add_done_callback(self.state.helpers.discard)
         return task
 
     def _log_fields(self) -> dict[str, Any]:
         return {"job": self._task_name[:256], "job_id": self.id, "lane": self.job.lane}
+
+
+def current_execution() -> JobExecution:
+    """For code that only a worker runs."""
+    execution = CALLER.get()
+    assert isinstance(execution, JobExecution)
+    return execution
 
 
 def is_to_blame(job: ClaimedJob) -> bool:

@@ -1,38 +1,78 @@
-"""Submits a periodic task's jobs. Every worker does so, and a tick's id makes one job of them."""
+"""Submits periodic tasks' jobs. Every worker does so, and a tick's id makes one job of them.
+
+The store keeps three times for each schedule: its last tick, the last one that became a job, and
+when a worker with that schedule last started. A fourth says when any worker last started.
+"""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Final
 
-from asyncpool.distributed._client.options import make_job
-from asyncpool.distributed._store.interface import Store
+from asyncpool.distributed._client.submitting import make_job
+from asyncpool.distributed._store.interface import Store, Unfinished
 from asyncpool.distributed._store.retries import LogOnce
+from asyncpool.distributed.format import handle_of
 from asyncpool.distributed.schedules import Schedule
 from asyncpool.distributed.tasks import Task, TaskRegistry
 
 LONGEST_SLEEP: Final = 30.0  # the loop's clock stands still while a machine is suspended
 TRY_AGAIN_AFTER: Final = 1.0
+STARTED: Final = "started"
 
 
-async def keep_ticking(task: Task, schedule: Schedule, app: TaskRegistry, store: Store) -> None:
-    """A schedule that the store has not seen begins now."""
-    name = f"{task.name} {schedule.spelling}"
-    warning = LogOnce("cannot submit a periodic job", job=task.name)
+async def keep_ticking(app: TaskRegistry, store: Store) -> None:
+    periodic = {
+        f"{task.name} {task.schedule.spelling}": (task, task.schedule)
+        for task in app.tasks.values()
+        if task.schedule is not None
+    }
+    await _until_done(partial(_note_start, periodic, store))
+
+    async def tick_for_ever(name: str) -> None:
+        while True:
+            await _until_done(partial(_tick, name, *periodic[name], app, store), job=name)
+
+    async with asyncio.TaskGroup() as group:
+        for name in periodic:
+            group.create_task(tick_for_ever(name))
+
+
+async def _until_done(work: Callable[[], Awaitable[None]], **fields: object) -> None:
+    warning = LogOnce("cannot submit periodic jobs", **fields)
     while True:
         try:
-            last = await store.last_tick(name, otherwise=await store.now())
-            while (wait := schedule.next_after(last) - await store.now()) > 0:
-                await asyncio.sleep(min(max(wait, 0.001), LONGEST_SLEEP))
-            last = await store.last_tick(name, otherwise=last)
-            if (tick := schedule.latest(last, await store.now())) is not None:
-                await store.submit(
-                    await make_job(app, store, task, (), {}, {"id": _id_of(task, tick)})
-                )
-                await store.note_tick(name, tick)
-            warning.reset()
+            return await work()
         except Exception as error:
             warning.log(error)
             await asyncio.sleep(TRY_AGAIN_AFTER)
+
+
+async def _note_start(names: Iterable[str], store: Store) -> None:
+    """A schedule that the last worker to start did not have has missed no tick: it begins now."""
+    last_start, now = await store.last_tick(STARTED, otherwise=0), await store.now()
+    for name in names:
+        if await store.last_tick(f"{STARTED} {name}", otherwise=0) < last_start:
+            await store.note_tick(name, now)
+        await store.note_tick(f"{STARTED} {name}", now)
+    await store.note_tick(STARTED, now)
+
+
+async def _tick(name: str, task: Task, schedule: Schedule, app: TaskRegistry, store: Store) -> None:
+    """Wait for the next tick, and submit it unless the job before it has yet to start."""
+    last = await store.last_tick(name, otherwise=await store.now())
+    while (wait := schedule.next_after(last) - await store.now()) > 0:
+        await asyncio.sleep(min(max(wait, 0.001), LONGEST_SLEEP))
+    last = await store.last_tick(name, otherwise=last)
+    if (tick := schedule.latest(last, await store.now())) is None:
+        return
+    submitted = await store.last_tick(f"submitted {name}", otherwise=0)
+    before = await store.look_up(handle_of(_id_of(task, submitted)))
+    if not isinstance(before, Unfinished) or before.is_running or before.progress.has_started:
+        await store.note_tick(f"submitted {name}", tick)
+        await store.submit(await make_job(app, store, task, (), {}, {"id": _id_of(task, tick)}))
+    await store.note_tick(name, tick)
 
 
 def _id_of(task: Task, tick: float) -> str:

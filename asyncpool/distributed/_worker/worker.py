@@ -18,13 +18,19 @@ from asyncpool import Attempt, AttemptReport, Job, Lane, Pool
 from asyncpool._base.log import guarded, log
 from asyncpool._base.waiting import wake
 from asyncpool.distributed import format
-from asyncpool.distributed._client.caller import CALLER
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._store.interface import ClaimedJob, Completion, Store
 from asyncpool.distributed._store.retries import RETRY_EVERY, LogOnce
-from asyncpool.distributed._worker.execution import JobExecution, WorkerState, is_to_blame
+from asyncpool.distributed._worker import django
+from asyncpool.distributed._worker.execution import (
+    JobExecution,
+    WorkerState,
+    current_execution,
+    is_to_blame,
+)
 from asyncpool.distributed._worker.slots import Slots
 from asyncpool.distributed._worker.ticker import keep_ticking
+from asyncpool.distributed.endings import ON_FAILURE
 from asyncpool.distributed.errors import BrokerError, Disconnected
 from asyncpool.distributed.hooks import Propagator
 from asyncpool.distributed.tasks import TaskRegistry
@@ -56,6 +62,8 @@ class Worker:
         max_jobs: float = inf,
     ) -> None:
         served = {name: app.lanes[app.lane_named(name)] for name in lanes or app.lanes}
+        if ON_FAILURE in app.lanes:
+            served[ON_FAILURE] = app.lanes[ON_FAILURE]
         self._wakeup = asyncio.Event()
         self.slots = Slots(workers, served, self._wakeup.set)
         self.pool = Pool(
@@ -80,27 +88,21 @@ class Worker:
         self._hurry: asyncio.Future[None] = loop.create_future()
         self._retired: asyncio.Future[None] = loop.create_future()
         self._retired_at = inf
-        self._tickers: list[asyncio.Task[None]] = []
 
     async def open(self, store: Store, cluster: Cluster) -> None:
         lanes, workers = list(self.slots.lanes), self.slots.workers
         presence = format.Presence(socket.gethostname(), os.getpid(), lanes, workers, time.time())
-        self._store, session = store, await store.open_session(presence, self._lease, self)
+        session = await store.open_session(presence, self._lease, self)
         self.state = WorkerState(
-            self._app, self.slots, self.pool, session, cluster, store.size_limit, self._wakeup
+            self._app, self.slots, self.pool, store, session, cluster, self._wakeup
         )
 
     async def work(self) -> None:
         """Until `stop`, or the end of its last job. Cancelling this hands the jobs back at once."""
         app, state = self._app, self.state
         chores = list(map(asyncio.create_task, (self._claim_loop(), *state.session.chores())))
-        self._tickers = [  # a tick belongs to no trace that was open when the worker began
-            asyncio.create_task(
-                keep_ticking(task, task.schedule, app, self._store), context=Context()
-            )
-            for name, task in app.tasks.items()
-            if task.schedule is not None and name == task.name
-        ]
+        # A tick belongs to no trace that was open when the worker began.
+        self._ticker = asyncio.create_task(keep_ticking(app, state.store), context=Context())
         log.info("worker ready", app=app.name, lanes=list(self.slots.lanes))
         try:
             ends = [*chores, self._stop]
@@ -117,7 +119,7 @@ class Worker:
             try:
                 await self._wind_down(chores[0])
             finally:
-                for task in (tasks := [*chores, *self._tickers, *state.helpers]):
+                for task in (tasks := [*chores, self._ticker, *state.helpers]):
                     task.cancel()
                 await asyncio.wait(tasks)
                 await state.session.close()
@@ -130,8 +132,7 @@ class Worker:
         wake(self._hurry if self._stop.done() else self._stop)
 
     def stop_ticking(self) -> None:
-        for ticker in self._tickers:
-            ticker.cancel()
+        self._ticker.cancel()
 
     # The claim loop
 
@@ -252,12 +253,15 @@ class Worker:
     def _follow_hooks(self) -> None:
         """Give the pool the app's present hooks. It is quicker with none."""
         hooks = self._app.hooks
-        if (wanted := (bool(hooks.observers), *hooks.propagators, *hooks.wrappers)) == self._hooks:
+        ours = [django.like_a_request] if django.is_set_up() else []
+        wanted = bool(hooks.observers), *hooks.propagators, *hooks.wrappers, *ours
+        if wanted == self._hooks:
             return
         for remove in self._remove_hooks:
             remove()
         self._hooks = wanted
         wrappers = [*(partial(_restore, each) for each in hooks.propagators), *hooks.wrappers]
+        wrappers[:0] = ours
         self._remove_hooks = list(map(self.pool.add_wrapper, wrappers))
         if hooks.observers:
             self._remove_hooks.append(self.pool.add_observer(self._observe))
@@ -327,7 +331,10 @@ class Worker:
         return Counter(job.lane for job, each in self.state.executions.items() if each.slot.is_held)
 
 
+def default_workers() -> int:
+    """Each of Django's tasks holds a connection, and PostgreSQL allows 100 by default."""
+    return 10 if django.is_set_up() else 100
+
+
 def _restore(propagator: Propagator, _: Attempt) -> AbstractContextManager[object]:
-    execution = CALLER.get()
-    assert isinstance(execution, JobExecution)
-    return propagator.restore(execution.headers)
+    return propagator.restore(current_execution().headers)

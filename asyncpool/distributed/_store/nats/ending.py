@@ -39,6 +39,9 @@ class Ender:
             return False
         await self.failed.record(found.lane, handle, found.message.data, data)
         await self._remove(found, handle, data)
+        if format.outcome_of(result) == "failed":
+            job_id = format.envelope_of(found.message.data).id or handle
+            endings.log_failure(job_id, found.lane, result)
         return True
 
     async def purge(self, lane: str) -> int:

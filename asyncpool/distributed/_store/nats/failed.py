@@ -8,13 +8,17 @@ from typing import Final, Literal
 
 import msgspec
 
+from asyncpool._base.log import log
 from asyncpool.distributed import format
-from asyncpool.distributed._store.interface import Failure
+from asyncpool.distributed._store.interface import Failure, NewJob
 from asyncpool.distributed._store.nats.api import JetStream, Stored
 from asyncpool.distributed._store.nats.connection import Connection
+from asyncpool.distributed._store.nats.jobs import Jobs
 from asyncpool.distributed._store.nats.layout import Layout
 from asyncpool.distributed._store.nats.names import Names, handle_in
 from asyncpool.distributed._store.retries import PATIENCE
+from asyncpool.distributed.endings import ON_FAILURE, notice_of
+from asyncpool.distributed.errors import BrokerError
 
 SUMMARY: Final = "Asyncpool-Failure"
 
@@ -30,7 +34,10 @@ class Summary(msgspec.Struct):
 
 
 class FailedJobs:
-    def __init__(self, connection: Connection, js: JetStream, names: Names, layout: Layout) -> None:
+    def __init__(
+        self, connection: Connection, js: JetStream, names: Names, layout: Layout, jobs: Jobs
+    ) -> None:
+        self._jobs = jobs
         self._connection = connection
         self._js = js
         self._names = names
@@ -41,11 +48,21 @@ class FailedJobs:
         result = format.decode_result(stored)
         if (error := result.error) is None or format.outcome_of(result) != "failed":
             return
-        summary = Summary(1, result.task[:64], error.type[:64], error.message[:160], time.time())
+        kind = error.type[-format.TYPE_KEPT :]
+        summary = Summary(1, result.task[:64], kind, error.message[:160], time.time())
         # The standard encoder writes ASCII, as a header needs.
         headers = {SUMMARY: json.dumps(msgspec.to_builtins(summary))}
         body = data[: self._connection.size_limit]
         await self._js.publish(self._names.lane(lane).failed.subject(handle), body, headers)
+        if ON_FAILURE in self._jobs.rooms and lane != ON_FAILURE:
+            await self._queue_notice(handle, stored)
+
+    async def _queue_notice(self, handle: str, result: bytes) -> None:
+        notice = NewJob(format.new_handle(), ON_FAILURE, ON_FAILURE, notice_of(handle, result))
+        try:
+            await self._jobs.submit(notice, self.find)
+        except BrokerError as error:  # or a full store would keep the job from ending
+            log.warning("on_failure will not be called", handle=handle, error=str(error))
 
     async def list(self) -> AsyncIterator[Failure]:
         """Oldest first in each lane."""

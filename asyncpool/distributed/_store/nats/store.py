@@ -10,6 +10,7 @@ from typing import Any, Final, Self
 from asyncpool._base.settings import rate_list
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import (
+    Destination,
     Failure,
     Located,
     NewJob,
@@ -54,7 +55,7 @@ class NatsStore:
         self._jobs = Jobs(app.lanes, connection, js, names, layout, self._space)
         self._results = Results(connection, js, names)
         self._notes = ProgressNotes(js, names, layout)
-        self._failed = FailedJobs(connection, js, names, layout)
+        self._failed = FailedJobs(connection, js, names, layout, self._jobs)
         self._contents = self._jobs, self._results, self._notes, self._failed
         self._ticks = Cells(js, names.progress, "tick")
         self._pauses = Pauses(js, names, layout, self._roll_call)
@@ -107,6 +108,9 @@ class NatsStore:
         for option in REFUSED_OPTIONS:
             if option in given:
                 raise TypeError(_refusal(option))
+
+    def join(self, connection: object, is_blocking: bool) -> Destination:
+        raise TypeError(_refusal("connection"))
 
     async def now(self) -> float:
         return time.time()
@@ -214,5 +218,4 @@ def _age_of(new_handle: str) -> float:
 
 
 def _refusal(name: str) -> str:
-    stores = "PostgreSQL" if name == "connection" else "SQLite or PostgreSQL"
-    return f"{name} cannot hold on NATS: it needs the {stores} store"
+    return f"{name} cannot hold on NATS: it needs the SQLite or PostgreSQL store"

@@ -21,6 +21,22 @@ NOW: Final = {
     "postgres": "date_part('epoch', statement_timestamp())",
     "sqlite": "((julianday('now') - 2440587.5) * 86400)",
 }
+HAS_TABLES: Final = {
+    "postgres": "SELECT 1 WHERE to_regclass('asyncpool_schema') IS NOT NULL",
+    "sqlite": "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_schema'",
+}
+# Tells one database of one running PostgreSQL from any other, copies included.
+SERVER: Final = """
+concat(current_database(), ' ',
+    CAST(date_part('epoch', pg_postmaster_start_time()) * 1e6 AS bigint))
+"""
+# Tables that the connection can see are used, even if new ones would go elsewhere.
+OUR_SCHEMA: Final = """coalesce(
+    (SELECT CAST(CAST(relnamespace AS regnamespace) AS text) FROM pg_class
+        WHERE oid = to_regclass('asyncpool_schema')),
+    quote_ident(current_schema()))"""
+# Seconds between looks for what no notification tells of, such as a job in a caller's transaction.
+POLL_EVERY: Final = 0.4
 
 # A notification is words: one of these, and then a lane's token or a job's handle where it says so.
 WORK: Final = "w"  # in that lane
@@ -64,16 +80,19 @@ class BadValue(BrokerError):
     """The database cannot hold one of the request's values."""
 
 
+class NotAllowed(BrokerError):
+    """The user lacks a privilege."""
+
+
 class Database(ABC):
     dialect: Dialect
-    poll_every = 1.0  # seconds between looks for what no notification has told of
+    poll_every = POLL_EVERY
     clock_lag = 0.0  # seconds by which `now` may be behind
     is_near = False  # it works beside this process, and a round trip costs little
     is_notified = True  # by other processes, at present
+    queues_notices = False  # for `on_failure`
 
     # The statements that differ between the databases. `postgres_3.sql` says what each does.
-    has_tables: str
-    submit: str
     complete: str
     claim: str
     candidates: str
@@ -98,6 +117,11 @@ class Database(ABC):
     @abstractmethod
     async def run_script(self, script: str) -> None:
         """Run SQL that has a transaction of its own, with no time limit."""
+
+    @staticmethod
+    @abstractmethod
+    def submit(has_ids: bool, has_keys: bool, has_after: bool) -> str:
+        """The statements that store such jobs."""
 
     @staticmethod
     @abstractmethod
@@ -139,13 +163,6 @@ class Database(ABC):
         if words:
             self.tell(words)
         return answers
-
-    def check_connection(self, connection: object) -> None:
-        """Raise `TypeError` unless a job can be submitted on this connection of a caller's."""
-        raise TypeError("connection needs the PostgreSQL store")
-
-    async def submit_on(self, connection: Any, submit: Step) -> Rows:
-        raise NotImplementedError
 
     def listen(self, listener: Callable[[Sequence[str]], None]) -> None:
         self.check_open()

@@ -1,7 +1,7 @@
 """Ended jobs: their attempts, the list of failed ones, and forgetting old ones."""
 
-from collections.abc import AsyncIterator
-from typing import Final, NamedTuple
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Final, NamedTuple, Self
 
 import msgspec
 
@@ -72,6 +72,12 @@ DELETE FROM asyncpool_history AS h WHERE id IN (:handles) AND app = :app AND NOT
 UPDATE asyncpool_history SET keep_until = :now + :later
 WHERE id IN (:handles) AND app = :app AND coalesce(keep_until <= :now, false)
 """
+_COLUMNS: Final = "lane, message, attempts, worker, claimed_at"
+RECORD: Final = f"""
+SELECT {_COLUMNS}, NULL, NULL FROM asyncpool_jobs WHERE id = :handle AND app = :app
+UNION ALL SELECT {_COLUMNS}, ended_at, result FROM asyncpool_history AS h
+WHERE id = :handle AND app = :app AND {IS_KEPT}
+"""
 
 
 class Attempt(msgspec.Struct, omit_defaults=True):
@@ -80,6 +86,23 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     ended_at: float
     outcome: str  # failed, released or lost
     error: format.Error | None = None  # in brief
+
+
+class Record(NamedTuple):
+    """A job, live or ended, with the attempts that are over and then its last or present one."""
+
+    lane: str
+    message: bytes | None
+    attempts: bytes | None
+    worker: str | None
+    claimed_at: float | None
+    ended_at: float | None = None
+    result: bytes | None = None
+
+    @classmethod
+    def of(cls, row: Iterable[Any]) -> Self:
+        """From a row of `RECORD`, in which psycopg2 gives views for bytes."""
+        return cls._make(bytes(x) if isinstance(x, memoryview) else x for x in row)
 
 
 def with_attempt(stored: bytes | None, attempt: Attempt) -> bytes:
@@ -120,7 +143,7 @@ async def listed(database: Database, handle: str) -> Listed | None:
 async def retry(database: Database, handle: str, job: Listed) -> bool:
     attempts = job.attempts
     if job.worker is not None and (error := format.decode_result(job.result).error) is not None:
-        error = format.Error(error.type, error.message[:500])
+        error = format.Error(error.type, error.message[:500], module=error.module)
         attempt = Attempt(job.worker, job.claimed_at, job.ended_at, "failed", error)
         attempts = with_attempt(attempts, attempt)
     message = format.without_time_limits(job.message)

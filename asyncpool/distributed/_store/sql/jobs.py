@@ -24,8 +24,10 @@ from asyncpool.distributed._store.sql.database import (
     Step,
     step,
 )
+from asyncpool.distributed.endings import ON_FAILURE
 from asyncpool.distributed.errors import JobNotFound
 
+SIZE_LIMIT: Final = 1_044_480  # so that what fits one store fits them all, at their defaults
 PURGED_AT_ONCE: Final = 1000
 MOST_BYTES_MOVED: Final = 16 * 1024 * 1024
 LISTED_FOR: Final = 15  # seconds after a worker's last renewal, unless its lease is shorter
@@ -71,7 +73,7 @@ _CLAIMED_IN_LANE: Final = """
 FROM asyncpool_jobs AS j WHERE worker IS NOT NULL AND app || '' = :app AND lane || '' = :lane
 """
 _PLACES_TAKEN: Final = f"""
-(SELECT count(*) FROM (SELECT 1 {_IN_LANE} AND state = 'ready' ORDER BY key LIMIT :size) AS ready)
+(SELECT count(*) FROM (SELECT 1 {_IN_LANE} AND state = 'ready' ORDER BY key LIMIT {{size}}) AS few)
 + (SELECT count(*) {_CLAIMED_IN_LANE})
 """
 # In the order in which jobs move, and so that none fails for needing one that went before it.
@@ -85,6 +87,17 @@ _WAITING: Final = [
         (f"{_IN_LANE} AND state = 'ready'", "key"),
     ]
 ]
+# A request has one `:now`, so these find only what its own transaction has ended.
+_FAILED_NOW: Final = """
+FROM asyncpool_history WHERE app = :app AND ended_at = :now AND outcome = 'failed'
+"""
+_JUST_FAILED: Final = f"SELECT id, name, lane {_FAILED_NOW} AND id IN (:failed)"
+_NOTICE: Final = f"""
+INSERT INTO asyncpool_jobs
+    (id, app, lane, key, task, state, priority, cost, submitted_at, queued_at, ready_at, message)
+SELECT :notice, app, '{ON_FAILURE}', '', '{ON_FAILURE}', 'ready', 0, 0, :now, :now, :now, :message
+{_FAILED_NOW} AND id = :handle AND lane <> '{ON_FAILURE}'
+"""
 
 
 class _Row(msgspec.Struct, omit_defaults=True):
@@ -135,44 +148,50 @@ def work_in(lanes: Iterable[str]) -> list[str]:
 async def insert(database: Database, jobs: Sequence[NewJob]) -> Sequence[Exception | None] | None:
     """Store the jobs whose ids are free, which is safe to repeat. Returns any that were refused.
 
-    A job that has `after` or `connection` must come alone.
+    A job that has `after` must come alone.
     """
-    rows = [_row(database, job, place) for place, job in enumerate(jobs)]
-    if database.dialect == "postgres":  # in one order, or two batches would deadlock
-        rows.sort(key=attrgetter("id"))
-    after, connection = jobs[0].after, jobs[0].connection
-    has_keys = any(job.key for job in jobs)
-    submit = step(database.submit, jobs=as_json(rows), after=as_json(after), has_keys=has_keys)
-    words = [DEPENDENCIES] if after else work_in({job.lane for job in jobs})
+    words = [DEPENDENCIES] if jobs[0].after else work_in({job.lane for job in jobs})
+    request = Request([submitting(type(database), jobs, database.clock_lag)], notify=words)
     try:
-        if connection is None:
-            ((missing,),) = (await database.run(Request([submit], notify=words)))[0]
-        else:
-            ((missing,),) = await database.submit_on(connection, submit)
+        refusal = refusal_in((await database.run(request))[0])
     except BadValue as error:
         if len(jobs) == 1:
             return [error]
         halves = jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]
         return [x for half in halves for x in await insert(database, half) or [None] * len(half)]
-    if missing:
-        why = "an id is wrong, or its result has expired"
-        return [JobNotFound(f"{missing} of the jobs in after cannot be found: {why}")]
-    return None
+    return None if refusal is None else [refusal]
 
 
-def _row(database: Database, job: NewJob, place: int) -> _Row:
+def submitting(statements: type[Database], jobs: Sequence[NewJob], clock_lag: float = 0) -> Step:
+    """Pass its rows to `refusal_in`."""
+    rows = [_row(statements, job, place, clock_lag) for place, job in enumerate(jobs)]
+    if statements.dialect == "postgres":  # in one order, or two batches would deadlock
+        rows.sort(key=attrgetter("id"))
+    has_ids, has_keys = any(job.name for job in jobs), any(job.key for job in jobs)
+    sql = statements.submit(has_ids, has_keys, bool(after := jobs[0].after))
+    return step(sql, jobs=as_json(rows), after=as_json(after))
+
+
+def refusal_in(rows: Rows) -> JobNotFound | None:
+    if not (rows and (missing := rows[0][0])):
+        return None
+    why = "an id is wrong, or its result has expired"
+    return JobNotFound(f"{missing} of the jobs in after cannot be found: {why}")
+
+
+def _row(statements: type[Database], job: NewJob, place: int, clock_lag: float) -> _Row:
     return _Row(
         job.handle,
         job.lane,
         job.task,
-        database.in_json(job.data),
+        statements.in_json(job.data),
         job.name and job.name.replace("\0", "\\x00"),
         job.parent,
         job.key or None,
         job.priority or None,
         None if job.cost == 1 else job.cost,
         # Never early, but in time for a worker to end it if it expires first.
-        job.not_before and min(job.not_before + database.clock_lag, job.gives_up_at),
+        job.not_before and min(job.not_before + clock_lag, job.gives_up_at),
         None if job.gives_up_at == inf else job.gives_up_at,
         place,
     )
@@ -190,6 +209,14 @@ def completing(
     return step(database.complete, ttl=ttl, **jobs)
 
 
+def noticing(database: Database, failed: Mapping[str, bytes]) -> list[Step]:
+    """To follow `completing`: queue a call of `on_failure` for each job that it did fail."""
+    return [
+        step(_NOTICE, handle=x, notice=format.new_handle(), message=endings.notice_of(x, result))
+        for x, result in (failed.items() if database.queues_notices else ())
+    ]
+
+
 def announce(database: Database, ended: Iterable[str], rows: Any) -> int:
     """Tell this process's waiters and workers what has ended, and return how many jobs did."""
     ((count, is_watched),) = rows
@@ -205,16 +232,22 @@ async def end(
     is_repeatable: bool = True,
 ) -> int:
     """End jobs from outside, each by its handle and claim. Returns how many had not ended yet."""
-    ended = {
-        handle: Ending(database.in_json(msgspec.json.encode(each)), claim, format.outcome_of(each))
-        for handle, claim, each in results
-    }
+    ended, failed = {}, {}
+    for handle, claim, result in results:
+        data, outcome = msgspec.json.encode(result), format.outcome_of(result)
+        ended[handle] = Ending(database.in_json(data), claim, outcome)
+        if outcome == "failed":
+            failed[handle] = data
+    notices = noticing(database, failed)
     words = [
         DEPENDENCIES,
         *([CANCELLED] if any(x.claim != NOT_CLAIMED for x in ended.values()) else []),
     ]
-    request = Request([completing(database, ttl, ended, {})], (), words, is_repeatable)
-    (rows,) = await database.run(request)
+    writes = [completing(database, ttl, ended, {}), step(_JUST_FAILED, failed=[*failed]), *notices]
+    words += work_in([ON_FAILURE] if notices else [])
+    rows, just_failed, *_ = await database.run(Request(writes, (), words, is_repeatable))
+    for handle, name, lane in just_failed:
+        endings.log_failure(name or handle, lane, format.decode_result(failed[handle]))
     return announce(database, ended, rows)
 
 
@@ -238,13 +271,17 @@ async def purge(database: Database, lane: str, ttl: float) -> int:
 
 
 async def places_taken(database: Database, lane: str, size: int, patience: float) -> int:
-    """Of the lane's `queue_size`. While it is far from full, this may say too many."""
-    sql = f"""
-    SELECT CASE WHEN most < :size * 0.8 THEN most ELSE {_PLACES_TAKEN} END
-    FROM (SELECT {database.most_jobs} AS most) AS estimate
-    """
-    request = Request(reads=[step(sql, lane=lane, size=size)])
+    request = Request(reads=[counting(type(database), lane, size)])
     return int((await database.run(request, patience))[0][0][0])
+
+
+def counting(statements: type[Database], lane: str, size: int) -> Step:
+    """The places taken of the lane's `queue_size`. Far from full, this may say too many."""
+    sql = f"""
+    SELECT CASE WHEN most < {size} * 0.8 THEN most ELSE {_PLACES_TAKEN.format(size=size)} END
+    FROM (SELECT {statements.most_jobs} AS most) AS estimate
+    """
+    return step(sql, lane=lane)
 
 
 async def count(database: Database) -> QueueCounts:

@@ -7,32 +7,33 @@ state in the session, so a pooler in transaction mode may give the connection to
 import asyncio
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from hashlib import blake2s
 from math import inf
 from typing import Any, Final, Self
-from urllib.parse import parse_qsl, unquote
 
 import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from asyncpool._base.nobody import nobody
 from asyncpool._base.waiting import wake
 from asyncpool.distributed._store.retries import RETRY_EVERY, TransientError
+from asyncpool.distributed._store.sql import postgres_url
 from asyncpool.distributed._store.sql.database import (
     MISSED,
     NOW,
+    OUR_SCHEMA,
+    POLL_EVERY,
+    SERVER,
     BadValue,
     Database,
     MaybeDone,
+    NotAllowed,
     Request,
     Rows,
-    Step,
     statements_in,
     step,
 )
@@ -46,7 +47,6 @@ SHORTEST_SILENCE: Final = 3.0
 SLOW_SILENCE: Final = 75.0
 SERVERS_SHARE: Final = 0.8  # of that time, so that what we give up on has stopped
 SLOWEST_LINK: Final = 50_000  # bytes a second. The kernel hides how far a request has got.
-POLL_EVERY: Final = 0.4  # no notification tells of a job in a caller's transaction
 POLL_UNAIDED_EVERY: Final = 0.05
 CLOCK_FRESH_FOR: Final = 10.0
 NEAR: Final = 0.002
@@ -70,10 +70,6 @@ class Postgres(Database):
     dialect = "postgres"
     is_notified, poll_every = False, POLL_UNAIDED_EVERY
 
-    has_tables = """
-    SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'asyncpool_schema'
-    """
-    submit = "SELECT asyncpool_submit_v1(:app, :jobs, :after)"
     complete = """
     SELECT * FROM asyncpool_complete_v1(
         :app, :ended, :requeued, :slots, :ttl, :channel, :origin)
@@ -109,40 +105,38 @@ class Postgres(Database):
         self._most_offset = inf
 
     @staticmethod
+    def submit(has_ids: bool, has_keys: bool, has_after: bool) -> str:
+        return "SELECT asyncpool_submit_v1(:app, :jobs, :after)"
+
+    @staticmethod
     def in_json(record: bytes) -> bytes:
         return record  # and so as base64, which fits whatever the database's encoding
 
     async def open(self) -> None:
         """A first connection fails quickly. Neither its error nor a cause may quote a password."""
+        self._loop = asyncio.get_running_loop()
+        where, self._hosts, self._settings = postgres_url.parse(self._url)
         try:
-            where, self._conninfo, self._settings = _parse(self._url)
-        except (ValueError, psycopg.Error):
-            raise BrokerError(
-                "cannot connect to PostgreSQL: the URL is not valid. "
-                "In a password, write @ / ? and # as %40 %2F %3F and %23"
-            ) from None
-        try:
-            async with asyncio.timeout(LONGEST_SILENCE):
-                self._idle.append(connection := await self._connect())
-                asking = [
-                    _setting(connection, self._settings),
-                    b"SELECT quote_ident(current_schema())",
-                ]
-                ((self._schema,),) = (await connection.query(b";".join(asking)))[-1]
+            self._idle.append(connection := await self._connect())
+            async with silence_limit(self._silence):
+                asking = f";SELECT {OUR_SCHEMA}, {SERVER}".encode()
+                answers = await connection.query(_setting(connection, self._settings) + asking)
         except (psycopg.Error, OSError) as error:
-            raise BrokerError(
-                f"cannot connect to PostgreSQL at {where!r}: {_text(error)}"
-            ) from None
+            why = _text(error)
+            if ":***@" in self._url:
+                why += ". Its password is ***, as str() writes SQLAlchemy's URLs"
+            raise BrokerError(f"cannot connect to PostgreSQL at {where!r}: {why}") from None
+        ((self.schema, self.server),) = answers[-1]
         if (version := connection.server_version // 10_000) < OLDEST:
             raise BrokerError(f"this is PostgreSQL {version}: {OLDEST} or newer is needed")
-        if self._schema is None:
+        if self.schema is None:
             raise BrokerError("no schema on the search_path of this PostgreSQL user exists")
-        self._settings["search_path"] = self._schema
+        self._settings["search_path"] = self.schema
         for limit in self._silence, SLOW_SILENCE:
             ours = SETTINGS | {"statement_timeout": f"{1000 * SERVERS_SHARE * limit:.0f}"}
             setting = _setting(connection, self._settings | ours)
             self._begin[limit] = BEGIN + setting
-        digest = blake2s(f"{self._schema} {self._constants['app']}".encode(), digest_size=8)
+        digest = blake2s(f"{self.schema} {self._constants['app']}".encode(), digest_size=8)
         self._constants["channel"] = f"asyncpool_{digest.hexdigest()}"
         await self._read_clock(patience=LONGEST_SILENCE)
 
@@ -166,18 +160,13 @@ class Postgres(Database):
         self._most_offset = min(max(self._most_offset, least), most)
         self.clock_lag = self._most_offset - self._offset
 
-    def check_connection(self, connection: object) -> None:
-        asyncpg = sys.modules.get("asyncpg")
-        if asyncpg is None or not isinstance(connection, asyncpg.Connection):  # or a pool's proxy
-            raise TypeError(f"connection must be asyncpg's, not {type(connection).__name__}")
-
-    async def submit_on(self, connection: Any, submit: Step) -> Rows:
-        """Its errors are the caller's, as they end the caller's transaction."""
-        sql = f"SELECT {self._schema}.asyncpool_submit_v1($1, $2::text::json, $3::text::json)"
-        given = submit.parameters
-        return list(
-            await connection.fetch(sql, self._constants["app"], given["jobs"], given["after"])
-        )
+    async def identify_again(self) -> None:
+        """From any thread."""
+        reading = self.read(f"SELECT {SERVER}")
+        if asyncio._get_running_loop() is self._loop:
+            ((self.server,),) = await reading
+        else:
+            ((self.server,),) = asyncio.run_coroutine_threadsafe(reading, self._loop).result()
 
     async def run_script(self, script: str) -> None:
         with self._explaining(BrokerError):
@@ -199,8 +188,7 @@ class Postgres(Database):
                 connection = idle.pop()
             else:
                 with self._explaining(TransientError):
-                    async with silence_limit(self._silence):
-                        connection = await self._connect()
+                    connection = await self._connect()
             try:
                 begin = self._begin[SLOW_SILENCE if request.is_large else limit]
                 query, spans = self._render(connection, request, begin)
@@ -239,11 +227,27 @@ class Postgres(Database):
                     self._drop(self._idle.pop())
             if state is None or state.startswith(PASSING_STATES):
                 raise transient(_text(error)) from None
-            kind = BadValue if state.startswith(BAD_VALUE_STATES) else BrokerError
+            kind: type[BrokerError] = (
+                BadValue if state.startswith(BAD_VALUE_STATES) else BrokerError
+            )
+            kind = NotAllowed if state == "42501" else kind
             raise kind(f"PostgreSQL refused a request: {_text(error)}") from None
 
     async def _connect(self) -> "_Connection":
-        self._connections.add(connection := await _Connection.open(self._conninfo))
+        """To the first host that is the primary, starting with the one that was last time."""
+        hosts, reasons = self._hosts, []
+        for host in hosts:
+            try:
+                usual = self._silence if len(hosts) == 1 else SHORTEST_SILENCE
+                async with silence_limit(host.connect_timeout or usual):
+                    connection = await _Connection.open(host.conninfo)
+                break
+            except (psycopg.Error, TimeoutError) as error:
+                reasons.append(_text(error) if str(error) else f"{host.name} does not answer")
+        else:
+            raise psycopg.OperationalError("; ".join(reasons))
+        self._hosts = sorted(hosts, key=lambda each: each is not host)
+        self._connections.add(connection)
         if self._is_closed:
             self._drop(connection)
         self.check_open()
@@ -259,8 +263,7 @@ class Postgres(Database):
     async def _follow(self) -> None:
         while True:
             with suppress(TransientError, BrokerError), self._explaining(TransientError):
-                async with silence_limit(self._silence):
-                    connection = await self._connect()
+                connection = await self._connect()
                 try:
                     return await self._listen(connection)
                 finally:
@@ -395,29 +398,6 @@ class _Connection:
         except psycopg.Error as error:
             self._error = error
             self.close()
-
-
-def _parse(url: str) -> tuple[str, str, dict[str, str]]:
-    """Where it leads, what libpq is to be given, and the server's settings among its options."""
-    found = re.fullmatch(
-        r"postgresql://(?:([^:@/?#]*)(?::([^@/?#]*))?@)?([^@?#]*)(?:\?([^@#]*))?", url
-    )
-    if found is None:
-        raise ValueError
-    user, password, where, query = found.groups()
-    given = {"user": unquote(user or ""), "password": unquote(password or "")}
-    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
-    settings = {}
-    for name, value in parse_qsl(query or "", strict_parsing=True):
-        name = "dbname" if name == "database" else name
-        if name in known:
-            given[name] = value.replace("_", "-") if name == "sslmode" else value
-        else:
-            settings[name] = value
-    conninfo = make_conninfo(f"postgresql://{where}", **{k: v for k, v in given.items() if v})
-    if not re.fullmatch(r"[\d,]*", str(conninfo_to_dict(conninfo).get("port", ""))):
-        raise ValueError
-    return where, conninfo, settings
 
 
 def _setting(connection: _Connection, settings: Mapping[str, str]) -> bytes:

@@ -17,47 +17,75 @@ A job is in `asyncpool_jobs` until it ends, and then in `asyncpool_history`, but
 
 from contextlib import suppress
 from importlib.resources import files
+from sqlite3 import complete_statement
 from typing import Final
 
 from asyncpool.distributed._store.retries import NoAnswer
-from asyncpool.distributed._store.sql.database import NOW, Database, Dialect
+from asyncpool.distributed._store.sql.database import (
+    HAS_TABLES,
+    NOW,
+    OUR_SCHEMA,
+    Database,
+    Dialect,
+    NotAllowed,
+)
 from asyncpool.distributed.errors import BrokerError
 
 VERSION: Final = 3
 UPGRADES_FROM: Final = (0, 2)  # 0 is a database with none of the tables
 
 _ALIVE: Final = "SELECT count(*) FROM asyncpool_workers WHERE alive_until > :now"
-_BEGIN: Final = {
-    "sqlite": "BEGIN IMMEDIATE;",
-    "postgres": """BEGIN ISOLATION LEVEL READ COMMITTED;
-SET LOCAL statement_timeout = 0;
-SET LOCAL lock_timeout = 0;
-SELECT set_config('search_path', quote_ident(current_schema()), true),
-    pg_advisory_xact_lock(hashtext('asyncpool'), hashtext(current_schema()));""",
-}
+_BEGIN: Final = {"sqlite": "BEGIN IMMEDIATE;", "postgres": "BEGIN ISOLATION LEVEL READ COMMITTED;"}
+_NO_LIMITS: Final = "SET LOCAL statement_timeout = 0;\nSET LOCAL lock_timeout = 0;"
+# The functions keep the search_path that they are made under. A migration tool gets its own back.
+_ENTER_SCHEMA: Final = f"""
+SELECT set_config('asyncpool.search_path', current_setting('search_path'), true);
+SELECT set_config('search_path', {OUR_SCHEMA}, true);
+SELECT pg_advisory_xact_lock(hashtext('asyncpool'), hashtext(current_schema()));
+"""
+_LEAVE_SCHEMA: Final = """
+SELECT set_config('search_path', current_setting('asyncpool.search_path'), true);
+"""
 
 
-def script(dialect: Dialect, version: int) -> str:
-    """The SQL that brings the tables from that version to the present one, in one transaction."""
+def statements(dialect: Dialect, version: int) -> list[str]:
+    """What brings the tables from that version to the present one, inside a transaction."""
     if version == VERSION:
-        return ""
+        return []
     if version not in UPGRADES_FROM:
         raise ValueError(f"there is no migration from schema {version}, only from 2")
     names = ["from_2_before", f"{dialect}_3", "from_2_after"] if version else [f"{dialect}_3"]
-    folder = files(__package__) / "migrations"
-    parts = [_BEGIN[dialect], *((folder / f"{name}.sql").read_text() for name in names), "COMMIT;"]
-    return "\n\n".join(map(str.strip, parts)).replace(":now", NOW[dialect]) + "\n"
+    parts = [(files(__package__) / "migrations" / f"{name}.sql").read_text() for name in names]
+    if dialect == "postgres":
+        parts = [_ENTER_SCHEMA, *parts, _LEAVE_SCHEMA]
+    found, statement = [], ""
+    for line in "".join(parts).replace(":now", NOW[dialect]).splitlines(keepends=True):
+        statement += line
+        if ";" in line and statement.count("$$") % 2 == 0 and complete_statement(statement):
+            found.append(statement.strip())
+            statement = ""
+    return found
+
+
+def script(dialect: Dialect, version: int) -> str:
+    """The same, with a transaction of its own."""
+    if not (body := statements(dialect, version)):
+        return ""
+    limits = [_NO_LIMITS] if dialect == "postgres" else []
+    return "\n\n".join([_BEGIN[dialect], *limits, *body, "COMMIT;\n"])
 
 
 async def version_of(database: Database) -> int:
     """The version of the tables, or ours if they are newer and allow it."""
-    if not await database.read(database.has_tables):
+    if not await database.read(HAS_TABLES[database.dialect]):
         return 0
     while True:
         with suppress(NoAnswer):  # a migration keeps the table locked, for however long it takes
             ((version, *oldest_code),) = await database.read("SELECT * FROM asyncpool_schema")
             break
-        await database.read(database.has_tables)  # which raises if the database is out of reach
+        await database.read(
+            HAS_TABLES[database.dialect]
+        )  # which raises if the database is out of reach
     if (oldest_code or [version])[0] > VERSION:
         raise BrokerError(
             f"the tables in {database.name} have schema version {version}, which is newer than "
@@ -89,7 +117,11 @@ async def migrate(database: Database) -> int:
                 "are alive: stop those, and run `asyncpool migrate`"
             )
         await database.run_script(script(database.dialect, version))
-    except BrokerError:
-        if await version_of(database) < VERSION:  # otherwise another process was quicker
-            raise
+    except BrokerError as error:
+        if await version_of(database) == VERSION:  # another process was quicker
+            return version
+        if isinstance(error, NotAllowed):
+            advice = "run `asyncpool migrate` as their owner, or apply `asyncpool schema`"
+            raise BrokerError(f"cannot set up the tables: {error}: {advice}") from None
+        raise
     return version

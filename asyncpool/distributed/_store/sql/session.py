@@ -41,6 +41,7 @@ from asyncpool.distributed._store.sql.database import (
 from asyncpool.distributed._store.sql.leases import Lease, slot_id
 from asyncpool.distributed._store.sql.loans import Lender
 from asyncpool.distributed._store.sql.waiters import Reader, Waiters, progress_of
+from asyncpool.distributed.endings import ON_FAILURE
 from asyncpool.distributed.errors import BrokerError
 
 EXCHANGE_PATIENCE: Final = 1.0
@@ -135,8 +136,8 @@ class SqlSession:
         reads = [*claimed, *(lane.reading() for lane in picking)]
         request = Request([*completing, *claiming], reads, words, is_repeatable=False)
         answers = iter(await database.run(request, EXCHANGE_PATIENCE))
-        if completing:
-            jobs.announce(database, ended, next(answers))
+        if completed := [next(answers) for _ in completing]:
+            jobs.announce(database, ended, completed[0])
             self._forget(completions)
         outlooks = {lane: Outlook._make(next(answers)[0]) for lane in lanes}
         if lanes:
@@ -201,11 +202,11 @@ class SqlSession:
     def _completing(
         self, completions: Sequence[Completion]
     ) -> tuple[list[str], list[Step], list[str]]:
-        """The jobs that end, the step that does it all, and the notifications for other workers."""
+        """The jobs that end, the steps that do it all, and the notifications for workers."""
         database, held, in_json = self._database, self._lease.held, self._database.in_json
         ended: dict[str, jobs.Ending] = {}
         requeued: dict[str, jobs.Requeue] = {}
-        slots, lanes = [], set()
+        slots, lanes, failed = [], set(), {}
         for completion in completions:
             job, outcome = completion.job, completion.outcome
             handle, receipt = job.handle, job.receipt
@@ -222,6 +223,8 @@ class SqlSession:
                 lanes.add(job.lane)
             else:
                 assert completion.result is not None
+                if outcome == "failed":
+                    failed[handle] = completion.result
                 ended[handle] = jobs.Ending(
                     in_json(completion.result),
                     receipt.claim,
@@ -236,7 +239,9 @@ class SqlSession:
         if not completions:
             return [], [], []
         completing = jobs.completing(database, self._ttl, ended, requeued, slots)
-        return list(ended), [completing], jobs.work_in(lanes)
+        if notices := jobs.noticing(database, failed):
+            lanes.add(ON_FAILURE)
+        return list(ended), [completing, *notices], jobs.work_in(lanes)
 
     def _requeue(self, completion: Completion) -> jobs.Requeue:
         receipt, progress, in_json = (

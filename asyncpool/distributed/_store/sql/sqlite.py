@@ -7,12 +7,15 @@ since every step of a statement has to win the GIL again.
 import asyncio
 import re
 import sqlite3
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import Context
 from functools import cache, partial
 from pathlib import Path
 from typing import Final, TypeVar
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -34,6 +37,10 @@ T = TypeVar("T")
 OLDEST: Final = (3, 35)  # for RETURNING
 LISTEN_EVERY: Final = 0.025
 NOTIFICATIONS_KEPT: Final = 256
+# SQLAlchemy gives these to `sqlite3.connect`. They do not concern our own connection.
+DRIVER_OPTIONS: Final = frozenset(
+    {"cached_statements", "check_same_thread", "detect_types", "isolation_level", "timeout"}
+)
 
 # What one statement of a step leaves for the next.
 _SET_UP: Final = """
@@ -45,42 +52,45 @@ _EXISTS: Final = f"""(
     EXISTS (SELECT 1 FROM asyncpool_jobs WHERE id = wanted AND app = :app)
     OR EXISTS (SELECT 1 FROM asyncpool_history AS h WHERE id = wanted AND app = :app AND {IS_KEPT}))
 """
-_SUBMIT: Final = f"""
-INSERT INTO asyncpool_chosen
-SELECT key, wanted, value
-FROM (SELECT key, value, json_extract(value, '$.id') AS wanted FROM json_each(:jobs))
-WHERE NOT {_EXISTS};
-
-SELECT count(*) FROM (SELECT value AS wanted FROM json_each(:after))
-WHERE EXISTS (SELECT 1 FROM asyncpool_chosen) AND NOT {_EXISTS};
-
-DELETE FROM asyncpool_chosen
-WHERE EXISTS (SELECT 1 FROM (SELECT value AS wanted FROM json_each(:after)) WHERE NOT {_EXISTS});
-
-DELETE FROM asyncpool_history WHERE id IN (SELECT name FROM asyncpool_chosen) AND app = :app;
-
-DELETE FROM asyncpool_dependencies
-WHERE changes() > 0 AND job IN (SELECT name FROM asyncpool_chosen) AND app = :app;
-
+# A submit may run on a caller's connection, so it uses no temporary table, and begins by writing.
+_GIVEN: Final = """(
+    SELECT key AS place, value AS given, json_extract(value, '$.id') AS wanted,
+        json_extract(value, '$.due_at') AS due_at
+    FROM json_each(:jobs))
+"""
+_MISSING: Final = f"(SELECT value AS wanted FROM json_each(:after)) WHERE NOT {_EXISTS}"
+_FORGOTTEN: Final = f"""
+FROM asyncpool_history AS h
+WHERE id IN (SELECT wanted FROM {_GIVEN}) AND app = :app AND NOT {IS_KEPT}
+"""
+_FREE_IDS: Final = f"""
+DELETE FROM asyncpool_dependencies WHERE job IN (SELECT id {_FORGOTTEN}) AND app = :app;
+DELETE {_FORGOTTEN}
+"""
+_ADD_DEPENDENCIES: Final = f"""
 INSERT INTO asyncpool_dependencies (app, job, needs, state)
-SELECT :app, name, value, 'dirty' FROM json_each(:after) CROSS JOIN asyncpool_chosen;
-
+SELECT :app, wanted, value, 'dirty' FROM {_GIVEN} CROSS JOIN json_each(:after)
+WHERE NOT {_EXISTS} AND NOT EXISTS (SELECT 1 FROM {_MISSING})
+"""
+_ADD_JOBS: Final = f"""
 INSERT OR IGNORE INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
     submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message)
-SELECT name, :app, json_extract(given, '$.lane'), coalesce(json_extract(given, '$.key'), ''),
+SELECT wanted, :app, json_extract(given, '$.lane'), coalesce(json_extract(given, '$.key'), ''),
     json_extract(given, '$.task'), json_extract(given, '$.name'), json_extract(given, '$.parent'),
     CASE WHEN :after <> '[]' THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
     coalesce(json_extract(given, '$.priority'), 0), coalesce(json_extract(given, '$.cost'), 1),
     :now, coalesce(due_at, :now), coalesce(due_at, :now), due_at,
     json_extract(given, '$.gives_up_at'), CASE WHEN :after <> '[]' THEN 0 END,
     CAST(json_extract(given, '$.message') AS blob)
-FROM (SELECT *, json_extract(given, '$.due_at') AS due_at FROM asyncpool_chosen) ORDER BY seq;
-
+FROM {_GIVEN} WHERE NOT EXISTS (SELECT 1 FROM asyncpool_history WHERE id = wanted AND app = :app)
+"""
+_MARK_KEYS: Final = f"""
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT DISTINCT :app, json_extract(given, '$.lane'), json_extract(given, '$.key')
-FROM asyncpool_chosen WHERE :has_keys AND json_extract(given, '$.key') IS NOT NULL;
-
-{_FORGET}
+FROM {_GIVEN} WHERE json_extract(given, '$.key') IS NOT NULL
+"""
+_COUNT_MISSING: Final = f"""
+SELECT (SELECT count(*) FROM {_MISSING}) FROM {_GIVEN} WHERE NOT {_EXISTS}
 """
 _CHOSEN_JOBS: Final = "asyncpool_chosen AS c CROSS JOIN asyncpool_jobs AS j ON j.seq = c.seq"
 _COMPLETE: Final = f"""
@@ -261,8 +271,7 @@ SELECT json_group_array(name) FROM asyncpool_chosen;
 class _Sqlite(Database):
     dialect = "sqlite"
 
-    has_tables = "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_schema'"
-    submit, complete, claim, candidates, take = _SUBMIT, _COMPLETE, _CLAIM, _CANDIDATES, _TAKE
+    complete, claim, candidates, take = _COMPLETE, _CLAIM, _CANDIDATES, _TAKE
     notify = (
         "INSERT INTO asyncpool_notifications (app, words) VALUES (:app, :origin || ' ' || :word)"
     )
@@ -277,6 +286,15 @@ class _Sqlite(Database):
             raise BrokerError(f"this Python has SQLite {sqlite3.sqlite_version}: 3.35 is needed")
 
     @staticmethod
+    @cache
+    def submit(has_ids: bool, has_keys: bool, has_after: bool) -> str:
+        statements = [_ADD_JOBS]
+        if has_after:
+            adding = f"{_ADD_JOBS} AND NOT EXISTS (SELECT 1 FROM {_MISSING})"
+            statements = [_ADD_DEPENDENCIES, adding, _COUNT_MISSING]
+        return ";".join([_FREE_IDS] * has_ids + statements + [_MARK_KEYS] * has_keys)
+
+    @staticmethod
     def in_json(record: bytes) -> str:
         return record.decode()
 
@@ -286,10 +304,11 @@ class _Sqlite(Database):
     def _transact(self, request: Request, connection: sqlite3.Connection) -> list[Rows]:
         with connection:  # which commits, or rolls back
             connection.execute("BEGIN IMMEDIATE" if request.writes else "BEGIN")
-            return [self._execute(each, connection) for each in (*request.writes, *request.reads)]
+            now, steps = self._clock(), (*request.writes, *request.reads)
+            return [self._execute(each, now, connection) for each in steps]
 
-    def _execute(self, step: Step, connection: sqlite3.Connection) -> Rows:
-        parameters = {**self._constants, "now": self._clock(), **step.parameters}
+    def _execute(self, step: Step, now: float, connection: sqlite3.Connection) -> Rows:
+        parameters = {**self._constants, "now": now, **step.parameters}
         statements, lists = _prepare(step.sql)
         parameters |= {name: msgspec.json.encode(parameters[name]).decode() for name in lists}
         return [row for sql in statements for row in connection.execute(sql, parameters).fetchall()]
@@ -326,12 +345,15 @@ class InMemory(_Sqlite):
 
     def __init__(self) -> None:
         super().__init__("SQLite in memory", "")
+        self._in_use = threading.Lock()
 
     async def open(self) -> None:
-        loop = asyncio.get_running_loop()
+        self._loop = loop = asyncio.get_running_loop()
         offset = time.time() - loop.time()
         self._clock = lambda: offset + loop.time()
-        self._connection = sqlite3.connect(":memory:", isolation_level=None)
+        self._connection = sqlite3.connect(
+            ":memory:", isolation_level=None, check_same_thread=False
+        )
         self._connection.executescript(_SET_UP)
 
     async def run_script(self, script: str) -> None:
@@ -339,26 +361,37 @@ class InMemory(_Sqlite):
 
     async def _run(self, request: Request) -> list[Rows]:
         await asyncio.sleep(0)
-        self.check_open()
-        with self._explaining():
+        return self._transact_here(request)
+
+    def run_now(self, step: Step, words: Sequence[str] = ()) -> Rows:
+        """From any thread."""
+        (rows,) = self._transact_here(Request([step]))
+        self._loop.call_soon_threadsafe(self.tell, words, context=Context())
+        return rows
+
+    def _transact_here(self, request: Request) -> list[Rows]:
+        with self._in_use, self._explaining():
+            self.check_open()
             return self._transact(request, self._connection)
 
     def _follow_others(self) -> None:
         """There are none."""
 
     async def _close(self) -> None:
-        self._connection.close()
+        with self._in_use:
+            self._connection.close()
 
 
 def path_of(location: str) -> Path:
     """From what follows `sqlite://`."""
+    location, _, query = location.partition("?")
     if not location.startswith("/") or location in ("/", "/:memory:"):
         raise ValueError(
             "write sqlite:///jobs.db for a file in this directory, "
             "sqlite:////var/lib/jobs.db for an absolute path, or memory:// for no file"
         )
-    if "?" in location:
-        raise ValueError("a sqlite:// URL takes no options: it is only a path")
+    for name in dict(parse_qsl(query, keep_blank_values=True)).keys() - DRIVER_OPTIONS:
+        raise ValueError(f"a sqlite:// URL is a path, and cannot have the option {name!r}")
     return Path(location[1:]).absolute()
 
 
@@ -366,7 +399,7 @@ class SqliteFile(_Sqlite):
     """Notifications go through a table, which listeners poll."""
 
     def __init__(self, location: str, app: str) -> None:
-        path = path_of(location)
+        self.path = path = path_of(location)
         super().__init__(f"SQLite at {str(path)!r}", app)
         self._thread = SqliteThread(path, _SET_UP)
         self._following: asyncio.Task[None] | None = None

@@ -15,14 +15,15 @@ import sqlite3
 import struct
 import sys
 import threading
+from _queue import SimpleQueue  # not `queue`'s, which gevent ties to one thread
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, Final, TypeVar
 from weakref import WeakSet
 
 from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.threads import start_thread
 
 if sys.platform != "win32":
     import fcntl
@@ -120,7 +121,7 @@ class SqliteThread:
         self._is_closed = False
         with _listing:
             _threads.add(self)
-        threading.Thread(target=self._serve, name="asyncpool sqlite", daemon=True).start()
+        start_thread(self._serve, "asyncpool sqlite")
 
     def run(self, call: Callable[[sqlite3.Connection], T], writes: bool) -> asyncio.Future[T]:
         """If it `writes`, it fails with `BlockingIOError` while another does."""

@@ -10,6 +10,7 @@ import msgspec
 from asyncpool.distributed import format
 from asyncpool.distributed._store.bound import QueueBound
 from asyncpool.distributed._store.interface import (
+    Destination,
     Failure,
     LaneCounts,
     Located,
@@ -23,10 +24,10 @@ from asyncpool.distributed._store.sql import history, jobs, schema
 from asyncpool.distributed._store.sql.batches import Batches
 from asyncpool.distributed._store.sql.database import Database, Request, step
 from asyncpool.distributed._store.sql.session import SqlSession
+from asyncpool.distributed._store.sql.transactions import transactions_in
 from asyncpool.distributed._store.sql.waiters import Reader, Waiters
+from asyncpool.distributed.endings import ON_FAILURE
 from asyncpool.distributed.errors import BrokerError
-
-SIZE_LIMIT: Final = 1_044_480  # so that what fits one store fits them all, at their defaults
 
 _LOCATE: Final = """
 SELECT lane, message FROM asyncpool_jobs WHERE id = :handle AND app = :app
@@ -47,11 +48,13 @@ _RESUME: Final = "DELETE FROM asyncpool_pauses WHERE app = :app AND lane = :lane
 
 
 class SqlStore:
-    size_limit = SIZE_LIMIT
+    size_limit = jobs.SIZE_LIMIT
 
     def __init__(self, app: StoreSettings, database: Database) -> None:
         self._app = app
         self._database = database
+        database.queues_notices = ON_FAILURE in app.lanes
+        self._transactions = transactions_in(app, database)
         self._reader = Reader(database)
         self._waiters = Waiters(database, self._reader)
         self._new: Batches[NewJob, None] = Batches(partial(jobs.insert, database))
@@ -87,8 +90,11 @@ class SqlStore:
         await schema.check(self._database)
 
     def check_options(self, given: Mapping[str, Any]) -> None:
-        if "connection" in given:
-            self._database.check_connection(given["connection"])
+        """It honours them all."""
+
+    def join(self, connection: object, is_blocking: bool) -> Destination:
+        self._database.check_open()
+        return self._transactions.join(connection, is_blocking)
 
     async def now(self) -> float:
         return await self._database.now()
@@ -99,24 +105,15 @@ class SqlStore:
             await self._add(job)
         elif job.name is not None and bound.may_be_full() and await self.look_up(job.handle):
             return
-        elif job.connection is None:
+        else:
             await bound.admit(partial(self._add, job), job.instead_of_room)
-        else:  # in two steps, as nothing bounds how long the caller's connection may wait
-            await bound.admit(partial(self._count, job), job.instead_of_room)
-            await self._add_alone(job)
 
     async def _add(self, job: NewJob) -> int:
-        if job.after or job.connection is not None:
-            await self._add_alone(job)
+        if job.after:
+            for refusal in filter(None, await jobs.insert(self._database, [job]) or ()):
+                raise refusal
         else:
             await (self._new if job.name is None else self._named).add(job, len(job.data))
-        return await self._count(job)
-
-    async def _add_alone(self, job: NewJob) -> None:
-        for refusal in filter(None, await jobs.insert(self._database, [job]) or ()):
-            raise refusal
-
-    async def _count(self, job: NewJob) -> int:
         self._added[job.lane] += job.needs_room
         return self._added[job.lane]
 

@@ -1,0 +1,277 @@
+"""Stores jobs on callers' own connections, and so in their transactions.
+
+Such a submit sends no notification, which on PostgreSQL would make the callers' commits go one at
+a time. Workers find its job by polling.
+"""
+
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Final, NamedTuple, Protocol, cast
+
+from asyncpool import QueueFull
+from asyncpool.distributed._store.bound import FRESH_FOR
+from asyncpool.distributed._store.interface import NewJob, StoreSettings
+from asyncpool.distributed._store.sql import history, jobs, schema
+from asyncpool.distributed._store.sql.connections import Connection, adapt
+from asyncpool.distributed._store.sql.database import (
+    DEPENDENCIES,
+    HAS_TABLES,
+    NOW,
+    SERVER,
+    Database,
+    Rows,
+    Step,
+    statements_in,
+    step,
+)
+from asyncpool.distributed._store.sql.sqlite import InMemory, SqliteFile
+from asyncpool.distributed.errors import BrokerError
+
+# The SQLSTATEs for no such schema, function or table.
+_NO_TABLES: Final = ("3F000", "42883", "42P01")
+_SUBMIT: Final = """
+asyncpool_submit_v1(:app, CAST(CAST(:jobs AS text) AS json), CAST(CAST(:after AS text) AS json))
+"""
+_BEGIN_WRITING: Final = "DELETE FROM asyncpool_pauses WHERE false"
+
+
+class Transactions(ABC):
+    """One app's way into its callers' transactions. Any thread may use it."""
+
+    _vendor: str | None
+
+    def __init__(self, app: StoreSettings, statements: type[Database]) -> None:
+        self._app = app
+        self._statements = statements
+        self._spare: dict[str, tuple[float, float]] = {}  # by lane: places, and until when
+
+    def join(self, given: object, is_blocking: bool) -> "Transaction":
+        connection = adapt(given)
+        if is_blocking and connection.is_async:
+            raise TypeError("this connection is async: submit through app.connect() on its loop")
+        if self._vendor not in (None, vendor := connection.vendor):
+            raise _elsewhere(f"it leads to {vendor}, and the store is {self._vendor}")
+        return Transaction(self, connection)
+
+    async def now(self, connection: Connection) -> float:
+        return float((await self.read(connection, step("SELECT :now")))[0][0])
+
+    async def submit(self, connection: Connection, job: NewJob) -> None:
+        """It never waits for room, as the jobs that fill the lane may need the caller's locks."""
+        lane = self._app.lanes[job.lane]
+        size = lane.queue_size if job.needs_room and lane.overflow == "reject" else None
+        if isinstance(size, int) and not await self._take_a_place(connection, job.lane, size):
+            if job.name is None or await self.record(connection, job.handle) is None:
+                raise QueueFull(f"lane {job.lane!r} has reached its queue_size")
+        elif refusal := jobs.refusal_in(await self._store(connection, job)):
+            raise refusal
+
+    async def record(self, connection: Connection, handle: str) -> history.Record | None:
+        rows = await self.read(connection, step(history.RECORD, handle=handle))
+        return history.Record.of(rows[0]) if rows else None
+
+    @abstractmethod
+    async def read(self, connection: Connection, reading: Step) -> Rows: ...
+
+    @abstractmethod
+    async def _store(self, connection: Connection, job: NewJob) -> Rows: ...
+
+    async def _take_a_place(self, connection: Connection, lane: str, size: int) -> bool:
+        """One count is good for a tenth of the lane's size."""
+        places, until = self._spare.get(lane, (0, 0))
+        if places < 1 or time.monotonic() > until:
+            taken = await self._count(connection, jobs.counting(self._statements, lane, size))
+            places, until = min(size - taken, max(size / 10, 1)), time.monotonic() + FRESH_FOR
+        self._spare[lane] = places - 1, until
+        return places >= 1
+
+    async def _count(self, connection: Connection, counting: Step) -> int:
+        return int((await self.read(connection, counting))[0][0])
+
+
+class Transaction(NamedTuple):
+    """A `Destination` on one caller's connection."""
+
+    transactions: Transactions
+    connection: Connection
+    size_limit: int = jobs.SIZE_LIMIT
+
+    async def now(self) -> float:
+        return await self.transactions.now(self.connection)
+
+    async def submit(self, job: NewJob) -> None:
+        await self.transactions.submit(self.connection, job)
+
+
+class Home(Protocol):
+    """Where our own connection has found the tables."""
+
+    schema: str
+    server: str  # the value of `SERVER`
+
+    async def identify_again(self) -> None: ...
+
+
+class OnPostgres(Transactions):
+    """With no `home`, the store is wherever the connection leads."""
+
+    _vendor = "postgresql"
+
+    def __init__(self, app: StoreSettings, statements: type[Database], home: Home | None) -> None:
+        super().__init__(app, statements)
+        self._home = home
+
+    async def read(self, connection: Connection, reading: Step) -> Rows:
+        sql = _for_postgres(reading.sql, self._home.schema if self._home else None)
+        try:
+            return await connection.execute(sql, {"app": self._app.name, **reading.parameters})
+        except Exception as error:
+            if _state_of(error) not in _NO_TABLES:
+                raise
+            if self._home is None:
+                raise BrokerError("the database lacks asyncpool's tables: migrate it") from error
+            raise _elsewhere("it finds none of the store's tables") from error
+
+    async def _store(self, connection: Connection, job: NewJob) -> Rows:
+        given, home = jobs.submitting(self._statements, [job]).parameters, self._home
+        if home is None:
+            return await self.read(connection, Step(f"SELECT {_SUBMIT}", given))
+        sql = f"SELECT CASE WHEN {SERVER} = :server THEN {_SUBMIT} END"
+        for is_last_try in False, True:
+            rows = await self.read(connection, step(sql, server=home.server, **given))
+            if rows[0][0] is not None:
+                return rows
+            if not is_last_try:  # the server may have been restarted, or have failed over
+                await home.identify_again()
+        raise _elsewhere("it leads to another server, or has another name")
+
+
+class OnSqlite(Transactions):
+    """With no `path`, the store is wherever the connection leads."""
+
+    _vendor = "sqlite"
+
+    def __init__(self, app: StoreSettings, path: Path | None) -> None:
+        super().__init__(app, SqliteFile)
+        self._path = None if path is None else os.path.realpath(path)
+
+    async def now(self, connection: Connection) -> float:
+        return time.time()
+
+    async def read(self, connection: Connection, reading: Step) -> Rows:
+        given, rows = {"app": self._app.name, "now": time.time(), **reading.parameters}, []
+        for sql in statements_in(reading.sql):
+            rows += await connection.execute(sql, given)
+        return rows
+
+    async def submit(self, connection: Connection, job: NewJob) -> None:
+        if self._path is not None:
+            (_, _, file), *_ = await connection.execute("PRAGMA database_list", {})
+            if file != self._path and not _is_same_file(file, self._path):
+                raise _elsewhere(f"it has {file or 'memory'!r} open, not {self._path!r}")
+        try:
+            return await super().submit(connection, job)
+        except Exception as error:
+            if "no such table: asyncpool_" not in str(error):
+                raise
+        if self._path is None or await self.read(connection, step(HAS_TABLES["sqlite"])):
+            raise BrokerError("the database lacks asyncpool's present tables: migrate it")
+
+        async def create_tables() -> Rows:
+            for sql in schema.statements("sqlite", 0):
+                await connection.execute(sql, {})
+            return []
+
+        # Here, since any other connection would wait for this transaction.
+        await self._atomically(connection, create_tables)
+        await super().submit(connection, job)
+
+    async def _store(self, connection: Connection, job: NewJob) -> Rows:
+        submitting = jobs.submitting(SqliteFile, [job])
+        if len(statements_in(submitting.sql)) == 1:
+            return await self.read(connection, submitting)
+        await connection.execute(_BEGIN_WRITING, {})  # sqlite3 begins nothing for a savepoint
+        return await self._atomically(connection, partial(self.read, connection, submitting))
+
+    async def _count(self, connection: Connection, counting: Step) -> int:
+        await connection.execute(_BEGIN_WRITING, {})  # one that has read cannot wait to write
+        return await super()._count(connection, counting)
+
+    async def _atomically(
+        self, connection: Connection, work: Callable[[], Awaitable[Rows]]
+    ) -> Rows:
+        await connection.execute("SAVEPOINT asyncpool", {})
+        try:
+            rows = await work()
+        except BaseException:
+            with suppress(Exception):  # the whole transaction is gone
+                await connection.execute("ROLLBACK TO asyncpool", {})
+                await connection.execute("RELEASE asyncpool", {})
+            raise
+        await connection.execute("RELEASE asyncpool", {})
+        return rows
+
+
+class OnMemory(Transactions):
+    """The connection may lead anywhere. The job is stored once that commits."""
+
+    _vendor = None
+
+    def __init__(self, app: StoreSettings, database: InMemory) -> None:
+        super().__init__(app, InMemory)
+        self._database = database
+        self._uncommitted: set[str] = set()
+
+    async def read(self, connection: Connection, reading: Step) -> Rows:
+        return self._database.run_now(reading)
+
+    async def _store(self, connection: Connection, job: NewJob) -> Rows:
+        def store() -> None:
+            self._uncommitted.discard(job.handle)
+            words = [DEPENDENCIES, *jobs.work_in([job.lane])]
+            with suppress(BrokerError):  # it is closed, and has lost all its jobs
+                self._database.run_now(jobs.submitting(InMemory, [job]), words)
+
+        needed = {*job.after} - self._uncommitted
+        if missing := [each for each in needed if await self.record(connection, each) is None]:
+            return [(len(missing),)]
+        self._uncommitted.add(job.handle)
+        await connection.on_commit(store)
+        return []
+
+
+def transactions_in(app: StoreSettings, database: Database) -> Transactions:
+    if isinstance(database, InMemory):
+        return OnMemory(app, database)
+    if isinstance(database, SqliteFile):
+        return OnSqlite(app, database.path)
+    return OnPostgres(app, type(database), cast(Home, database))
+
+
+@lru_cache(256)
+def _for_postgres(sql: str, schema: str | None) -> str:
+    """The caller's search_path may lead elsewhere."""
+    sql = sql.replace(":now", NOW["postgres"])
+    return re.sub(r"\basyncpool_", lambda name: f"{schema}.{name[0]}", sql) if schema else sql
+
+
+def _state_of(error: BaseException | None) -> object:
+    """The SQLSTATE of a driver's error, which an ORM may have wrapped."""
+    if error is None:
+        return None
+    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    return state or _state_of(error.__cause__)
+
+
+def _is_same_file(one: str, other: str) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
+
+
+def _elsewhere(why: str) -> ValueError:
+    return ValueError(f"connection is to another database than the store: {why}")
