@@ -17,6 +17,7 @@ SLOT = re.compile(r"\{\{(.*)\}\}")
 PACKAGES = (
     *("uvloop", "aiohttp", "aiojobs", "asyncio-pool", "aiometer", "aiomultiprocess"),
     *("pgqueuer", "procrastinate", "huey", "taskiq", "saq", "streaq"),
+    *("SQLAlchemy", "Django", "django-tasks-db"),
 )
 
 

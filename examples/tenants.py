@@ -4,29 +4,45 @@
     curl localhost:8000/acme/exports/march
     curl -X DELETE localhost:8000/acme/exports/march
 
-To share the jobs among machines, set ASYNCPOOL_URL=postgresql://127.0.0.1/DATABASE.
+Each export is charged for in the same SQLAlchemy transaction that stores its job.
+To share both among machines, set DATABASE_URL=postgresql+psycopg://127.0.0.1/DATABASE.
 """
 
 import argparse
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Literal
 
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Path, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from asyncpool import JobState, Lane, QueueFull
 from asyncpool.distributed import App, Cluster, JobNotFound
 
+URL = os.environ.get("DATABASE_URL", "sqlite+aiosqlite:///jobs.db")
 PLANS = {"acme": "paid", "globex": "free", "initech": "free"}
 PRIORITIES = {"paid": 1, "free": 0}
 
 # No tenant runs more than two jobs at once, however many processes serve them.
 jobs = App("exports", lanes={"default": Lane(key_limit=2)}, overflow="reject", timeout=600)
+engine = create_async_engine(URL)
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Charge(Base):
+    __tablename__ = "charges"
+    export: Mapped[str] = mapped_column(primary_key=True)
+    pages: Mapped[int]
 
 
 class Export(BaseModel):
@@ -51,10 +67,12 @@ async def delete_old_files() -> None:
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Cluster]]:
-    url = os.environ.get("ASYNCPOOL_URL", "sqlite:///jobs.db")
+    async with engine.begin() as connection:
+        await connection.run_sync(Base.metadata.create_all)
     # At shutdown, running jobs get 30 seconds. The rest wait in the store for the next start.
-    async with jobs.connect(url, workers=4) as cluster:
+    async with jobs.connect(URL, workers=4) as cluster:
         yield {"cluster": cluster}
+    await engine.dispose()
 
 
 app = FastAPI(lifespan=lifespan)
@@ -72,11 +90,14 @@ JobId = Annotated[str, Depends(scoped_id)]
 
 @app.put("/{tenant}/exports/{name}", status_code=202)
 async def order_export(request: Request, tenant: str, job_id: JobId, export: Export):
-    # An id that is known gives the job that has it, so a client can safely repeat its request.
     # The higher priority starts first, and among equals the tenants take turns.
-    ours = request.state.cluster.options(id=job_id, key=tenant, priority=PRIORITIES[PLANS[tenant]])
-    job = await ours.submit(write_export, tenant, export=export)
-    return {"accepted": job.id}
+    options = {"id": job_id, "key": tenant, "priority": PRIORITIES[PLANS[tenant]]}
+    with suppress(IntegrityError):  # a client has repeated its request, and is not charged again
+        async with AsyncSession(engine) as session, session.begin():  # both are stored, or neither
+            session.add(Charge(export=job_id, pages=export.pages))
+            ours = request.state.cluster.options(connection=session, **options)
+            await ours.submit(write_export, tenant, export=export)
+    return {"accepted": job_id}
 
 
 @app.get("/{tenant}/exports/{name}")

@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import re
 import socket
 import subprocess
 import sys
@@ -143,3 +144,11 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def write_files_of(page, folder):
+    """Add each block of a page that begins with a file's name, as a comment, to that file."""
+    text = (ROOT / "docs" / page).read_text()
+    for name, source in re.findall(r"^```python\n# (\S+)\n(.*?)^```", text, re.M | re.S):
+        with (folder / name).open("a") as file:
+            file.write(source)

@@ -22,7 +22,7 @@ from tests.helpers import ROOT, logged, python
 README, EXAMPLES = ROOT / "README.md", ROOT / "examples" / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md")), EXAMPLES]
 TASKS = "quickstart", "rate-limited-api", "crawling", "pipeline", "web-service", "sync", "stuck-job"
-TASKS += "distributed", "deploying"
+TASKS += "distributed", "deploying", "transactions"
 
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\nIt prints:\n\n```text\n(.*?)^```)?", re.M | re.S)
 
@@ -46,7 +46,7 @@ def cases(*, programs):
     return [
         pytest.param(*block[: 1 + programs], id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.stem not in ("sql-stores", "django")  # they run beside a server, and in a project
+        if page.stem not in ("sqlalchemy", "django")  # their blocks are the files of a project
         for number, block in enumerate(blocks(page))
         if is_program(block[0]) == programs
     ]

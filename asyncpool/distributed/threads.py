@@ -1,26 +1,76 @@
-"""Starts the threads of a synchronous client, which must be real ones under gevent too."""
+"""Threads, locks and waits for the synchronous client, which hold under gevent too.
+
+gevent would run our event loop in a greenlet, where every other greenlet would see it. So we use
+real threads, and share none of gevent's locks with them.
+"""
 
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
 
 
-def start_thread(run: Callable[[], None], name: str) -> Callable[[], object]:
-    """Returns a function that waits for its end.
-
-    gevent would make it a greenlet, and every other greenlet would then see its event loop.
-    """
+def _gevent() -> Any:
+    """The module, if it has taken over `threading`."""
     monkey = sys.modules.get("gevent.monkey")
-    if monkey is None or not monkey.is_module_patched("threading"):
+    return sys.modules["gevent"] if monkey and monkey.is_module_patched("threading") else None
+
+
+def real_lock() -> threading.Lock:
+    """For a moment's work, as waiting for it blocks every greenlet."""
+    gevent = _gevent()
+    lock: threading.Lock = (
+        gevent.monkey.get_original("_thread", "allocate_lock") if gevent else threading.Lock
+    )()
+    return lock
+
+
+def start_thread(run: Callable[[], None], name: str) -> Callable[[], None]:
+    """Returns a function that waits for its end."""
+    if not (gevent := _gevent()):
         (thread := threading.Thread(target=run, name=name, daemon=True)).start()
         return thread.join
-    ended = threading.Event()
+    ended = Latch()
 
     def run_and_say_so() -> None:
         try:
             run()
         finally:
-            ended.set()
+            ended.open()
 
-    monkey.get_original("_thread", "start_new_thread")(run_and_say_so, ())
+    gevent.monkey.get_original("_thread", "start_new_thread")(run_and_say_so, ())
     return ended.wait
+
+
+class Latch:
+    """An event that one thread sets once, and any thread or greenlet waits for."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._wakers: list[Callable[[], object]] = []
+
+    def open(self) -> None:
+        self.is_open = True
+        while self._wakers:
+            self._wakers.pop()()
+
+    def wait(self) -> None:
+        if self.is_open:
+            return
+        if not (gevent := _gevent()):
+            (lock := threading.Lock()).acquire()
+            return self._sleep(lock.acquire, lock.release)
+        loop, event = gevent.get_hub().loop, gevent.event.Event()
+        with closing(loop.async_()) as watcher:
+            watcher.start(bool)  # or a hub with nothing else to do would call this a deadlock
+            try:
+                self._sleep(event.wait, partial(loop.run_callback_threadsafe, event.set))
+            finally:
+                watcher.stop()
+
+    def _sleep(self, sleep: Callable[[], object], wake: Callable[[], object]) -> None:
+        self._wakers.append(wake)
+        if not self.is_open:
+            sleep()

@@ -1,7 +1,7 @@
 """Durable jobs on SQLite and PostgreSQL.
 
 PARTS           the tables, each of which `python -m bench.stores PART` prints alone
-queues, tasks   what the measured processes run
+queues, tasks   what the measured processes run, with `django_site` and `django_tasks`
 rig             empty stores, and worker processes
 """
 
@@ -10,7 +10,7 @@ from importlib import import_module
 from tests.rig.pgbouncer import PGBOUNCER
 from tests.rig.postgres import POSTGRES_BIN
 
-PARTS = ("throughput", "distance", "snapshots", "backlogs", "latency", "migration")
+PARTS = ("throughput", "distance", "snapshots", "backlogs", "latency", "migration", "stack")
 
 
 def report(scale, builds, parts=PARTS):

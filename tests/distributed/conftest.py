@@ -240,7 +240,9 @@ async def api(client, verb, **body):
 
 
 async def stored(client, stream):
-    return (await api(client, f"STREAM.INFO.{stream}"))["state"]["messages"]
+    """The times that workers keep for schedules are not counted."""
+    state = (await api(client, f"STREAM.INFO.{stream}", subjects_filter="$KV.*.tick.*"))["state"]
+    return state["messages"] - len(state.get("subjects", ()))
 
 
 async def emptied(client, stream):

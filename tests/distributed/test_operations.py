@@ -15,7 +15,7 @@ import pytest
 
 from asyncpool import JobState, Lane, Retry
 from asyncpool.distributed import App, BrokerError, RemoteError
-from tests.distributed.conftest import APP, command, counts, eventually, status, until
+from tests.distributed.conftest import APP, command, counts, eventually, status, stored, until
 from tests.distributed.mail import Receipt, app, flaky, misbehave, notes, send, work
 from tests.helpers import ROOT, free_port, python
 
@@ -149,7 +149,7 @@ async def test_bad_messages_are_recorded_and_block_nothing(server, cluster, star
     assert await status(server.url) == counts(failed=7)
 
 
-async def test_format_1_opens(server, cluster, start_worker, js, tmp_path):
+async def test_format_1_opens(server, client, cluster, start_worker, js, tmp_path):
     queued, done, failed, retried = (digit * 32 for digit in "abcd")
     await js.publish(f"asyncpool.mail.jobs.default.{queued}", sample("message"))
     await js.publish(f"$KV.asyncpool_mail_results.{done}", sample("result"))
@@ -170,7 +170,7 @@ async def test_format_1_opens(server, cluster, start_worker, js, tmp_path):
     with pytest.raises(RemoteError):
         await cluster.job(retried)
     assert len(notes(path)) == 1  # the last of three attempts
-    assert (await js.stream_info("KV_asyncpool_mail_progress")).state.messages == 0
+    assert await stored(client, "KV_asyncpool_mail_progress") == 0
 
 
 async def test_records_are_written_as_in_format_1(server, cluster, start_worker, js):

@@ -7,9 +7,11 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+import pytz
 
 from asyncpool.distributed import App
 from tests.distributed.conftest import until
+from tests.helpers import script
 
 
 def ticking(**schedule):
@@ -108,3 +110,47 @@ async def test_a_schedule_that_cannot_work_is_refused(options, text):
         app.task(**options)(needs_an_argument)
         async with app.connect():
             pass
+
+
+@pytest.mark.parametrize("start", ["2027-03-28T01:30+01:00", "2027-10-31T01:30+02:00"])
+async def test_a_pytz_zone_follows_the_date(monkeypatch, start):
+    set_clock(monkeypatch, start)
+    app, ticks = ticking(cron="0 4 * * *", timezone=pytz.timezone("Europe/Paris"))
+    async with app.connect():
+        await asyncio.sleep(5 * 3600)
+    assert [tick.astimezone(ZoneInfo("Europe/Paris")).hour for tick in ticks] == [4]
+
+
+def test_with_no_zones_at_all_the_error_says_so():
+    result = script(
+        """
+        import sys, zoneinfo
+        sys.modules["tzdata"] = None
+        zoneinfo.reset_tzpath([])
+        from asyncpool.distributed import App
+        App("clock").task(cron="0 9 * * *", timezone="Europe/Paris")
+        """
+    )
+    assert result.stderr.endswith("install tzdata\n")
+
+
+async def test_a_tick_is_skipped_while_the_one_before_has_yet_to_start(monkeypatch):
+    set_clock(monkeypatch, "2027-01-01T00:00:10+00:00")
+    app, ticks = ticking(every=60)
+    async with app.connect() as cluster:
+        await cluster.pause("default")
+        await asyncio.sleep(600)
+        await cluster.resume("default")
+        await asyncio.sleep(120)
+    assert [tick.minute for tick in ticks] == [1, 11, 12]
+
+
+@pytest.mark.one_real_loop
+async def test_a_schedule_misses_no_tick_while_it_is_out_of_the_code(monkeypatch, sqlite_url):
+    (app, ticks), without = ticking(cron="0 3 * * *"), App("clock")
+    for day, code in enumerate([app, without, app, app, app], 1):
+        set_clock(monkeypatch, f"2027-01-0{day}T12:00+00:00")
+        async with code.connect(sqlite_url, workers=1):
+            await asyncio.sleep(0.3)
+            await until(lambda day=day: len(ticks) >= day - 3)
+    assert [tick.day for tick in ticks] == [4, 5]

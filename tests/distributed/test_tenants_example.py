@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from tests.distributed.conftest import eventually
+from tests.distributed.conftest import eventually, sql
 from tests.helpers import free_port
 from tests.test_examples import running
 
@@ -17,9 +17,11 @@ SHORT, ENDLESS = ({"table": "orders", "pages": pages} for pages in (2, 1000))
 
 @asynccontextmanager
 async def service(folder, url=None):
-    environment = {name: value for name, value in os.environ.items() if name != "ASYNCPOOL_URL"}
+    environment = {name: value for name, value in os.environ.items() if name != "DATABASE_URL"}
     if url is not None:
-        environment["ASYNCPOOL_URL"] = url
+        driver = "aiosqlite" if url.startswith("sqlite") else "psycopg"
+        url = url.replace("search_path=", "options=-csearch_path%3D")
+        environment["DATABASE_URL"] = url.replace("://", f"+{driver}://")
     port = free_port()
     with running("tenants.py", "--port", port, cwd=folder, env=environment) as server:
         assert any("Uvicorn running" in line for line in server.stderr)
@@ -67,6 +69,8 @@ async def test_an_export_is_made_once_and_only_its_tenant_sees_it(tmp_path, stor
         assert (await http.put("/nobody/exports/x", json=SHORT)).status_code == 404
         assert (await http.put("/acme/exports/x", json={"pages": 0})).status_code == 422
         assert (await http.put(f"/acme/exports/{'x' * 300}", json=SHORT)).status_code == 422
+    charges = await sql(store, "SELECT export, pages FROM charges ORDER BY export")
+    assert charges == [("acme/march", 2), ("globex/march", 2)]
     assert store.startswith("sqlite") == (tmp_path / "jobs.db").exists()
 
 

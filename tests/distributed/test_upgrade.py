@@ -181,4 +181,4 @@ async def test_format_4_opens_whole(server, client, start_worker, tmp_path):
     await until(lambda: notes(ticks)[-1][1] != old.pid)
     query = {"subjects_filter": "$KV.asyncpool_mail_progress.tick.*"}
     state = (await api(client, "STREAM.INFO.KV_asyncpool_mail_progress", **query))["state"]
-    assert len(state["subjects"]) == 1  # the schedule went on from its last tick
+    assert len(state["subjects"]) == 4  # one schedule, which went on from its last tick

@@ -12,6 +12,7 @@ import httpx
 import psutil
 import pytest
 from opentelemetry import baggage, context
+from opentelemetry.trace import SpanKind
 from prometheus_client.parser import text_string_to_metric_families
 
 from asyncpool import Retry
@@ -179,7 +180,9 @@ async def test_a_task_logs_its_id_and_continues_its_submitters_trace(sqlite_url,
             seen = await cluster.run(watched.chatter, id="traced")
         context.detach(token)
         await cluster.run(watched.chatter, id="alone")
-    sent, alone = (x for x in watched.spans.get_finished_spans()[-3:] if x.name == "send chatter")
+        with pytest.raises(RemoteError):
+            await cluster.run(watched.silence_and_fail, id="broken")
+    sent, alone = (x for x in watched.spans.get_finished_spans()[-4:] if x.name == "send chatter")
     assert (sent.kind, sent.parent, alone.parent) == (SpanKind.PRODUCER, span.context, None)
     assert seen[:3] == (f"{span.context.trace_id:x}", f"{sent.context.span_id:x}", "CONSUMER")
     shared = {"system": "asyncpool", "destination.name": "default", "message.id": "traced"}
@@ -196,7 +199,7 @@ async def test_a_task_logs_its_id_and_continues_its_submitters_trace(sqlite_url,
     assert (failure["level"], failure["event"], failure["job_id"]) == (
         "error",
         "job failed",
-        "alone",
+        "broken",
     )
     assert "Traceback" in failure["exception"]
 

@@ -1,7 +1,8 @@
 """An app with tracing and logs, for the tests of what a worker shows."""
 
 import asyncio
-import logging
+import logging.config
+import multiprocessing
 import os
 import re
 import time
@@ -9,6 +10,8 @@ import time
 import structlog
 from opentelemetry import baggage, trace
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import asyncpool
 from asyncpool import Lane
@@ -19,7 +22,8 @@ if os.environ.get("OWN_LOGGING"):
 
 log = structlog.get_logger().bind(size=3)
 app = App("watched", lanes={"default": Lane(), 'we"ird\n': Lane()})
-provider = TracerProvider()
+provider, spans = TracerProvider(), InMemorySpanExporter()
+provider.add_span_processor(SimpleSpanProcessor(spans))
 asyncpool.otel.instrument(app, tracer_provider=provider)
 
 
@@ -59,10 +63,26 @@ async def add_for_ever() -> None:
 
 
 @app.task
-async def chatter() -> tuple[str, str, str, str]:
+async def chatter() -> tuple[str, str, str, dict, str]:
     logging.getLogger("shop").info("from %s", "logging", extra={"odd": {(1, 2): float("nan")}})
     log.info("from structlog", level=3)
     await asyncio.to_thread(logging.warning, "from a thread")
     span = trace.get_current_span()
     ids = f"{span.parent.trace_id:x}", f"{span.parent.span_id:x}"
-    return *ids, span.attributes["asyncpool.job_id"], baggage.get_baggage("tenant")
+    return *ids, span.kind.name, dict(span.attributes), baggage.get_baggage("tenant") or ""
+
+
+@app.task
+async def silence_and_fail() -> None:
+    logging.config.dictConfig({"version": 1})
+    raise OSError("\x1b[2J")
+
+
+@app.task
+@asyncpool.in_thread
+def fork_and_terminate() -> list[int]:
+    forking = multiprocessing.get_context("fork")
+    helpers = [forking.Process(target=time.sleep, args=[600]) for _ in range(10)]
+    for helper in helpers:
+        helper.start(), helper.terminate(), helper.join()
+    return [helper.exitcode for helper in helpers]

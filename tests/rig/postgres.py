@@ -39,7 +39,7 @@ class Postgres:
     Keywords are server settings. It refuses to run as root, so it has a directory of its own.
     """
 
-    def __init__(self, **settings):
+    def __init__(self, standby_of=None, **settings):
         if POSTGRES_BIN is None:
             raise RuntimeError("no PostgreSQL: install it, or set POSTGRES_BIN to its programs")
         self.folder, self._as_owner = unprivileged_folder("postgres")
@@ -47,7 +47,11 @@ class Postgres:
         self.url = f"postgresql://rig@127.0.0.1:{self.port}/postgres"
         self.data = self.folder / "data"
         making = ["--no-sync", "--auth=trust", "--username=rig", "--encoding=UTF8", "--locale=C"]
-        self._run("initdb", *making, self.data).check_returncode()
+        if standby_of is None:
+            self._run("initdb", *making, self.data).check_returncode()
+        else:
+            copying = ["--no-sync", "--checkpoint=fast", "-R", "--dbname", standby_of.url]
+            self._run("pg_basebackup", *copying, "-D", self.data).check_returncode()
         self.version = (self.data / "PG_VERSION").read_text().strip()
         place = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": ""}
         self._command = [POSTGRES_BIN / "postgres", "-D", self.data]

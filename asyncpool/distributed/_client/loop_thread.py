@@ -1,11 +1,9 @@
 """A connection on an event loop of its own, in a thread, for callers in any other thread."""
 
 import asyncio
-import concurrent.futures
 import os
-import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from contextvars import Context
 from copy import copy
 from functools import partial
@@ -17,7 +15,7 @@ from asyncpool._base.waiting import wake
 from asyncpool.distributed._client.caller import while_blocked
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed.errors import BrokerError, Disconnected
-from asyncpool.distributed.threads import start_thread
+from asyncpool.distributed.threads import Latch, real_lock, start_thread
 
 T = TypeVar("T")
 Connect = Callable[[], AbstractAsyncContextManager[Cluster]]
@@ -28,7 +26,7 @@ class LoopThread:
 
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
-        self._lock = threading.Lock()
+        self._lock = real_lock()
         self._connection: _Connection | None = None
         _loop_threads.add(self)
 
@@ -59,7 +57,7 @@ class LoopThread:
         """In a fork. A driver's finaliser would say goodbye on a socket that the parent uses."""
         if self._connection is not None:
             keep_for_ever(self._connection)
-        self._connection, self._lock = None, threading.Lock()
+        self._connection, self._lock = None, real_lock()
 
 
 class _Connection:
@@ -67,79 +65,96 @@ class _Connection:
 
     def __init__(self, connect: Connect) -> None:
         self.is_over = False
-        self._lock = threading.Lock()  # so that no call is sent to a loop that has finished
-        self._cluster: concurrent.futures.Future[Cluster] = concurrent.futures.Future()
-        started: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._join = start_thread(partial(self._run, connect, started), "asyncpool client")
-        started.result()
+        self._lock = real_lock()  # so that no call is sent to a loop that has finished
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._started, self._connected = Latch(), Latch()
+        self._cluster: Cluster | BaseException = _closed()
+        self._join = start_thread(partial(self._run, connect), "asyncpool client")
 
     def cluster(self) -> Cluster:
         """Wait until it has connected."""
-        if not self._cluster.done():
+        if not self._connected.is_open:
             self._refuse_own_thread()
-        if (error := self._cluster.exception()) is not None:
-            raise copy(error) from error.__cause__  # as raising one changes it
-        return self._cluster.result()
+            self._connected.wait()
+        if isinstance(self._cluster, BaseException):
+            raise copy(self._cluster) from self._cluster.__cause__  # as raising one changes it
+        return self._cluster
 
     def call(self, work: Callable[[Cluster], Awaitable[T]]) -> T:
+        self._refuse_own_thread()
+        cluster, done, tasks = self.cluster(), Latch(), []
+
         async def call() -> T:
             return await work(cluster)
 
-        self._refuse_own_thread()
-        cluster = self.cluster()
-        with self._lock:
-            if self.is_over:
-                raise _closed()
-            future = asyncio.run_coroutine_threadsafe(call(), self._loop)
+        def start() -> None:
+            tasks.append(task := asyncio.create_task(call()))
+            task.add_done_callback(on_done)
+
+        def on_done(task: asyncio.Future[T]) -> None:
+            _ = task.cancelled() or task.exception()  # its caller may have left
+            done.open()
+
+        if not self._call_soon(start):
+            raise _closed()
         try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise _closed() from None
-        finally:
-            with suppress(RuntimeError):  # the loop has closed
-                future.cancel()  # after Ctrl-C, or a web server's own timeout
+            done.wait()
+        except BaseException:  # Ctrl-C, or a web server's own timeout
+            self._call_soon(lambda: tasks[0].cancel())
+            raise
+        if tasks[0].cancelled():
+            raise _closed()
+        return tasks.pop().result()
 
     def close(self, at_once: bool) -> None:
         self._refuse_own_thread()
-        with self._lock:
-            if not self.is_over:
-                self._loop.call_soon_threadsafe(self._stop, at_once)
+        self._started.wait()
+        self._call_soon(partial(self._stop, at_once))
         self._join()
 
+    def _call_soon(self, callback: Callable[[], object]) -> bool:
+        with self._lock:
+            if self._loop is not None and not self.is_over:
+                self._loop.call_soon_threadsafe(callback)
+            return not self.is_over
+
     def _stop(self, at_once: bool) -> None:
-        if at_once or not self._cluster.done():
+        if at_once or not self._connected.is_open:
             self._serving.cancel()
         wake(self._closing)
 
     def _refuse_own_thread(self) -> None:
-        if asyncio._get_running_loop() is self._loop:
+        if self._loop is not None and asyncio._get_running_loop() is self._loop:
             raise RuntimeError("a task cannot block its own loop: use app.current_job().cluster")
 
-    def _run(self, connect: Connect, started: concurrent.futures.Future[None]) -> None:
-        try:  # here, as under gevent a loop belongs to the thread that made it
-            self._loop = loop = asyncio.new_event_loop()
+    def _run(self, connect: Connect) -> None:
+        try:
+            with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+                runner.run(self._outlive_serving(connect), context=Context())
         except Exception as error:
-            return started.set_exception(error)
-        self._closing: asyncio.Future[None] = loop.create_future()
-        self._serving = loop.create_task(self._serve(connect), context=Context())
-        started.set_result(None)
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(self._outlive_serving())
+            if self._connected.is_open:
+                raise
+            self._cluster = error
+        finally:
+            self.is_over = True
+            self._started.open()
+            self._connected.open()
 
-    async def _outlive_serving(self) -> None:
+    async def _outlive_serving(self, connect: Connect) -> None:
+        self._loop = loop = asyncio.get_running_loop()
+        self._closing: asyncio.Future[None] = loop.create_future()
+        self._serving = loop.create_task(self._serve(connect))
+        self._started.open()
         await asyncio.wait([self._serving])
         with self._lock:
             self.is_over = True
-        error = None if self._serving.cancelled() else self._serving.exception()
-        if not self._cluster.done():
-            self._cluster.set_exception(error or _closed())
-        elif error is not None:
-            raise error
         await asyncio.sleep(0)  # the last calls become tasks, which the runner then cancels
+        if not self._serving.cancelled():
+            self._serving.result()
 
     async def _serve(self, connect: Connect) -> None:
-        async with connect() as cluster:
-            self._cluster.set_result(cluster)
+        async with connect() as self._cluster:
+            self._connected.open()
             await self._closing
 
 

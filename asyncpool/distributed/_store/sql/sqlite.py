@@ -7,7 +7,6 @@ since every step of a statement has to win the GIL again.
 import asyncio
 import re
 import sqlite3
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,6 +30,7 @@ from asyncpool.distributed._store.sql.database import (
 from asyncpool.distributed._store.sql.history import IS_KEPT
 from asyncpool.distributed._store.sql.sqlite_file import SqliteThread
 from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.threads import real_lock
 
 T = TypeVar("T")
 
@@ -345,7 +345,7 @@ class InMemory(_Sqlite):
 
     def __init__(self) -> None:
         super().__init__("SQLite in memory", "")
-        self._in_use = threading.Lock()
+        self._in_use = real_lock()
 
     async def open(self) -> None:
         self._loop = loop = asyncio.get_running_loop()

@@ -14,7 +14,6 @@ import os
 import sqlite3
 import struct
 import sys
-import threading
 from _queue import SimpleQueue  # not `queue`'s, which gevent ties to one thread
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -23,7 +22,7 @@ from typing import Any, Final, TypeVar
 from weakref import WeakSet
 
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.threads import start_thread
+from asyncpool.distributed.threads import real_lock, start_thread
 
 if sys.platform != "win32":
     import fcntl
@@ -78,7 +77,7 @@ class _File:
 
 
 _spare: list[int] = []  # descriptors that we cannot close yet, as that would drop others' locks
-_sparing = threading.Lock()
+_sparing = real_lock()
 
 
 def _lock(descriptor: int, kind: int, start: int, length: int) -> None:
@@ -111,7 +110,7 @@ class SqliteThread:
     """Not an executor, which refuses work once the main thread has returned."""
 
     def __init__(self, path: Path, set_up: str) -> None:
-        self.in_use = threading.Lock()
+        self.in_use = real_lock()
         self._path = path
         self._set_up = set_up
         self._file: _File | None = None
@@ -173,7 +172,7 @@ def _deliver(future: asyncio.Future[Any], value: object, error: Exception | None
         future.set_exception(error)
 
 
-_listing = threading.Lock()
+_listing = real_lock()
 _threads: WeakSet[SqliteThread] = WeakSet()
 _held: list[SqliteThread] = []
 
