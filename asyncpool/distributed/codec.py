@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
-from math import isfinite
 from pathlib import PurePath
 from typing import Any, Final, Never, NoReturn, get_args
 from zoneinfo import ZoneInfoNotFoundError
@@ -23,7 +22,7 @@ UNFIT: Final = (
 
 _JSON_TYPES: Final = (str, int, float, bool, list, dict, type(None))
 _WRAPPED: Final = b'{"$asyncpool":'
-_AWARE_TIME: Final = re.compile(rb'T\d\d:\d\d:\d\d[.\d]*[-+Z][:\d]*"')
+_AWARE_TIME: Final = re.compile(rb"T\d\d:\d\d:\d\d[.\d]*[-+Z]")
 
 
 class _Wrapped(msgspec.Struct, omit_defaults=True):
@@ -46,7 +45,7 @@ class Codec:
     def encode(self, value: Any) -> bytes:
         data = check_depth(self._form.encode(value))
         zones = values.find_zones(value) if self.is_hinted and _AWARE_TIME.search(data) else {}
-        has_nan = value is not None and b"null" in data and any(map(_is_nan, values.leaves(value)))
+        has_nan = value is not None and b"null" in data and values.has_nan(value)
         if not (zones or has_nan or data.startswith(_WRAPPED)):
             return data
         text = json.dumps(self._form.to_plain(value)) if has_nan else data.decode()
@@ -68,8 +67,8 @@ class Codec:
         dropped = _paths(as_plain(data)) - _paths(msgspec.json.decode(kept))
         return ".".join(min(dropped)) if dropped else None
 
-    def first_change(self, sent: Any, arrived: Any) -> tuple[Any, Any] | None:
-        return values.first_change(sent, arrived, self._form.has_untyped_part)
+    def first_change(self, sent: Any, arrived: Any) -> values.Change | None:
+        return values.first_change([sent], [arrived], self._form.has_untyped_part)
 
 
 def as_plain(data: bytes | msgspec.Raw) -> Any:
@@ -80,11 +79,6 @@ def as_plain(data: bytes | msgspec.Raw) -> Any:
 def _unwrap(data: bytes | msgspec.Raw) -> _Wrapped | None:
     is_wrapped = bytes(data).startswith(_WRAPPED)
     return msgspec.json.decode(data, type=_Wrapped) if is_wrapped else None
-
-
-def _is_nan(leaf: object) -> bool:
-    """Infinity counts, as JSON has neither."""
-    return isinstance(leaf, float) and not isfinite(leaf)
 
 
 class _Msgspec:
@@ -159,7 +153,7 @@ def _with_nan(plain: Any, exact: Any) -> Any:
         return list(map(_with_nan, plain, exact))
     if isinstance(plain, dict) and isinstance(exact, dict):
         return dict(zip(plain, map(_with_nan, plain.values(), exact.values()), strict=True))
-    return exact if plain is None and _is_nan(exact) else plain
+    return exact if plain is None and values.has_nan(exact) else plain
 
 
 # msgspec calls these for the classes that it does not know.

@@ -1,22 +1,30 @@
-"""Looks inside the values that jobs take and return, for what JSON and `==` would miss."""
+"""Looks inside the values that jobs take and return, for what JSON and `==` would miss.
+
+It goes a level at a time, in columns such as one field of all the records in a list. That leaves
+most of the work on a large value to builtins.
+"""
 
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, time
 from decimal import Decimal
 from functools import lru_cache
+from itertools import chain, compress, repeat
+from math import isfinite
+from operator import is_, ne
 from typing import Any, Final
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
 
-_PLAIN: Final = frozenset({str, int, bool, bytes, type(None)})
+_PLAIN: Final = frozenset({str, int, float, bool, bytes, type(None)})
 _SEQUENCES: Final = (list, tuple, deque)
 _SETS: Final = (set, frozenset)
 
+Change = tuple[Any, Any]  # what was sent, and what it has become
 Zones = dict[str, list[str | None]]  # by ISO text: the zone of each datetime that has it, in order
 
 
@@ -27,7 +35,7 @@ def _field_names(kind: Any) -> list[str] | None:
     if hasattr(kind, "__attrs_attrs__"):
         return [field.name for field in kind.__attrs_attrs__]
     if hasattr(kind, "model_fields_set"):
-        return list(kind.model_fields)
+        return [*kind.model_fields, "__pydantic_extra__", "__pydantic_private__"]
     return list(kind.__struct_fields__) if issubclass(kind, msgspec.Struct) else None
 
 
@@ -35,27 +43,36 @@ def _fields(value: Any) -> dict[str, Any] | None:
     """Of a dataclass, an attrs class, a struct or a pydantic model."""
     if (names := _field_names(value.__class__)) is None:
         return None
-    fields = {name: getattr(value, name, None) for name in names}
-    return fields | (getattr(value, "__pydantic_extra__", None) or {})
+    return {name: getattr(value, name, None) for name in names}
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    """All but text, integers and None, in the order in which `_mapped` meets them."""
-    parts: Collection[Any]
-    if isinstance(value, (*_SEQUENCES, *_SETS)):
-        parts = value
-    elif isinstance(value, dict):
-        parts = [*value, *value.values()]
-    elif (fields := _fields(value)) is not None:
-        parts = fields.values()
-    else:
-        yield value
-        return
-    for part in parts:
-        if type(part) is float:
-            yield part
-        elif type(part) not in _PLAIN:
-            yield from leaves(part)
+def _inside(kind: Any, column: list[Any]) -> list[list[Any]] | None:
+    """The columns one level down from values of one class, or None if those are leaves."""
+    if issubclass(kind, _SEQUENCES + _SETS):
+        return [list(chain.from_iterable(column))]
+    if issubclass(kind, dict):
+        return [list(chain.from_iterable(each)) for each in (column, map(dict.values, column))]
+    names = _field_names(kind)
+    return (
+        None
+        if names is None
+        else [list(map(getattr, column, repeat(name), repeat(None))) for name in names]
+    )
+
+
+def _leaves(column: list[Any], wanted: type) -> Iterator[Any]:
+    kinds = list(map(type, column))
+    for kind in dict.fromkeys(kinds):
+        if issubclass(kind, wanted):
+            yield from compress(column, map(is_, kinds, repeat(kind)))
+        elif kind not in _PLAIN:
+            for inner in _inside(kind, list(compress(column, map(is_, kinds, repeat(kind))))) or ():
+                yield from _leaves(inner, wanted)
+
+
+def has_nan(value: object) -> bool:
+    """Infinity counts, as JSON has neither."""
+    return not all(map(isfinite, _leaves([value], float)))
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -84,80 +101,91 @@ def _assign(record: Any, name: str, value: object, /) -> None:
 
 def find_zones(value: object) -> Zones:
     zones: Zones = {}
-    for leaf in leaves(value):
-        if isinstance(leaf, datetime):
-            name = leaf.tzinfo.key if isinstance(leaf.tzinfo, ZoneInfo) else None
-            zones.setdefault(datetime.isoformat(leaf), []).append(name)
+    moments = list(_leaves([value], datetime))
+    if any(isinstance(each.tzinfo, ZoneInfo) for each in moments):
+        for each in moments:
+            name = each.tzinfo.key if isinstance(each.tzinfo, ZoneInfo) else None
+            zones.setdefault(datetime.isoformat(each), []).append(name)
     return {text: names for text, names in zones.items() if any(names)}
 
 
 def with_zones(value: Any, zones: Zones) -> Any:
-    names = {text: iter(each) for text, each in zones.items()}
-
-    def restore(leaf: Any) -> Any:
-        if not isinstance(leaf, datetime) or (found := names.get(leaf.isoformat())) is None:
-            return leaf
-        if (name := next(found, None)) is None:
-            return leaf
-        for fold in 0, 1:
-            local = leaf.replace(tzinfo=ZoneInfo(name), fold=fold)
-            if local.utcoffset() == leaf.utcoffset():
-                return local
-        return leaf.astimezone(ZoneInfo(name))  # this machine has other rules for that zone
-
-    return _mapped(value, restore)
+    names, local = {text: iter(each) for text, each in zones.items()}, {}
+    for moment in (moments := list(_leaves([value], datetime))):
+        if name := next(names.get(moment.isoformat(), iter(())), None):
+            local[id(moment)] = _in_zone(moment, ZoneInfo(name))
+    return _mapped(value, lambda leaf: local.get(id(leaf), leaf)) if moments else value
 
 
-def first_change(sent: Any, arrived: Any, tuples_are_lists: bool) -> tuple[Any, Any] | None:
-    """A part that differs in its class or its value, and what it has become."""
-    kind, other = type(sent), type(arrived)
-    if kind is not other and not (tuples_are_lists and (kind, other) == (tuple, list)):
+def _in_zone(moment: datetime, zone: ZoneInfo) -> datetime:
+    """It keeps the time on the clock, even one that the zone skips."""
+    for fold in 0, 1:
+        if (local := moment.replace(tzinfo=zone, fold=fold)).utcoffset() == moment.utcoffset():
+            return local
+    return moment.astimezone(zone)  # this machine has other rules for that zone
+
+
+def first_change(sent: list[Any], arrived: list[Any], tuples_are_lists: bool) -> Change | None:
+    """A part of one of these values that differs in its class or its value."""
+    kinds, others = list(map(type, sent)), list(map(type, arrived))
+    if kinds == others and _PLAIN.issuperset(kinds) and sent == arrived:
+        return None
+    pairs = list(zip(kinds, others, strict=True))
+    for kind, other in dict.fromkeys(pairs):
+        which = list(map((kind, other).__eq__, pairs))
+        ours, theirs = list(compress(sent, which)), list(compress(arrived, which))
         # A float hint takes an int. asyncpg gives each UUID a class of its own.
-        is_kin = (kind, other) == (int, float) or (other is UUID and "asyncpg" in kind.__module__)
-        return None if is_kin and sent == arrived else (sent, arrived)
-    if kind in _PLAIN:
-        return None if sent == arrived else (sent, arrived)
-    if (parts := _paired_parts(sent, arrived)) is None:
-        return None if _essence(sent) == _essence(arrived) else (sent, arrived)
-    if len(parts[0]) != len(parts[1]):
-        return sent, arrived
-    for ours, theirs in zip(*parts, strict=True):
-        if type(ours) in _PLAIN and type(ours) is type(theirs) and ours == theirs:
-            continue
-        if (change := first_change(ours, theirs, tuples_are_lists)) is not None:
+        if (kind, other) == (int, float) or (other is UUID and "asyncpg" in kind.__module__):
+            change = _first_unequal(ours, theirs, lambda each: each)
+        elif kind is other or (tuples_are_lists and (kind, other) == (tuple, list)):
+            change = _change_within(kind, ours, theirs, tuples_are_lists)
+        else:
+            change = ours[0], theirs[0]
+        if change is not None:
             return change
     return None
 
 
-def _paired_parts(sent: Any, arrived: Any) -> tuple[Collection[Any], Collection[Any]] | None:
-    if isinstance(sent, _SEQUENCES):
-        return sent, arrived
-    if isinstance(sent, _SETS):
-        return sorted(sent, key=_set_order), sorted(arrived, key=_set_order)
-    if isinstance(sent, dict):
-        # A TypedDict may come back in the order of its hint.
-        keys = list(sent) if list(sent) != list(arrived) and sent.keys() == arrived.keys() else None
-        values = arrived.values() if keys is None else map(arrived.get, keys)
-        return [*sent, *sent.values()], [*(keys or arrived), *values]
-    if (fields := _fields(sent)) is None:
-        return None
-    private = (getattr(each, "__pydantic_private__", None) for each in (sent, arrived))
-    return [*fields.values(), next(private)], [*(_fields(arrived) or {}).values(), next(private)]
+def _change_within(
+    kind: type, sent: list[Any], arrived: list[Any], tuples_are_lists: bool
+) -> Change | None:
+    if issubclass(kind, (*_SEQUENCES, *_SETS, dict)):
+        if change := _first_unequal(sent, arrived, len):
+            return change
+        if issubclass(kind, _SETS):
+            sent, arrived = ([sorted(x, key=_set_order) for x in each] for each in (sent, arrived))
+        elif issubclass(kind, dict) and [*chain(*sent)] != [*chain(*arrived)]:
+            # A TypedDict may come back in the order of its hint.
+            arrived = [
+                {key: b.get(key, ...) for key in a} for a, b in zip(sent, arrived, strict=True)
+            ]
+    if (columns := _inside(kind, sent)) is None:
+        return _first_unequal(sent, arrived, _essence)
+    changes = map(first_change, columns, _inside(kind, arrived) or (), repeat(tuples_are_lists))
+    return next(filter(None, changes), None)
+
+
+def _first_unequal(
+    sent: list[Any], arrived: list[Any], by: Callable[[Any], object]
+) -> Change | None:
+    differs = map(ne, map(by, sent), map(by, arrived))
+    return next(compress(zip(sent, arrived, strict=True), differs), None)
 
 
 def _set_order(member: object) -> tuple[int, str]:
     """Equal members have equal hashes, but each NaN has its own, and -1 has that of -2."""
-    is_nan = any(leaf != leaf for leaf in leaves(member))
-    return 0 if is_nan else hash(member), str(member)
+    return 0 if has_nan(member) else hash(member), str(member)
 
 
 def _essence(leaf: Any) -> object:
     if isinstance(leaf, datetime | time):
         zone = leaf.tzinfo
-        is_fixed = zone is not None and zone.utcoffset(None) is not None
-        rules = zone.key if isinstance(zone, ZoneInfo) else "fixed" if is_fixed else zone
-        return leaf.isoformat(), rules, leaf.fold if zone is None else 0
-    return str(leaf) if isinstance(leaf, float | Decimal) else leaf
+        if zone is None:
+            return leaf, leaf.fold
+        is_fixed = zone.utcoffset(None) is not None
+        rules = zone.key if isinstance(zone, ZoneInfo) else None if is_fixed else zone
+        return leaf, leaf.utcoffset(), rules
+    return str(leaf) if isinstance(leaf, Decimal) or leaf != leaf else leaf
 
 
 def find_unset(arguments: object) -> dict[str, list[str]]:
@@ -185,5 +213,5 @@ def _models(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     else:
         parts = (value if isinstance(value, dict) else _fields(value) or {}).items()
     for name, part in parts:
-        if type(part) not in _PLAIN and type(part) is not float:
+        if type(part) not in _PLAIN:
             yield from _models(part, f"{path}/{name}")

@@ -1,6 +1,7 @@
 """A stored job as a `TaskResult`."""
 
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -33,10 +34,10 @@ def result_of(task: Any, job_id: str, job: Record, message: format.Message, alia
         status, value = "FAILED" if ending.error else "SUCCESSFUL", as_plain(ending.value)
         errors += filter(None, [ending.error])
     run_after = notes.get("run_after") and datetime.fromisoformat(notes["run_after"])
+    given = {"priority": notes["priority"], "queue_name": job.lane, "run_after": run_after}
+    changes = {k: v for k, v in (given | {"backend": alias}).items() if v != getattr(task, k)}
     result = base.TaskResult(
-        task=task.using(
-            priority=notes.get("priority"), queue_name=job.lane, run_after=run_after, backend=alias
-        ),
+        task=replace(task, **changes) if changes else task,
         id=job_id,
         status=base.TaskResultStatus[status],
         enqueued_at=_when(notes.get("enqueued_at")),

@@ -166,17 +166,20 @@ def report(scale, package):
 
     rows = []
     ways = {"driver": "the driver's", "SQLAlchemy": "an SQLAlchemy session", "own": "its own"}
-    for store in SQL_STORES:
+    for store, delay in ("PostgreSQL", 0), ("PostgreSQL", 1000), ("SQLite", 0):
         for library, name in ways.items():
             cells = []
             for size in 20, 20_000:
                 with fresh(store) as url:
-                    count = max(int(2000 * scale), 100)
+                    count = max(int(1000 * scale), 100)
+                    url += f"?options=-ccommit_delay%3D{delay}%20-ccommit_siblings%3D0" * (
+                        delay > 0
+                    )
                     times = run(package, "stack:blocking", url, library, size, count)
                 ratio = times["submit"] / times["insert"]
                 cells += [f"{times[x] * 1e6:,.0f} µs" for x in ("insert", "submit")]
                 cells.append(verdict(f"{ratio:.2f}x", ratio <= SUBMIT_TARGET))
-            rows.append([store, name, *cells])
+            rows.append([store + ", 1 ms disk" * (delay > 0), name, *cells])
     header = ["INSERT", "submit", f"ratio (target {SUBMIT_TARGET}x)"]
     print_table(
         "A synchronous submit", ["", "connection", *header, "20 KB: INSERT", *header[1:]], rows
@@ -185,9 +188,13 @@ def report(scale, package):
     rows = []
     for store in SQL_STORES:
         for task, max_age in ("plain", 0), ("plain", 60), ("coroutine", 60):
-            ours, theirs = (
+            runs = [
                 django_paces(store, backend, task, max_age, max(int(count * scale), 20), package)
+                for _ in repeats(scale)
                 for backend, count in zip(BACKENDS, (5000, 1000), strict=True)
+            ]
+            ours, theirs = (
+                list(map(statistics.median, zip(*runs[which::2], strict=True))) for which in (0, 1)
             )
             ratio = verdict(f"{ours[1] / theirs[1]:.1f}x", ours[1] / theirs[1] >= DJANGO_TARGET)
             paces = [f"{x:,.0f}" for x in (ours[1], theirs[1])]

@@ -28,12 +28,13 @@ EVENT: Final = "_asyncpool_event"  # on a record that came from structlog
 _STANDARD: Final = {*vars(logging.makeLogRecord({})), "message", "asctime", EVENT}
 
 
-def set_up(form: str | None, level: str | None) -> None:
-    """After the app has been imported."""
+def set_up(form: str | None, level: str | None, is_shared: bool = True) -> None:
+    """After the app has been imported. Stderr `is_shared` if the command has several processes."""
     root, ours = logging.getLogger(), logging.getLogger("asyncpool")
     if not root.handlers:
         usual = logging.INFO if root.level == logging.WARNING else None
-        logging.basicConfig(format=LOG_LINE, level=usual, handlers=[_WholeLines()])
+        handler = _WholeLines() if is_shared else logging.StreamHandler()
+        logging.basicConfig(format=LOG_LINE, level=usual, handlers=[handler])
     if level is not None:
         root.setLevel(level.upper())
     elif not ours.level:

@@ -53,8 +53,12 @@ def _run_supervised(options: Namespace, supervisor: Parent, pipe: Connection, st
 
 def _load(options: Namespace) -> App:
     app = load(options.app)
-    logs.set_up(options.log_format, options.log_level)
+    logs.set_up(options.log_format, options.log_level, _is_supervised(options))
     return app
+
+
+def _is_supervised(options: Namespace) -> bool:
+    return bool(options.processes > 1 or options.max_jobs is not None)
 
 
 async def _lead(app: App, options: Namespace, stops: StopRequests) -> None:
@@ -71,7 +75,7 @@ async def _lead(app: App, options: Namespace, stops: StopRequests) -> None:
                 from asyncpool.distributed._cli.endpoint import serving
             host = options.metrics_host or "127.0.0.1"
             counting = stack.enter_context(serving(app.name, host, options.metrics_port, health)).of
-        if options.processes > 1 or options.max_jobs is not None:
+        if _is_supervised(options):
             await _supervise(app, options, stops, health, counting)
         else:
             await _work(
