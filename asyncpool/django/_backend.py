@@ -24,8 +24,9 @@ from asyncpool.distributed._store.sql.connections import adapt
 from asyncpool.distributed._store.sql.history import Record
 from asyncpool.distributed._worker.execution import current_execution
 from asyncpool.distributed.app import registry_of
+from asyncpool.distributed.codec import UNFIT
 from asyncpool.distributed.endings import ON_FAILURE
-from asyncpool.distributed.errors import UndecodableJob
+from asyncpool.distributed.errors import PermanentFailure, UndecodableJob
 from asyncpool.distributed.tasks import Task
 from asyncpool.django import _results
 from asyncpool.django._database import transactions_on, url_of
@@ -146,16 +147,14 @@ class _Queue:
     def _as_job(self, task: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
             signals.task_started.send(self._sender, task_result=(result := self._running(task)))
-            value = _as_json(task.call(*_context_for(result), *args, **kwargs))
-            _results.succeed(result, value)
+            value = _succeed(result, task.call(*_context_for(result), *args, **kwargs))
             signals.task_finished.send_robust(self._sender, task_result=result)
             return value
 
         async def run_async(*args: Any, **kwargs: Any) -> Any:
             result = self._running(task)
             await sync_to_async(signals.task_started.send)(self._sender, task_result=result)
-            value = _as_json(await task.acall(*_context_for(result), *args, **kwargs))
-            _results.succeed(result, value)
+            value = _succeed(result, await task.acall(*_context_for(result), *args, **kwargs))
             await sync_to_async(signals.task_finished.send_robust)(self._sender, task_result=result)
             return value
 
@@ -201,6 +200,18 @@ def _import(path: str) -> Any:
 
 def _context_for(result: Any) -> list[Any]:
     return [base.TaskContext(task_result=result)] if result.task.takes_context else []
+
+
+def _succeed(result: Any, returned: object) -> Any:
+    """As Django's own backend does, it changes the frozen result that the task has seen."""
+    try:
+        value = _as_json(returned)
+    except UNFIT as error:  # a retry would only repeat the work
+        raise PermanentFailure("BadResult", f"cannot store what it returned: {error}") from None
+    object.__setattr__(result, "status", base.TaskResultStatus.SUCCESSFUL)
+    object.__setattr__(result, "finished_at", timezone.now())
+    object.__setattr__(result, "_return_value", value)
+    return value
 
 
 def _as_json(value: object) -> Any:

@@ -3,16 +3,21 @@
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 from django.conf import settings
-from django.utils import timezone
 
 from asyncpool.distributed import format
 from asyncpool.distributed._store.sql.history import Attempt, Record
 from asyncpool.distributed.codec import as_plain
 from asyncpool.django._framework import base
+
+# For the errors that no task raised.
+_CLASSES: Final = {
+    "BadResult": "builtins.TypeError",
+    **{name: f"asyncpool.{name}" for name in ("JobCancelled", "JobExpired", "JobTimeout")},
+}
 
 
 def notes_on(task: Any) -> dict[str, Any]:
@@ -54,19 +59,10 @@ def result_of(task: Any, job_id: str, job: Record, message: format.Message, alia
     return result
 
 
-def succeed(result: Any, value: object) -> None:
-    """As Django's own backend does, it changes the frozen result that the task has seen."""
-    object.__setattr__(result, "status", base.TaskResultStatus.SUCCESSFUL)
-    object.__setattr__(result, "finished_at", timezone.now())
-    object.__setattr__(result, "_return_value", value)
-
-
 def _as_task_error(error: format.Error) -> Any:
-    if error.module:
-        path = f"{error.module}.{error.type}"
-    else:  # no task raised it
-        is_a_class = error.type in ("JobCancelled", "JobExpired", "JobTimeout")
-        path = f"asyncpool.{error.type if is_a_class else 'distributed.RemoteError'}"
+    path = f"{error.module}.{error.type}"
+    if not error.module:
+        path = _CLASSES.get(error.type, "asyncpool.distributed.RemoteError")
     traceback = error.traceback or f"{error.type}: {error.message}\n"
     return base.TaskError(exception_class_path=path, traceback=traceback)
 

@@ -172,9 +172,8 @@ def report(scale, package):
             for size in 20, 20_000:
                 with fresh(store) as url:
                     count = max(int(1000 * scale), 100)
-                    url += f"?options=-ccommit_delay%3D{delay}%20-ccommit_siblings%3D0" * (
-                        delay > 0
-                    )
+                    if delay:
+                        url += f"?options=-ccommit_delay%3D{delay}%20-ccommit_siblings%3D0"
                     times = run(package, "stack:blocking", url, library, size, count)
                 ratio = times["submit"] / times["insert"]
                 cells += [f"{times[x] * 1e6:,.0f} µs" for x in ("insert", "submit")]

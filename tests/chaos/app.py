@@ -11,6 +11,7 @@ from asyncpool import Retry, current_job
 from asyncpool.distributed import App, RemoteError
 from tests.chaos import load
 from tests.chaos.ledger import Ledger
+from tests.chaos.rules import plan
 from tests.chaos.rules.lanes import all_lanes
 
 ledger = Ledger(Path.cwd())
@@ -33,6 +34,14 @@ app = App(
     lifespan=announce_ready,
     **json.loads(os.environ["CHAOS_APP_OPTIONS"]),
 )
+
+
+async def note_failure(job):
+    ledger.append("heard", id=job.id)
+
+
+if "on_failure" in plan.rules_of_this_child()[1]:
+    app.on_failure(note_failure)
 
 
 @app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))

@@ -38,6 +38,9 @@ def judge(ledger, findings):
     )
     tried, broken_rules = judge_rules(ledger, findings.rules, findings.recovered_span)
     breaches = _breaches(ledger, starts, findings.failed_ids) | broken_rules
+    if "on_failure" in findings.rules:
+        heard = {record["id"] for record in ledger.read("heard")}
+        breaches["failed or heard, not both"] = sorted(heard ^ findings.failed_ids)
 
     print(f"\n{findings.title}")
     _row("faults", f"{findings.faults.total()}: {_counts(findings.faults)}")

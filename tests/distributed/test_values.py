@@ -24,6 +24,8 @@ from hypothesis import strategies as st
 
 from asyncpool import in_thread
 from asyncpool.distributed import App
+from tests.distributed.conftest import sql
+from tests.helpers import ROOT
 
 if TYPE_CHECKING:
     from nowhere import Session
@@ -235,6 +237,18 @@ async def test_a_reader_with_no_hint_gets_plain_values():
         await (job := await cluster.submit(echo_as(tuple[datetime, float], app), sent))
         details = await job.details()
     assert details.args[0] == details.result == ["2030-01-01T00:00:00+01:00", inf]
+
+
+async def test_a_stored_zone_and_infinity_open(sqlite_url):
+    app = App("values")
+    echo = echo_as(tuple[datetime, float], app)
+    async with app.connect(sqlite_url) as cluster:
+        await cluster.submit(echo, (datetime.now(UTC), 0.0), id="stored")
+    message = (ROOT / "tests" / "fixtures" / "values" / "message.json").read_text()
+    await sql(sqlite_url, f"UPDATE asyncpool_jobs SET message = CAST('{message}' AS blob)")
+    async with app.connect(sqlite_url, workers=1) as cluster:
+        when, number = await cluster.job("stored")
+    assert (when.isoformat(), when.tzinfo, number) == ("2027-10-31T02:30:00+01:00", BERLIN, inf)
 
 
 class Text(str):

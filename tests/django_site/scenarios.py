@@ -40,7 +40,7 @@ def shown(result):
         "times": [each is not None for each in times],
         "is_in_order": sorted(known := list(filter(None, times))) == known,
         "value": raised(lambda: result.return_value) or result.return_value,
-        "errors": [[x.exception_class, x.traceback.splitlines()[-1]] for x in result.errors],
+        "errors": [[x.exception_class, "Refusal: no" in x.traceback] for x in result.errors],
     }
 
 

@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 ON_EVERY_STORE = ("rate", "id", "cancel", "await")
-ON_SQL = (*ON_EVERY_STORE, "key_limit", "key_rate", "priority", "after", "lease")
+ON_SQL = (*ON_EVERY_STORE, "key_limit", "key_rate", "priority", "after", "lease", "on_failure")
 ALWAYS_IN_FORCE = ("await", "lease")  # no setting turns these off
 
 PRODUCERS = 2
