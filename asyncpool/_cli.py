@@ -20,7 +20,15 @@ def main() -> None:
     run(options)
 
 
+class Url(str):
+    """Error reporters show the variables of every frame, and a URL may hold a password."""
+
+    def __repr__(self) -> str:
+        return "<the store's URL>"
+
+
 def run(options: argparse.Namespace) -> None:
+    options.url = options.url and Url(options.url)
     try:
         from asyncpool.distributed import _cli
     except ModuleNotFoundError as error:

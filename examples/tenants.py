@@ -78,7 +78,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Cluster]]:
 app = FastAPI(lifespan=lifespan)
 
 
-async def scoped_id(tenant: str, name: Annotated[str, Path(max_length=100)]) -> str:
+async def scoped_id(tenant: str, name: Annotated[str, Path(pattern=r"^[\w.-]{1,100}$")]) -> str:
     """An id that no other tenant can reach. A real service takes the tenant from the login."""
     if tenant not in PLANS:
         raise HTTPException(404, "no such tenant")

@@ -43,13 +43,17 @@ class Codec:
         self.obstacle = self._form.obstacle()  # what cannot be sent, such as a connection
 
     def encode(self, value: Any) -> bytes:
-        data = check_depth(self._form.encode(value))
+        data = self.encode_plainly(value)
         zones = values.find_zones(value) if self.is_hinted and _AWARE_TIME.search(data) else {}
         has_nan = value is not None and b"null" in data and values.has_nan(value)
         if not (zones or has_nan or data.startswith(_WRAPPED)):
             return data
         text = json.dumps(self._form.to_plain(value)) if has_nan else data.decode()
         return msgspec.json.encode(_Wrapped(text, zones, has_nan))
+
+    def encode_plainly(self, value: Any) -> bytes:
+        """With offsets for zones, and null for NaN."""
+        return check_depth(self._form.encode(value))
 
     def decode(self, data: bytes | msgspec.Raw) -> Any:
         if (wrapped := _unwrap(data)) is None:
@@ -109,6 +113,7 @@ class _Pydantic:
     def __init__(self, hint: Any) -> None:
         import pydantic  # the hint shows that it is installed
 
+        self._hint = hint
         try:
             self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(hint)
         except pydantic.PydanticUserError as error:
@@ -127,6 +132,8 @@ class _Pydantic:
         return _with_nan(dump(value, mode="json", **self._OPTIONS), dump(value, **self._OPTIONS))
 
     def obstacle(self) -> str | None:
+        if _has_a_table(self._hint):
+            return "an SQLModel table"  # which skips validation, so its datetimes would be text
         try:
             schema = json.dumps(self._adapter.json_schema(mode="serialization"), default=str)
         except Exception as error:  # a custom type may have no schema, and yet be sent
@@ -145,6 +152,10 @@ def _needs_pydantic(hint: Any) -> bool:
         or type(hint).__module__.startswith("pydantic.")  # a Field() in Annotated
         or any(map(_needs_pydantic, get_args(hint)))
     )
+
+
+def _has_a_table(hint: Any) -> bool:
+    return hasattr(hint, "__table__") or any(map(_has_a_table, get_args(hint)))
 
 
 def _with_nan(plain: Any, exact: Any) -> Any:

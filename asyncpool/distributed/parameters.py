@@ -1,7 +1,6 @@
 """Matches a job's arguments to its task's parameters, and so to their type hints."""
 
 import inspect
-import reprlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -12,6 +11,7 @@ from typing import Any, Final, get_type_hints
 import msgspec
 
 from asyncpool.distributed.codec import UNFIT, Codec
+from asyncpool.distributed.values import Change
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -23,8 +23,6 @@ else:
 Place = int | str  # of an argument: its index, or its keyword
 Fit = dict[Place, Codec]
 UNHINTED: Final = Codec(Any)
-_SHORT: Final = reprlib.Repr()
-_SHORT.maxother = 120
 
 
 class Parameters:
@@ -87,14 +85,8 @@ class Parameters:
         except UNFIT as error:
             raise TypeError(f"cannot encode {self._name(place)}: {error}") from None
         if change := codec.first_change(value, self._decode(place, codec, data)):
-            sent, arrived = (f"{type(x).__name__} {_SHORT.repr(x)}" for x in change)
-            advice = "Make it match its hint exactly" if codec.is_hinted else "Give it a type hint"
-            if type(change[0]) is type(change[1]) is datetime:
-                advice = "Give it a ZoneInfo, or a fixed offset in whole minutes"
-            raise TypeError(
-                f"{self._name(place)} would not arrive as it was sent: "
-                f"the {sent} would become the {arrived}. {advice}"
-            )
+            why = _explain(change, codec.is_hinted)
+            raise TypeError(f"{self._name(place)} would not arrive as it was sent: {why}")
         return data
 
     def _decode(self, place: Place, codec: Codec, data: msgspec.Raw) -> Any:
@@ -175,6 +167,18 @@ class Parameters:
             raise TypeError(
                 f"task {self._task!r} has a type hint for {of_what} that JSON cannot meet: {error}"
             ) from None
+
+
+def _explain(change: Change, is_hinted: bool) -> str:
+    """It quotes no value, which may be a secret."""
+    kind, other = type(change.sent), type(change.arrived)
+    what = f"the {kind.__name__}" + (f" in the field {change.field!r}" if change.field else "")
+    if kind is not other:
+        advice = "Make it match its hint exactly" if is_hinted else "Give it a type hint"
+        return f"{what} would arrive as {other.__name__}. {advice}"
+    if kind is datetime:
+        return f"{what} would lose its zone. Give it a ZoneInfo, or an offset in whole minutes"
+    return f"{what} would change, as what is hidden, excluded or altered by a validator does"
 
 
 def _score(fit: Fit) -> tuple[int, int]:

@@ -41,7 +41,10 @@ class Task:
         """`name` is the one that its submitter knows, which may be an alias."""
         codec = self.parameters.result
         try:
-            codec.decode(raw := codec.encode(value))
+            try:
+                codec.decode(raw := codec.encode(value))
+            except UNFIT:  # the work is done, and NaN under `int | None` may well mean None
+                codec.decode(raw := codec.encode_plainly(value))
         except Exception as error:  # a validator may raise anything
             raise PermanentFailure("BadResult", f"cannot store what it returned: {error}") from None
         result = format.Result(1, name, msgspec.Raw(raw), None, None, attempts, report)

@@ -4,12 +4,16 @@ gevent would run our event loop in a greenlet, where every other greenlet would 
 real threads, and share none of gevent's locks with them.
 """
 
+import asyncio
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def _gevent() -> Any:
@@ -32,6 +36,7 @@ def start_thread(run: Callable[[], None], name: str) -> Callable[[], None]:
     if not (gevent := _gevent()):
         (thread := threading.Thread(target=run, name=name, daemon=True)).start()
         return thread.join
+    gevent.get_hub()  # two threads that make their first hubs at once would deadlock
     ended = Latch()
 
     def run_and_say_so() -> None:
@@ -42,6 +47,57 @@ def start_thread(run: Callable[[], None], name: str) -> Callable[[], None]:
 
     gevent.monkey.get_original("_thread", "start_new_thread")(run_and_say_so, ())
     return ended.wait
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """The standard loop, which a fork leaves alone."""
+    loop = asyncio.new_event_loop()
+    if _gevent():
+        loop.set_default_executor(_InGreenlets())
+    return loop
+
+
+class _InGreenlets(ThreadPoolExecutor):
+    """For resolving names. The usual one's greenlets, in our thread, would hang the exit."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        def run() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        _gevent().spawn(run)
+        return future
+
+
+def run_in_loop(
+    call_soon: Callable[[Callable[[], object]], object], work: Callable[[], Awaitable[T]]
+) -> asyncio.Task[T]:
+    """Have another thread's loop do the work, and return its task once that has ended."""
+    done, tasks = Latch(), []
+
+    async def call() -> T:
+        return await work()
+
+    def start() -> None:
+        tasks.append(task := asyncio.create_task(call()))
+        task.add_done_callback(on_done)
+
+    def on_done(task: asyncio.Task[T]) -> None:
+        _ = task.cancelled() or task.exception()  # its caller may have left
+        done.open()
+
+    call_soon(start)
+    try:
+        done.wait()
+    except BaseException:  # Ctrl-C, or a web server's own timeout
+        with suppress(Exception):  # the loop has closed
+            call_soon(lambda: tasks[0].cancel())
+        raise
+    return tasks.pop()
 
 
 class Latch:

@@ -14,7 +14,7 @@ from functools import lru_cache
 from itertools import chain, compress, repeat
 from math import isfinite
 from operator import is_, ne
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -24,8 +24,13 @@ _PLAIN: Final = frozenset({str, int, float, bool, bytes, type(None)})
 _SEQUENCES: Final = (list, tuple, deque)
 _SETS: Final = (set, frozenset)
 
-Change = tuple[Any, Any]  # what was sent, and what it has become
 Zones = dict[str, list[str | None]]  # by ISO text: the zone of each datetime that has it, in order
+
+
+class Change(NamedTuple):
+    sent: Any
+    arrived: Any
+    field: str | None = None  # the innermost one that holds it
 
 
 @lru_cache(1024)
@@ -134,20 +139,20 @@ def first_change(sent: list[Any], arrived: list[Any], tuples_are_lists: bool) ->
     for kind, other in dict.fromkeys(pairs):
         which = list(map((kind, other).__eq__, pairs))
         ours, theirs = list(compress(sent, which)), list(compress(arrived, which))
-        # A float hint takes an int. asyncpg gives each UUID a class of its own.
-        if (kind, other) == (int, float) or (other is UUID and "asyncpg" in kind.__module__):
+        is_widened = kind is int and other in (float, Decimal)
+        if is_widened or (other is UUID and "asyncpg" in kind.__module__):  # a class of its own
             change = _first_unequal(ours, theirs, lambda each: each)
         elif kind is other or (tuples_are_lists and (kind, other) == (tuple, list)):
             change = _change_within(kind, ours, theirs, tuples_are_lists)
         else:
-            change = ours[0], theirs[0]
+            change = Change(ours[0], theirs[0])
         if change is not None:
             return change
     return None
 
 
 def _change_within(
-    kind: type, sent: list[Any], arrived: list[Any], tuples_are_lists: bool
+    kind: Any, sent: list[Any], arrived: list[Any], tuples_are_lists: bool
 ) -> Change | None:
     if issubclass(kind, (*_SEQUENCES, *_SETS, dict)):
         if change := _first_unequal(sent, arrived, len):
@@ -155,21 +160,26 @@ def _change_within(
         if issubclass(kind, _SETS):
             sent, arrived = ([sorted(x, key=_set_order) for x in each] for each in (sent, arrived))
         elif issubclass(kind, dict) and [*chain(*sent)] != [*chain(*arrived)]:
-            # A TypedDict may come back in the order of its hint.
-            arrived = [
-                {key: b.get(key, ...) for key in a} for a, b in zip(sent, arrived, strict=True)
-            ]
+            arrived = list(map(_in_order_of, sent, arrived))
     if (columns := _inside(kind, sent)) is None:
         return _first_unequal(sent, arrived, _essence)
-    changes = map(first_change, columns, _inside(kind, arrived) or (), repeat(tuples_are_lists))
-    return next(filter(None, changes), None)
+    names = _field_names(kind) or repeat(None)
+    for name, ours, theirs in zip(names, columns, _inside(kind, arrived) or (), strict=False):
+        if change := first_change(ours, theirs, tuples_are_lists):
+            return change._replace(field=change.field or name)
+    return None
+
+
+def _in_order_of(sent: dict[Any, Any], arrived: dict[Any, Any]) -> dict[Any, Any]:
+    """A TypedDict may come back in the order of its hint."""
+    return {key: arrived[key] for key in sent} if sent.keys() == arrived.keys() else arrived
 
 
 def _first_unequal(
     sent: list[Any], arrived: list[Any], by: Callable[[Any], object]
 ) -> Change | None:
     differs = map(ne, map(by, sent), map(by, arrived))
-    return next(compress(zip(sent, arrived, strict=True), differs), None)
+    return next(compress(map(Change, sent, arrived), differs), None)
 
 
 def _set_order(member: object) -> tuple[int, str]:

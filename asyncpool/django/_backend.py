@@ -115,7 +115,7 @@ class _Queue:
         given = {"lane": task.queue_name, "priority": task.priority, "at": at}
         options = check_options(self._registry, given) | {"django": _results.notes_on(task)}
         transaction = self._transactions.join(self.connection, is_blocking=True)
-        call = self._task_for(task), tuple(args), kwargs
+        call = self._task_for(task, task.module_path), tuple(args), kwargs
         job = run_blocking(submit(self._registry, transaction, *call, options, given))
         return self._result_of(job.handle, Record(job.lane, job.data, None, None, None), task)
 
@@ -134,13 +134,13 @@ class _Queue:
 
     def _find_task(self, path: str) -> None:
         try:
-            self._task_for(_import(path))
+            self._task_for(_import(path), path)  # which may be where it used to be
         except Exception as error:
             raise UndecodableJob("UnknownTask", f"cannot import task {path!r}: {error!r}") from None
 
-    def _task_for(self, task: Any) -> Task:
+    def _task_for(self, task: Any, path: str) -> Task:
         with _lock:
-            if (path := task.module_path) not in self._registry.tasks:
+            if path not in self._registry.tasks:
                 self.app.task(name=path)(self._as_job(task))
         return self._registry.tasks[path]
 
@@ -148,14 +148,17 @@ class _Queue:
         def run(*args: Any, **kwargs: Any) -> Any:
             signals.task_started.send(self._sender, task_result=(result := self._running(task)))
             value = _succeed(result, task.call(*_context_for(result), *args, **kwargs))
-            signals.task_finished.send_robust(self._sender, task_result=result)
+            if current_execution().would_store(value):  # a thread runs on after its timeout
+                signals.task_finished.send_robust(self._sender, task_result=result)
             return value
 
         async def run_async(*args: Any, **kwargs: Any) -> Any:
             result = self._running(task)
             await sync_to_async(signals.task_started.send)(self._sender, task_result=result)
             value = _succeed(result, await task.acall(*_context_for(result), *args, **kwargs))
-            await sync_to_async(signals.task_finished.send_robust)(self._sender, task_result=result)
+            if current_execution().would_store(value):
+                finished = sync_to_async(signals.task_finished.send_robust)
+                await finished(self._sender, task_result=result)
             return value
 
         return run_async if iscoroutinefunction(task.func) else in_thread(run)

@@ -33,6 +33,7 @@ def postgres_database(shared_postgres):
         "HOST": "127.0.0.1",
         "PORT": shared_postgres.port,
         "OPTIONS": {"isolation_level": 2, "assume_role": "rig", "options": "-c timezone=UTC"},
+        "TEST": {"MIGRATE": False},
     }
 
 
@@ -63,7 +64,7 @@ def test_the_same_scenarios_mean_the_same_as_on_django_tasks_db(postgres_databas
 
 def test_under_djangos_test_runner(postgres_database, tmp_path):
     result = python("manage.py", "test", "shop", **site(postgres_database, tmp_path / "signals"))
-    assert (result.returncode, "Ran 8 tests" in result.stderr) == (0, True), result.stderr
+    assert (result.returncode, "Ran 11 tests" in result.stderr) == (0, True), result.stderr
 
 
 async def test_a_worker_has_ten_tasks_and_closes_their_connections(
@@ -114,7 +115,7 @@ def test_the_test_on_the_page_passes(page):
 def test_workers_run_what_the_pages_code_submits(page):
     result = script(
         """
-        import django
+        import django, sys
         from django.core.management import call_command
         from django.test import RequestFactory
 
@@ -124,7 +125,7 @@ def test_workers_run_what_the_pages_code_submits(page):
 
         job_id = views.sign_up(RequestFactory().post("/", {"name": "ann"})).content.decode()
         jobs.add_user("bob")
-        call_command("asyncpool", "status", "--json")
+        call_command("asyncpool", "status", "--json", "--settings=settings", stdout=sys.stderr)
         backend = tasks.welcome.get_backend()
         for app, each in (backend.app, job_id), (jobs.app, "greet-2"):
             with app.connect_sync(backend.url, workers=1) as cluster:
@@ -132,9 +133,8 @@ def test_workers_run_what_the_pages_code_submits(page):
         """,
         **page,
     )
-    status, *results = result.stdout.splitlines() or [result.stderr]
-    assert results == ["welcome, ann", "hello, bob"], result.stderr
-    assert json.loads(status)["lanes"]["default"]["ready"] == 1
+    assert result.stdout.splitlines() == ["welcome, ann", "hello, bob"], result.stderr
+    assert json.loads(result.stderr)["lanes"]["default"]["ready"] == 1
 
 
 def test_a_submit_under_gunicorns_gevent_worker_leaves_the_orm_working(page):

@@ -144,6 +144,15 @@ async def test_the_commands_log_outlasts_a_late_set_up_and_is_only_text(sqlite_u
     assert "\x1b" not in "".join(lines)
 
 
+@pytest.mark.parametrize("processes", ["1", "2"])
+async def test_no_frame_under_a_task_shows_the_password(postgres_url, start_worker, processes):
+    url = postgres_url.replace("rig@", "rig:hunter2@")
+    await start_worker("", "--processes", processes, app=WATCHED, ASYNCPOOL_URL=url)
+    async with watched.app.connect(url) as cluster:
+        shown = await cluster.run(watched.variables)
+    assert ("<the store's URL>" in shown, "hunter2" in shown) == (True, False)
+
+
 async def test_a_forked_helper_can_be_terminated(sqlite_url, start_worker):
     await start_worker(sqlite_url, app=WATCHED)
     async with watched.app.connect(sqlite_url) as cluster, asyncio.timeout(60):

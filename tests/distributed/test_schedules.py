@@ -9,15 +9,16 @@ from zoneinfo import ZoneInfo
 import pytest
 import pytz
 
+from asyncpool import Lane
 from asyncpool.distributed import App
-from tests.distributed.conftest import until
+from tests.distributed.conftest import eventually, until
 from tests.helpers import script
 
 
-def ticking(**schedule):
-    app, ticks = App("clock"), []
+def ticking(lane="default", **schedule):
+    app, ticks = App("clock", lanes={lane: Lane()}), []
 
-    @app.task(**schedule)
+    @app.task(lane=lane, **schedule)
     async def tick():
         ticks.append(datetime.fromisoformat(app.current_job().id.partition("@")[2]))
 
@@ -154,3 +155,17 @@ async def test_a_schedule_misses_no_tick_while_it_is_out_of_the_code(monkeypatch
             await asyncio.sleep(0.3)
             await until(lambda day=day: len(ticks) >= day - 3)
     assert [tick.day for tick in ticks] == [4, 5]
+
+
+@pytest.mark.one_real_loop
+async def test_a_tick_in_a_lane_that_has_left_the_code_holds_up_no_other(sqlite_url):
+    (before, _), (after, ticks) = ticking(every=0.05), ticking("new", every=0.05)
+
+    async def has_a_tick():
+        return (await cluster.stats()).lanes["default"].ready
+
+    async with before.connect(sqlite_url, workers=1) as cluster:
+        await cluster.pause("default")
+        await eventually(has_a_tick)
+    async with after.connect(sqlite_url, workers=1):
+        assert await until(lambda: ticks)

@@ -1,6 +1,8 @@
 """`connection=`: a job exists if and only if its caller's transaction commits."""
 
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing, suppress
 
 import psycopg
@@ -98,8 +100,9 @@ async def ids_keys_and_after(scene):
     async with scene.atomic():
         first = await scene.submit("id", id="same", key="k")
         await scene.submit("after", after=[first], key="k")
-        with pytest.raises(JobNotFound):
-            await scene.submit("no cause", after=["nothing"])
+        for cause in "nothing", scene.jobs["no commit"]:
+            with pytest.raises(JobNotFound):
+                await scene.submit("no cause", after=[cause])
     async with scene.atomic():
         assert (await scene.submit("no second id", id="same")).id == "same"
     del scene.jobs["no second id"]
@@ -223,7 +226,7 @@ def test_a_restarted_server_is_the_same_database(own_postgres):
         assert jobs.stats().lanes["default"].ready == 2
 
 
-def test_it_needs_no_second_connection_from_a_pooler(shared_postgres, postgres_url):
+def test_once_connected_it_needs_no_second_connection_from_a_pooler(shared_postgres, postgres_url):
     pooler = PgBouncer(shared_postgres, default_pool_size=1)
     url, shop = postgres_url.replace(shared_postgres.url, pooler.url), Shop(overflow="reject")
     try:
@@ -249,6 +252,19 @@ def test_the_first_use_of_a_file_may_be_inside_a_transaction(sqlite_url):
         assert (job.result(30), shop.started) == ("commit", ["commit"])
 
 
+def test_first_uses_of_a_file_may_race(sqlite_url):
+    shop, together = Shop(), threading.Barrier(8)
+
+    def submit(_):
+        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"), 60)) as db, db:
+            together.wait()
+            jobs.submit(shop.mark, "", connection=db)
+
+    with shop.app.connect_sync(sqlite_url) as jobs, ThreadPoolExecutor(8) as threads:
+        list(threads.map(submit, range(8)))
+        assert jobs.stats().lanes["default"].ready == 8
+
+
 async def test_what_is_no_connection_is_refused(sqlite_url):
     shop, engine = Shop(), sqlalchemy.create_engine(sqlite_url)
     async with shop.app.connect() as cluster:
@@ -271,6 +287,11 @@ def test_in_memory_a_commit_that_fails_stores_nothing(postgres_url):
         jobs.submit(shop.mark, "lost", connection=session)
         with pytest.raises(sqlalchemy.exc.IntegrityError):
             session.commit()
+        session.rollback()
+        jobs.submit(shop.mark, "lost too", connection=session)
+        with pytest.raises(sqlalchemy.exc.DataError):
+            session.execute(sqlalchemy.text("SELECT 1 / 0"))
+        session.commit()  # which the server turns into a rollback
         with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
             jobs.submit(shop.mark, "at once", connection=connection)
     assert shop.started == ["at once"]
@@ -301,7 +322,7 @@ def test_the_synchronous_client_works_under_gevent(shared_url):
     result = script(
         """
         from gevent import monkey; monkey.patch_all()
-        import asyncio, sys, gevent
+        import asyncio, sys, gevent.pool
         from asyncpool.distributed import App
 
         app = App("green")
@@ -313,10 +334,10 @@ def test_the_synchronous_client_works_under_gevent(shared_url):
             found = [jobs.run(echo, number) for _ in range(5)]
             return found == [number] * 5 and asyncio._get_running_loop() is None
 
-        for _ in range(2):
-            with app.connect_sync(sys.argv[1], workers=10) as jobs:
-                print(all(x.get() for x in [gevent.spawn(request, n) for n in range(30)]))
+        with app.connect_sync(sys.argv[1], workers=10) as jobs:
+            print(request(0) and all(gevent.pool.Group().map(request, range(30))))
+        print(request(1))  # and it exits without a close
         """,
-        shared_url,
+        shared_url.replace("127.0.0.1", "localhost"),
     )
     assert (result.stdout, result.stderr) == ("True\nTrue\n", "")

@@ -21,7 +21,7 @@ async def test_the_spellings_of_other_libraries_lead_to_one_store(shared_postgre
     there = f"rig@127.0.0.1:{port}/postgres?search_path={schema}"
     urls = [
         f"postgres://{there}&pgbouncer=true&connection_limit=1&sslmode=",
-        f"postgis://{there}&conn_max_age=600",
+        f"postgis://{there}&conn_max_age=600&application_name=me@home",
         f"postgresql+asyncpg://{there}&ssl=disable&prepared_statement_cache_size=0&timeout=5",
         f"postgresql+psycopg://{there}&connect_timeout=5&channel_binding=prefer&keepalives=1",
         f"postgresql+psycopg2://rig@/postgres?host=127.0.0.1:{port}&host=127.0.0.1:{port}"

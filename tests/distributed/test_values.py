@@ -176,6 +176,18 @@ async def test_a_value_that_would_change_is_refused(hint, value):
             await cluster.submit(take, value)
 
 
+async def test_a_refusal_names_the_field_and_quotes_no_value():
+    class Account(pydantic.BaseModel):
+        token: str = pydantic.Field("", exclude=True)
+
+    async with (app := App("values")).connect() as cluster:
+        with pytest.raises(TypeError, match="the str in the field 'token' would change") as caught:
+            await cluster.submit(echo_as(list[Account], app), [Account(token="hunter2")])
+        assert "hunter2" not in str(caught.value)
+        with pytest.raises(TypeError, match="the int would arrive as str"):
+            await cluster.submit(echo_as(NO_HINT, app, "other"), {1: 2})
+
+
 async def test_what_counts_as_equal_enough():
     app = App("values")
     unhinted, letter = echo_as(NO_HINT, app, "a"), echo_as(Letter, app, "b")
@@ -185,6 +197,7 @@ async def test_what_counts_as_equal_enough():
         assert (await cluster.run(letter, Letter(Invoice(), {"a": (1,)}))).extras == {"a": [1]}
         assert (await cluster.run(incomparable, Incomparable([Point(1)]))).points == [Point(1)]
         assert await cluster.run(echo_as(float, app, "d"), 1) == 1.0
+        assert await cluster.run(echo_as(Decimal, app, "f"), 1) == Decimal(1)
         assert await cluster.run(echo_as(UUID, app, "e"), pgproto.UUID("0" * 32)) == UUID(int=0)
 
 
@@ -227,7 +240,12 @@ async def test_hints_that_plain_json_meets_are_not_refused():
     async def never() -> NoReturn:
         raise KeyError
 
+    @app.task
+    async def with_a_gap() -> list[int | None]:
+        return [1, nan]  # as pandas gives it
+
     async with app.connect() as cluster:
+        assert await cluster.run(with_a_gap) == [1, None]
         assert await cluster.run(echo_as(Iterable[int], app), [1]) == [1]
 
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import time
+import traceback
 
 import structlog
 from opentelemetry import baggage, trace
@@ -70,6 +71,12 @@ async def chatter() -> tuple[str, str, str, dict, str]:
     span = trace.get_current_span()
     ids = f"{span.parent.trace_id:x}", f"{span.parent.span_id:x}"
     return *ids, span.kind.name, dict(span.attributes), baggage.get_baggage("tenant") or ""
+
+
+@app.task
+async def variables() -> str:
+    """As an error reporter shows them."""
+    return repr([frame.f_locals for frame, _ in traceback.walk_stack(None)])
 
 
 @app.task

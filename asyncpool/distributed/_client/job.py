@@ -194,7 +194,8 @@ class RemoteJob(Generic[T_co]):
         return found
 
     def _not_found(self) -> JobNotFound:
-        return JobNotFound(f"no job {self.id!r}: the id is wrong, or its result has expired")
+        why = "the id is wrong, its result has expired, or its transaction has not committed"
+        return JobNotFound(f"no job {self.id!r}: {why}")
 
 
 def details_of(

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context
 from copy import copy
 from functools import partial
@@ -15,7 +15,13 @@ from asyncpool._base.waiting import wake
 from asyncpool.distributed._client.caller import while_blocked
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed.errors import BrokerError, Disconnected
-from asyncpool.distributed.threads import Latch, real_lock, start_thread
+from asyncpool.distributed.threads import (
+    Latch,
+    new_event_loop,
+    real_lock,
+    run_in_loop,
+    start_thread,
+)
 
 T = TypeVar("T")
 Connect = Callable[[], AbstractAsyncContextManager[Cluster]]
@@ -61,8 +67,6 @@ class LoopThread:
 
 
 class _Connection:
-    """The loop is the standard one, which a fork leaves alone."""
-
     def __init__(self, connect: Connect) -> None:
         self.is_over = False
         self._lock = real_lock()  # so that no call is sent to a loop that has finished
@@ -82,41 +86,22 @@ class _Connection:
 
     def call(self, work: Callable[[Cluster], Awaitable[T]]) -> T:
         self._refuse_own_thread()
-        cluster, done, tasks = self.cluster(), Latch(), []
-
-        async def call() -> T:
-            return await work(cluster)
-
-        def start() -> None:
-            tasks.append(task := asyncio.create_task(call()))
-            task.add_done_callback(on_done)
-
-        def on_done(task: asyncio.Future[T]) -> None:
-            _ = task.cancelled() or task.exception()  # its caller may have left
-            done.open()
-
-        if not self._call_soon(start):
+        if (task := run_in_loop(self._call_soon, partial(work, self.cluster()))).cancelled():
             raise _closed()
-        try:
-            done.wait()
-        except BaseException:  # Ctrl-C, or a web server's own timeout
-            self._call_soon(lambda: tasks[0].cancel())
-            raise
-        if tasks[0].cancelled():
-            raise _closed()
-        return tasks.pop().result()
+        return task.result()
 
     def close(self, at_once: bool) -> None:
         self._refuse_own_thread()
         self._started.wait()
-        self._call_soon(partial(self._stop, at_once))
+        with suppress(BrokerError):
+            self._call_soon(partial(self._stop, at_once))
         self._join()
 
-    def _call_soon(self, callback: Callable[[], object]) -> bool:
+    def _call_soon(self, callback: Callable[[], object]) -> None:
         with self._lock:
-            if self._loop is not None and not self.is_over:
-                self._loop.call_soon_threadsafe(callback)
-            return not self.is_over
+            if self._loop is None or self.is_over:
+                raise _closed()
+            self._loop.call_soon_threadsafe(callback)
 
     def _stop(self, at_once: bool) -> None:
         if at_once or not self._connected.is_open:
@@ -129,7 +114,7 @@ class _Connection:
 
     def _run(self, connect: Connect) -> None:
         try:
-            with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            with asyncio.Runner(loop_factory=new_event_loop) as runner:
                 runner.run(self._outlive_serving(connect), context=Context())
         except Exception as error:
             if self._connected.is_open:

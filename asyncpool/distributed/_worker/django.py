@@ -4,8 +4,9 @@ Its connections belong to threads, so each is closed in the thread that used it.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asyncpool._base.carried import AROUND_BLOCKING
@@ -34,11 +35,32 @@ def like_a_request(_: object) -> Iterator[None]:
 
 
 def _with_fresh_connections(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from django.db import close_old_connections, reset_queries
-
-    reset_queries()
-    close_old_connections()
+    _close_old_connections()
     try:
         return fn(*args, **kwargs)
     finally:
-        close_old_connections()
+        _close_old_connections()
+
+
+def _close_old_connections() -> None:
+    if not is_set_up():  # in a process whose function does not use Django
+        return
+    from django.db import close_old_connections, connections, reset_queries
+
+    reset_queries()
+    close_old_connections()
+    vars(_per_thread).setdefault("kept", _Kept()).connections = connections.all(True)
+
+
+class _Kept:
+    """What CONN_MAX_AGE keeps open, which is closed when its thread has idled and ends."""
+
+    connections: Sequence[Any] = ()
+
+    def __del__(self) -> None:
+        for connection in self.connections:
+            with suppress(Exception):  # in a fork, Django refuses to close another thread's
+                connection.close()
+
+
+_per_thread = threading.local()

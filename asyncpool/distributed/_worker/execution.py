@@ -196,6 +196,11 @@ class JobExecution(CarriedCall):
             self._task_name, value, attempts, self.progress.report, limit
         )
 
+    def would_store(self, value: object) -> bool:
+        """Whether returning this now ends the job. Raises `PermanentFailure` if it is unfit."""
+        self._task.encode_result(self._task_name, value, 1, None, self.state.store.size_limit)
+        return not self._is_over and (self.state.is_stopping or not self._is_called_off)
+
     @property
     def now(self) -> float:
         return self.state.now()

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Final
 
+from asyncpool._base.log import log
 from asyncpool.distributed._client.submitting import make_job
 from asyncpool.distributed._store.interface import Store, Unfinished
 from asyncpool.distributed._store.retries import LogOnce
@@ -67,11 +68,14 @@ async def _tick(name: str, task: Task, schedule: Schedule, app: TaskRegistry, st
     last = await store.last_tick(name, otherwise=last)
     if (tick := schedule.latest(last, await store.now())) is None:
         return
-    submitted = await store.last_tick(f"submitted {name}", otherwise=0)
+    in_lane = f"submitted {name} {app.lane_named(task.lane)}"  # no worker may serve an earlier one
+    submitted = await store.last_tick(in_lane, otherwise=0)
     before = await store.look_up(handle_of(_id_of(task, submitted)))
     if not isinstance(before, Unfinished) or before.is_running or before.progress.has_started:
-        await store.note_tick(f"submitted {name}", tick)
+        await store.note_tick(in_lane, tick)
         await store.submit(await make_job(app, store, task, (), {}, {"id": _id_of(task, tick)}))
+    elif submitted == last != tick:
+        log.warning("skipping ticks until the last one starts", job_id=_id_of(task, submitted))
     await store.note_tick(name, tick)
 
 

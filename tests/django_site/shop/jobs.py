@@ -18,4 +18,5 @@ def backend_pid():
 
 @app.task
 async def pids() -> list[int]:
+    assert await in_process(abs)(-1) == 1  # in a process that has not set Django up
     return [await way(backend_pid)() for way in (in_thread, in_process, sync_to_async)]

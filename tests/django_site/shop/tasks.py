@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import sys
+import time
 from importlib import import_module
 
 import django
@@ -31,6 +32,15 @@ for each in signals.task_enqueued, signals.task_started, signals.task_finished:
 @task
 def echo(*args, **kwargs):
     return args, kwargs
+
+
+formerly = echo
+
+
+@task
+def sleep(seconds, size):
+    time.sleep(seconds)
+    return "x" * size
 
 
 @task(queue_name="mail", priority=10)

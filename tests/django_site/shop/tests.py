@@ -1,9 +1,12 @@
 """For Django's own test runner, on PostgreSQL."""
 
+import gc
+import json
 import os
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
@@ -28,9 +31,20 @@ def ask(sql):
         return cursor.execute(sql).fetchone()[0]
 
 
+def rename(old, new):
+    renamed = f"convert_to(replace(convert_from(message, 'utf8'), '{old}', '{new}'), 'utf8')"
+    ask(f"UPDATE asyncpool_jobs SET message = {renamed} RETURNING 1")
+
+
+def finishes_of(result):
+    signals = map(json.loads, Path(os.environ["SIGNALS"]).read_text().splitlines())
+    return [each[2] for each in signals if each[:2] == [result.id, "task_finished"]]
+
+
 @contextmanager
 def worker():
     with backend.app.connect_sync(backend.url, workers=3) as jobs:
+        jobs.stats()  # which connects
         yield jobs
 
 
@@ -51,10 +65,7 @@ class WithAWorker(TransactionTestCase):
         result.refresh()
         self.assertEqual((result.return_value, result.attempts), (["shop.tasks.Refusal"], 2))
         self.assertLess(result.started_at, result.last_attempted_at)
-        signals = [
-            x for x in Path(os.environ["SIGNALS"]).read_text().splitlines() if result.id in x
-        ]
-        self.assertEqual([x.count("task_finished") for x in signals], [0, 0, 0, 1])
+        self.assertEqual(finishes_of(result), ["SUCCESSFUL"])
 
     def test_a_timeout_is_announced_and_a_cancelled_task_has_failed(self):
         slow = tasks.count_users.using(queue_name="brief").enqueue(500)
@@ -63,20 +74,41 @@ class WithAWorker(TransactionTestCase):
             jobs.job(cancelled.id).cancel()
             with self.assertRaises(RemoteError):
                 jobs.job(slow.id).result(30)
-            announced = f'"{slow.id}", "task_finished", "FAILED"'
-            wait_for(lambda: announced in Path(os.environ["SIGNALS"]).read_text())
+            wait_for(lambda: finishes_of(slow) == ["FAILED"])
         for result, kind in (slow, asyncpool.JobTimeout), (cancelled, asyncpool.JobCancelled):
             result.refresh()
             self.assertEqual((result.status, result.errors[0].exception_class), ("FAILED", kind))
 
     def test_a_task_that_cannot_be_imported_waits_for_newer_code(self):
         result = tasks.echo.enqueue()
-        renamed = "convert_to(replace(convert_from(message, 'utf8'), 'echo', 'gone'), 'utf8')"
-        ask(f"UPDATE asyncpool_jobs SET message = {renamed} RETURNING 1")
+        rename("echo", "gone")
         with worker() as jobs:
             wait_for(lambda: jobs.job(result.id).status().error)
             self.assertIn("cannot import task", str(jobs.job(result.id).status().error))
             self.assertTrue(jobs.job(result.id).cancel())
+
+    def test_a_task_that_has_moved_is_found_by_its_old_path(self):
+        result = tasks.echo.enqueue()
+        rename("echo", "formerly")
+        with worker() as jobs:
+            self.assertEqual(jobs.job(result.id).result(30), [[], {}])
+
+    def test_no_success_is_announced_for_a_task_that_has_failed(self):
+        late, large = (
+            tasks.sleep.using(queue_name="brief").enqueue(0.5, 1),
+            tasks.sleep.enqueue(0, 2**21),
+        )
+        with worker():
+            wait_for(lambda: all(finishes_of(each) for each in (late, large)))
+        self.assertEqual(finishes_of(late) + finishes_of(large), ["FAILED", "FAILED"])
+
+    def test_a_connection_that_is_kept_ends_with_its_thread(self):
+        self.enterContext(patch.dict(connection.settings_dict, CONN_MAX_AGE=600))
+        gc.disable(), self.addCleanup(gc.enable)
+        with worker() as jobs:
+            pids = {jobs.job(tasks.backend_pid.enqueue().id).result(30) for _ in range(2)}
+            self.assertEqual(len(pids), 1)
+        wait_for(lambda: ask(f"SELECT count(*) FROM pg_stat_activity WHERE pid = {min(pids)}") == 0)
 
     def test_a_task_leaves_no_connection_open(self):
         with worker() as jobs:

@@ -160,6 +160,11 @@ class _Commits:
         """The event comes just before the commit, so we make that here."""
         levels, self._levels, dialect = self._levels, [[]], connection.dialect
         try:
+            with closing(connection.connection.cursor()) as cursor:
+                cursor.execute("SELECT 1")
+        except dialect.loaded_dbapi.Error:
+            return  # the transaction has failed, so its commit is a rollback
+        try:
             dialect.do_commit(connection.connection)
         except dialect.loaded_dbapi.Error as error:
             as_usual = import_module("sqlalchemy.exc").DBAPIError.instance

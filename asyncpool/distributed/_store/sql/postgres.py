@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from hashlib import blake2s
 from math import inf
 from typing import Any, Final, Self
@@ -38,6 +38,7 @@ from asyncpool.distributed._store.sql.database import (
     step,
 )
 from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.threads import run_in_loop
 from asyncpool.distributed.waiting import silence_limit
 
 OLDEST: Final = 13
@@ -162,11 +163,11 @@ class Postgres(Database):
 
     async def identify_again(self) -> None:
         """From any thread."""
-        reading = self.read(f"SELECT {SERVER}")
+        reading = partial(self.read, f"SELECT {SERVER}")
         if asyncio._get_running_loop() is self._loop:
-            ((self.server,),) = await reading
+            ((self.server,),) = await reading()
         else:
-            ((self.server,),) = asyncio.run_coroutine_threadsafe(reading, self._loop).result()
+            ((self.server,),) = run_in_loop(self._loop.call_soon_threadsafe, reading).result()
 
     async def run_script(self, script: str) -> None:
         with self._explaining(BrokerError):

@@ -10,7 +10,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from asyncpool.distributed.errors import BrokerError
 
-_URL: Final = re.compile(r"postgresql://(?:([^:/?#]*)(?::([^/?#]*))?@)?([^@?#]*)(?:\?([^@#]*))?")
+_URL: Final = re.compile(r"postgresql://(?:([^:/?#]*)(?::([^/?#]*))?@)?([^@?#]*)(?:\?([^#]*))?")
 _RENAMED: Final = {
     "database": "dbname",
     "ssl": "sslmode",
@@ -21,7 +21,7 @@ _RENAMED: Final = {
 # These steer the application's own driver or pool.
 _NOT_FOR_US: Final = re.compile(
     r"(prepared_)?statement_cache_size|max_cache\w+|prepare_threshold|command_timeout"
-    r"|async_fallback|pgbouncer|supa|connection_limit|pool(_timeout)?"
+    r"|async_fallback|pgbouncer|supa|connection_limit|pool(_\w+)?|max_overflow"
     r"|conn_max_age|conn_health_checks|atomic_requests|disable_server_side_cursors"
 )
 _SSL_MODES: Final = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
@@ -51,6 +51,8 @@ def _options_in(url: str) -> tuple[dict[str, str], dict[str, str]]:
     if (found := _URL.fullmatch(url)) is None:
         raise ValueError
     user, password, where, query = found.groups("")
+    if "@" in query and "/" not in where:  # then `where` is the start of a password
+        raise ValueError
     options = {k: str(v) for k, v in conninfo_to_dict(f"postgresql://{where}").items()}
     options |= {"user": unquote(user), "password": unquote(password)}
     known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}

@@ -320,7 +320,7 @@ class _Sqlite(Database):
         except (sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_BUSY or isinstance(error, BlockingIOError):
-                raise TransientError("another process keeps it locked") from None
+                raise TransientError("another connection's transaction keeps it locked") from None
             raise BrokerError(f"{self.name}: {error}") from None
 
 

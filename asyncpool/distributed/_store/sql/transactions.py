@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Final, NamedTuple, Protocol, cast
+from weakref import WeakValueDictionary
 
 from asyncpool import QueueFull
 from asyncpool.distributed._store.bound import FRESH_FOR
@@ -21,7 +22,6 @@ from asyncpool.distributed._store.sql import history, jobs, schema
 from asyncpool.distributed._store.sql.connections import Connection, adapt
 from asyncpool.distributed._store.sql.database import (
     DEPENDENCIES,
-    HAS_TABLES,
     NOW,
     SERVER,
     Database,
@@ -35,9 +35,14 @@ from asyncpool.distributed.errors import BrokerError
 
 # The SQLSTATEs for no such schema, function or table.
 _NO_TABLES: Final = ("3F000", "42883", "42P01")
+_NOT_MIGRATED: Final = (
+    "the database lacks asyncpool's present tables: run `asyncpool migrate`, "
+    "or `manage.py migrate` with asyncpool.django in INSTALLED_APPS"
+)
 _SUBMIT: Final = """
 asyncpool_submit_v1(:app, CAST(CAST(:jobs AS text) AS json), CAST(CAST(:after AS text) AS json))
 """
+_HAS_PRESENT_TABLES: Final = "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_history'"
 _BEGIN_WRITING: Final = "DELETE FROM asyncpool_pauses WHERE false"
 
 
@@ -135,7 +140,7 @@ class OnPostgres(Transactions):
             if _state_of(error) not in _NO_TABLES:
                 raise
             if self._home is None:
-                raise BrokerError("the database lacks asyncpool's tables: migrate it") from error
+                raise BrokerError(_NOT_MIGRATED) from error
             raise _elsewhere("it finds none of the store's tables") from error
 
     async def _store(self, connection: Connection, job: NewJob) -> Rows:
@@ -180,17 +185,29 @@ class OnSqlite(Transactions):
         except Exception as error:
             if "no such table: asyncpool_" not in str(error):
                 raise
-        if self._path is None or await self.read(connection, step(HAS_TABLES["sqlite"])):
-            raise BrokerError("the database lacks asyncpool's present tables: migrate it")
+        if self._path is not None:
+            await self._create_tables(connection)
+        if not await self.read(connection, step(_HAS_PRESENT_TABLES)):
+            raise BrokerError(_NOT_MIGRATED)
+        await super().submit(connection, job)
 
-        async def create_tables() -> Rows:
-            for sql in schema.statements("sqlite", 0):
+    async def _create_tables(self, connection: Connection) -> None:
+        """Here, since any other connection would wait for this transaction."""
+
+        async def create() -> Rows:
+            first, *rest = schema.statements("sqlite", 0)
+            try:
+                await connection.execute(first, {})
+            except Exception as error:
+                # No rollback: on a connection that last saw the file empty, that empties it again.
+                if "already exists" in str(error):
+                    return []
+                raise
+            for sql in rest:
                 await connection.execute(sql, {})
             return []
 
-        # Here, since any other connection would wait for this transaction.
-        await self._atomically(connection, create_tables)
-        await super().submit(connection, job)
+        await self._atomically(connection, create)
 
     async def _store(self, connection: Connection, job: NewJob) -> Rows:
         submitting = jobs.submitting(SqliteFile, [job])
@@ -226,22 +243,22 @@ class OnMemory(Transactions):
     def __init__(self, app: StoreSettings, database: InMemory) -> None:
         super().__init__(app, InMemory)
         self._database = database
-        self._uncommitted: set[str] = set()
+        # A rollback drops the callback, and so its entry here.
+        self._uncommitted: WeakValueDictionary[str, Callable[[], None]] = WeakValueDictionary()
 
     async def read(self, connection: Connection, reading: Step) -> Rows:
         return self._database.run_now(reading)
 
     async def _store(self, connection: Connection, job: NewJob) -> Rows:
         def store() -> None:
-            self._uncommitted.discard(job.handle)
             words = [DEPENDENCIES, *jobs.work_in([job.lane])]
             with suppress(BrokerError):  # it is closed, and has lost all its jobs
                 self._database.run_now(jobs.submitting(InMemory, [job]), words)
 
-        needed = {*job.after} - self._uncommitted
+        needed = [each for each in job.after if each not in self._uncommitted]
         if missing := [each for each in needed if await self.record(connection, each) is None]:
             return [(len(missing),)]
-        self._uncommitted.add(job.handle)
+        self._uncommitted[job.handle] = store
         await connection.on_commit(store)
         return []
 

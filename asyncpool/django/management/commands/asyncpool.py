@@ -1,8 +1,10 @@
 """`manage.py asyncpool ...` is the `asyncpool` command, with the app and the store filled in."""
 
+import sys
 from argparse import REMAINDER, ArgumentParser
+from contextlib import redirect_stdout
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError
@@ -12,16 +14,22 @@ from asyncpool import _cli
 from asyncpool.django._backend import Backend, app_of
 from asyncpool.django._framework import tasks
 
+_COMMANDS: Final = "worker, status, show, cancel, pause, resume, purge, failed, migrate or schema"
+
 
 class Command(BaseCommand):
-    help = "Run and steer tasks: worker, status, show, cancel, pause, resume, purge or failed."
+    help = "Run and steer tasks. `manage.py asyncpool worker --help` lists a command's options."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--backend", default="default", help="its alias in TASKS")
-        parser.add_argument("words", nargs=REMAINDER, metavar="COMMAND ...")
+        parser.add_argument("words", nargs=REMAINDER, metavar="COMMAND", help=_COMMANDS)
 
-    def handle(self, *_: object, backend: str, words: list[str], **__: Any) -> None:
-        options = _cli.parser("manage.py asyncpool", takes_app=False).parse_args(words)
+    def handle(self, *_: object, backend: str, words: list[str], **given: Any) -> None:
+        parser = _cli.parser("manage.py asyncpool", takes_app=False)
+        options, rest = parser.parse_known_args(words)
+        # Django reads --settings and --pythonpath wherever they stand.
+        if unknown := self.create_parser("manage.py", "asyncpool").parse_args(rest).words:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         try:
             if not isinstance(found := tasks.task_backends[backend], Backend):
                 raise CommandError(f"TASKS[{backend!r}] is not asyncpool.django.Backend")
@@ -29,4 +37,5 @@ class Command(BaseCommand):
         except ImproperlyConfigured as error:
             raise CommandError(error) from None
         connections.close_all()  # any that the checks have opened
-        _cli.run(options)
+        with redirect_stdout(given.get("stdout") or sys.stdout):
+            _cli.run(options)

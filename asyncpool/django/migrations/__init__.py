@@ -1,1 +1,0 @@
-"""Django finds the migrations here."""

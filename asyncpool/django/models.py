@@ -1,0 +1,1 @@
+"""There are none, but Django sends `pre_migrate` only for an app that has this module."""
