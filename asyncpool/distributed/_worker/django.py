@@ -3,11 +3,13 @@
 Its connections belong to threads, so each is closed in the thread that used it.
 """
 
+import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from asyncpool._base.carried import AROUND_BLOCKING
 
@@ -34,33 +36,51 @@ def like_a_request(_: object) -> Iterator[None]:
             thread.shutdown(wait=False)
 
 
+def close_idle_connections() -> None:
+    """As a worker stops. Its threads linger, and a test runner could not drop its database."""
+    for kept in list(_all_kept):
+        kept.close_if_idle()
+
+
 def _with_fresh_connections(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    _close_old_connections()
-    try:
-        return fn(*args, **kwargs)
-    finally:
-        _close_old_connections()
-
-
-def _close_old_connections() -> None:
-    if not is_set_up():  # in a process whose function does not use Django
-        return
-    from django.db import close_old_connections, connections, reset_queries
-
-    reset_queries()
-    close_old_connections()
-    vars(_per_thread).setdefault("kept", _Kept()).connections = connections.all(True)
+    if (kept := getattr(_per_thread, "kept", None)) is None:
+        kept = _per_thread.kept = _Kept()
+    with kept.in_use:
+        kept.close_old()
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            kept.close_old()
 
 
 class _Kept:
-    """What CONN_MAX_AGE keeps open, which is closed when its thread has idled and ends."""
+    """One thread's connections, which CONN_MAX_AGE keeps open until that thread ends."""
 
-    connections: Sequence[Any] = ()
+    def __init__(self) -> None:
+        self.in_use = threading.Lock()
+        self._connections: list[Any] = []
+        self._pid = os.getpid()
+        _all_kept.add(self)
 
-    def __del__(self) -> None:
-        for connection in self.connections:
-            with suppress(Exception):  # in a fork, Django refuses to close another thread's
-                connection.close()
+    def close_old(self) -> None:
+        if is_set_up():  # it is not, in a process whose function does not use Django
+            from django import db
+
+            db.reset_queries()
+            db.close_old_connections()
+            self._connections = db.connections.all(initialized_only=True)
+
+    def close_if_idle(self) -> None:
+        if self._pid == os.getpid() and self.in_use.acquire(blocking=False):
+            for connection in self._connections:
+                connection.inc_thread_sharing()
+                with suppress(Exception):  # it is broken
+                    connection.close()
+                connection.dec_thread_sharing()
+            self.in_use.release()
+
+    __del__ = close_if_idle
 
 
 _per_thread = threading.local()
+_all_kept: WeakSet[_Kept] = WeakSet()

@@ -122,6 +122,7 @@ class Worker:
                 for task in (tasks := [*chores, self._ticker, *state.helpers]):
                     task.cancel()
                 await asyncio.wait(tasks)
+                django.close_idle_connections()
                 await state.session.close()
         for error in [task.exception() for task in tasks if not task.cancelled()]:
             if error is not None:

@@ -7,11 +7,11 @@ from importlib import import_module
 
 import django
 from django.contrib.auth.models import User
-from django.db import connection
+from django.db import connection, connections
 
 PACKAGE = "django.tasks" if django.VERSION >= (6,) else "django_tasks"
 framework, signals = import_module(PACKAGE), import_module(f"{PACKAGE}.signals")
-task = framework.task
+task, used = framework.task, []
 
 
 class Refusal(Exception):
@@ -79,5 +79,6 @@ def second_time_lucky(context):
 
 @task
 def backend_pid():
+    used.append(connections["default"])
     with connection.cursor() as cursor:
         return cursor.execute("SELECT pg_backend_pid()").fetchone()[0]

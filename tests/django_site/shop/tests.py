@@ -1,6 +1,5 @@
 """For Django's own test runner, on PostgreSQL."""
 
-import gc
 import json
 import os
 import time
@@ -102,13 +101,12 @@ class WithAWorker(TransactionTestCase):
             wait_for(lambda: all(finishes_of(each) for each in (late, large)))
         self.assertEqual(finishes_of(late) + finishes_of(large), ["FAILED", "FAILED"])
 
-    def test_a_connection_that_is_kept_ends_with_its_thread(self):
+    def test_a_connection_that_is_kept_ends_with_its_worker(self):
         self.enterContext(patch.dict(connection.settings_dict, CONN_MAX_AGE=600))
-        gc.disable(), self.addCleanup(gc.enable)
         with worker() as jobs:
             pids = {jobs.job(tasks.backend_pid.enqueue().id).result(30) for _ in range(2)}
             self.assertEqual(len(pids), 1)
-        wait_for(lambda: ask(f"SELECT count(*) FROM pg_stat_activity WHERE pid = {min(pids)}") == 0)
+        self.assertEqual([each.connection for each in tasks.used[-2:]], [None, None])
 
     def test_a_task_leaves_no_connection_open(self):
         with worker() as jobs:
