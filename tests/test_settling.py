@@ -143,7 +143,7 @@ async def test_a_group_reports_a_job_that_the_pool_cancels_at_a_checkpoint():
 async def test_submitters_that_gave_up_are_forgotten():
     def futures():
         gc.collect()
-        return sum(isinstance(each, asyncio.Future) for each in gc.get_objects())
+        return sum(issubclass(type(each), asyncio.Future) for each in gc.get_objects())
 
     async with Pool(1, 1) as pool:
         pool.pause()

@@ -151,8 +151,10 @@ def url_on(*stores):
     return fixture
 
 
-url = url_on("memory", "sqlite", "postgres", "pgbouncer", "nats")
-shared_url = url_on("sqlite", "postgres", "pgbouncer", "nats")  # which other processes can reach
+# One of CI's runs sets this. The tests of what only SQL stores do always go through the pooler.
+POOLED = ["pgbouncer"] if os.environ.get("ALL_THROUGH_PGBOUNCER") else []
+url = url_on("memory", "sqlite", "postgres", *POOLED, "nats")
+shared_url = url_on("sqlite", "postgres", *POOLED, "nats")  # which other processes can reach
 sql_url = url_on("memory", "sqlite", "postgres", "pgbouncer")
 shared_sql_url = url_on("sqlite", "postgres", "pgbouncer")
 

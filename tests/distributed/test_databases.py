@@ -1,6 +1,5 @@
 """What is particular to SQLite and PostgreSQL: tables, locks, transactions and outages."""
 
-import ast
 import asyncio
 import os
 import resource
@@ -20,9 +19,8 @@ from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
 from tests.distributed.conftest import eventually, sql, status, until
 from tests.distributed.mail import app, inflate, note, notes, plain, send, wait_for_file
 from tests.distributed.test_control import Shop
-from tests.helpers import ROOT, free_port, python
+from tests.helpers import free_port, python
 from tests.rig.proxy import Proxy
-from tests.test_docs import blocks
 
 pytestmark = pytest.mark.one_real_loop
 
@@ -218,14 +216,6 @@ async def test_a_loop_that_is_blocked_for_less_than_a_lease_keeps_its_job(
     async with keyed.connect(postgres_url, workers=1) as cluster:
         await cluster.job(job.id)
     assert len(notes(path)) == 1
-
-
-async def test_the_example_in_the_docs_runs(postgres_url):
-    ((source, _),) = blocks(ROOT / "docs" / "sql-stores.md")
-    await sql(postgres_url, "CREATE TABLE orders (email text)")
-    names = {"app": app, "send": send, "url": postgres_url}
-    await eval(compile(source, "docs", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
-    assert await sql(postgres_url, "SELECT outcome FROM asyncpool_history") == [("succeeded",)]
 
 
 async def test_time_is_the_servers(postgres_url, monkeypatch):

@@ -208,8 +208,7 @@ async def test_a_task_logs_its_id_and_continues_its_submitters_trace(sqlite_url,
 async def test_text_lines_carry_the_id_too(sqlite_url, start_worker, own_logging):
     worker = await start_worker(sqlite_url, app=WATCHED, OWN_LOGGING=own_logging)
     async with watched.app.connect(sqlite_url) as cluster:
-        await cluster.submit(watched.chatter, id="a\nb")
-        await until(lambda: "job failed" in worker.log.read_text())
+        await cluster.run(watched.chatter, id="a\nb")
     lines = [x for x in worker.log.read_text().splitlines() if " from " in x]
     assert [x.count(r" job_id='a\nb'") for x in lines] == [1, 1, 1]
     assert {x.startswith("own: ") for x in lines} == {bool(own_logging)}

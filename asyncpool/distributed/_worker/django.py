@@ -38,8 +38,9 @@ def like_a_request(_: object) -> Iterator[None]:
 
 def close_idle_connections() -> None:
     """As a worker stops. Its threads linger, and a test runner could not drop its database."""
-    for kept in list(_all_kept):
-        kept.close_if_idle()
+    for kept in list(_all_kept):  # in a thread, as Django refuses that on an event loop
+        (thread := threading.Thread(target=kept.close_if_idle)).start()
+        thread.join()
 
 
 def _with_fresh_connections(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
