@@ -13,7 +13,7 @@ from decimal import Decimal
 from functools import lru_cache
 from itertools import chain, compress, repeat
 from math import isfinite
-from operator import is_, ne
+from operator import is_, methodcaller, ne
 from typing import Any, Final, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -56,13 +56,11 @@ def _inside(kind: Any, column: list[Any]) -> list[list[Any]] | None:
     if issubclass(kind, _SEQUENCES + _SETS):
         return [list(chain.from_iterable(column))]
     if issubclass(kind, dict):
-        return [list(chain.from_iterable(each)) for each in (column, map(dict.values, column))]
-    names = _field_names(kind)
-    return (
-        None
-        if names is None
-        else [list(map(getattr, column, repeat(name), repeat(None))) for name in names]
-    )
+        values = map(methodcaller("values"), column)
+        return [list(chain.from_iterable(each)) for each in (column, values)]
+    if (names := _field_names(kind)) is None:
+        return None
+    return [list(map(getattr, column, repeat(name), repeat(None))) for name in names]
 
 
 def _leaves(column: list[Any], wanted: type) -> Iterator[Any]:
@@ -116,10 +114,10 @@ def find_zones(value: object) -> Zones:
 
 def with_zones(value: Any, zones: Zones) -> Any:
     names, local = {text: iter(each) for text, each in zones.items()}, {}
-    for moment in (moments := list(_leaves([value], datetime))):
+    for moment in _leaves([value], datetime):
         if name := next(names.get(moment.isoformat(), iter(())), None):
             local[id(moment)] = _in_zone(moment, ZoneInfo(name))
-    return _mapped(value, lambda leaf: local.get(id(leaf), leaf)) if moments else value
+    return _mapped(value, lambda leaf: local.get(id(leaf), leaf))
 
 
 def _in_zone(moment: datetime, zone: ZoneInfo) -> datetime:
