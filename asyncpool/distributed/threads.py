@@ -13,6 +13,8 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from asyncpool._base.nobody import nobody
+
 T = TypeVar("T")
 
 
@@ -66,7 +68,10 @@ class _InGreenlets(ThreadPoolExecutor):
                 future.set_result(fn(*args, **kwargs))
             except Exception as error:
                 future.set_exception(error)
+            with suppress(RuntimeError):  # it has closed
+                loop.call_soon_threadsafe(nobody)  # Python 3.14 takes it to be awake already
 
+        loop = asyncio.get_running_loop()
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         _gevent().spawn(run)

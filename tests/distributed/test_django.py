@@ -134,7 +134,7 @@ def test_workers_run_what_the_pages_code_submits(page):
         **page,
     )
     assert result.stdout.splitlines() == ["welcome, ann", "hello, bob"], result.stderr
-    assert json.loads(result.stderr)["lanes"]["default"]["ready"] == 1
+    assert json.loads(result.stderr.partition("\n")[0])["lanes"]["default"]["ready"] == 1
 
 
 def test_a_submit_under_gunicorns_gevent_worker_leaves_the_orm_working(page):

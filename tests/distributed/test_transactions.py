@@ -256,7 +256,7 @@ def test_first_uses_of_a_file_may_race(sqlite_url):
     shop, together = Shop(), threading.Barrier(8)
 
     def submit(_):
-        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"), 60)) as db, db:
+        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"), timeout=60)) as db, db:
             together.wait()
             jobs.submit(shop.mark, "", connection=db)
 

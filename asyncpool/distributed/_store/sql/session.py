@@ -110,8 +110,7 @@ class SqlSession:
     async def exchange(
         self, completions: Sequence[Completion], wanted: Mapping[str, int]
     ) -> ClaimResult:
-        counts = {lane: 0 for lane in self._lanes.values() if lane.refunds}
-        counts |= {self._lanes[name]: min(count, self._most) for name, count in wanted.items()}
+        counts = {self._lanes[name]: min(count, self._most) for name, count in wanted.items()}
         cancels_heard = self._cancels_heard
         try:
             with self._lease.claiming() as claim:
@@ -127,8 +126,10 @@ class SqlSession:
         self, completions: Sequence[Completion], counts: Mapping[LaneClaims, int], claim: int
     ) -> tuple[list[ClaimedJob], dict[str, float]]:
         database, worker = self._database, self._lease.worker
-        lanes = sorted(counts, key=attrgetter("name"))  # or two workers' takes could deadlock
         ended, completing, words = self._completing(completions)
+        # Its refunds go now, as this may be the worker's last exchange.
+        counts = {lane: 0 for lane in self._lanes.values() if lane.refunds} | dict(counts)
+        lanes = sorted(counts, key=attrgetter("name"))  # or two workers' takes could deadlock
         claiming = [lane.claiming(counts[lane], worker, claim) for lane in lanes]
         picking = [lane for lane in lanes if lane.expects_to_pick]
         most = MOST_BYTES // max(sum(counts.values()), 1)
