@@ -19,7 +19,7 @@ from tests.rig.servers import Server, three_nodes
 
 PREFIX = f"asyncpool_{APP_NAME}_"
 MEANT_TO_STAY = f"KV_{PREFIX}results", f"{PREFIX}failed_"
-RATES = f"$KV.{PREFIX}progress.rate.*"  # which stay too
+CELLS = "$KV.*.*.*"  # KIND.HASH
 
 
 class NoAnswer(Exception):
@@ -92,8 +92,12 @@ class NatsStore(Store):
             return {"unknown": str(error)}
 
     async def _count_messages(self, stream):
-        state = (await self._ask(f"STREAM.INFO.{stream}", subjects_filter=RATES))["state"]
-        return state["messages"] - sum(state.get("subjects", {}).values())
+        """Rates, and the time of the last worker's start, are meant to stay."""
+        state = (await self._ask(f"STREAM.INFO.{stream}", subjects_filter=CELLS))["state"]
+        cells = state.get("subjects", {})
+        return state["messages"] - sum(
+            n for x, n in cells.items() if ".rate." in x or ".tick." in x
+        )
 
     async def _hit_any(self, hit, random, announce):
         await hit(random.choice(self._servers), random, announce)
