@@ -197,7 +197,8 @@ async def test_a_stored_rate_that_is_absurd_is_forgotten(sqlite_url):
 )
 async def test_waiting_jobs_go_by_new_settings(sqlite_url, old, new):
     before, after = Shop(lanes={"default": old}), Shop(lanes={"default": new})
-    async with before.app.connect(sqlite_url, workers=5) as cluster:
+    # One worker, or it could take a second job once the new settings have reset the rate.
+    async with before.app.connect(sqlite_url, workers=1) as cluster:
         await asyncio.gather(*(cluster.submit(before.hold, n, key="k") for n in range(4)))
         await until(lambda: before.started)
         async with after.app.connect(sqlite_url, workers=5):
