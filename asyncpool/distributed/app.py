@@ -44,6 +44,9 @@ F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 Handler = TypeVar("Handler", bound=Callable[[JobDetails], Awaitable[object]])
 
 _LOCAL_ONLY: Final = ("aging", "target", "key_queue_size")
+_UNLIMITED: Final = Lane(
+    queue_size=None, overflow="wait", timeout=None, retry=None, expires=None, deadline=None
+)
 
 
 class TaskOptions(TypedDict, total=False):
@@ -156,8 +159,7 @@ class App:
                 "on_failure takes an async def: wrap a plain one in asyncpool.in_thread"
             )
         if ON_FAILURE not in self.lanes:
-            settings = Lane(queue_size=None, overflow="wait", expires=None, deadline=None)
-            self.lanes |= with_defaults({ON_FAILURE: Lane(timeout=None, retry=None)}, settings)
+            self.lanes[ON_FAILURE] = _UNLIMITED
             # Only a store that is out of reach can fail it.
             retry = Retry(attempts=100, on=BrokerError)
             self.task(name=ON_FAILURE, lane=ON_FAILURE, retry=retry, keep_args=False)(call_handlers)

@@ -58,6 +58,9 @@ class Message(msgspec.Struct, omit_defaults=True):
     django: dict[str, Any] | None = None  # what `django.tasks` shows of it and we do not keep
 
 
+decode_message: Final = msgspec.json.Decoder(Message).decode
+
+
 class Envelope(msgspec.Struct):
     """What can be said of a message of any version, without its arguments."""
 

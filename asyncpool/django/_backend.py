@@ -4,10 +4,9 @@ import json
 import threading
 from contextlib import suppress
 from inspect import iscoroutinefunction
-from typing import Any, Final
+from typing import Any
 
 import django
-import msgspec
 from asgiref.sync import sync_to_async
 from django.apps import apps
 from django.core import checks
@@ -38,8 +37,6 @@ from asyncpool.django._framework import (
     signals,
     tasks,
 )
-
-_decode_message: Final = msgspec.json.Decoder(format.Message).decode
 
 
 class Backend(BaseTaskBackend):
@@ -126,7 +123,7 @@ class _Queue:
 
     def _result_of(self, job_id: str, job: Record, task: Any = None) -> Any:
         """None for a job of the app that is no task of Django's."""
-        if job.message is None or (message := _decode_message(job.message)).django is None:
+        if job.message is None or (message := format.decode_message(job.message)).django is None:
             return None
         return _results.result_of(task or _import(message.task), job_id, job, message, self._alias)
 

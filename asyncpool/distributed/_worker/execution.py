@@ -37,8 +37,6 @@ SHORTEST_DEFERRAL: Final = 0.1
 LONGEST_DEFERRAL: Final = 30.0
 BRIEF_ERROR: Final = 16 * 1024  # what `describe` is allowed for a job that will run again
 
-_decode_message: Final = msgspec.json.Decoder(format.Message).decode
-
 
 @dataclass
 class WorkerState:
@@ -126,7 +124,7 @@ class JobExecution(CarriedCall):
     def _decode(self) -> tuple[format.Message, Callable[..., Job[Any]]]:
         state, job = self.state, self.job
         try:
-            message = _decode_message(job.message)
+            message = format.decode_message(job.message)
         except format.UNREADABLE as error:
             is_json = isinstance(error, msgspec.ValidationError)  # perhaps of a newer version
             kind = UndecodableJob if is_json else PermanentFailure

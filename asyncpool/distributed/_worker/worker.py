@@ -15,6 +15,7 @@ from typing import Any, Final, Literal
 from msgspec.structs import replace
 
 from asyncpool import Attempt, AttemptReport, Job, Lane, Pool
+from asyncpool._base.hooks import Wrapper
 from asyncpool._base.log import guarded, log
 from asyncpool._base.waiting import wake
 from asyncpool.distributed import format
@@ -261,8 +262,8 @@ class Worker:
         for remove in self._remove_hooks:
             remove()
         self._hooks = wanted
-        wrappers = [*(partial(_restore, each) for each in hooks.propagators), *hooks.wrappers]
-        wrappers[:0] = ours
+        restoring = [partial(_restore, each) for each in hooks.propagators]
+        wrappers: list[Wrapper] = [*ours, *restoring, *hooks.wrappers]
         self._remove_hooks = list(map(self.pool.add_wrapper, wrappers))
         if hooks.observers:
             self._remove_hooks.append(self.pool.add_observer(self._observe))

@@ -65,6 +65,7 @@ SETTINGS: Final = {
 # A lost connection, a deadlock, no connection free, a lock's timeout, a shutdown, a standby.
 PASSING_STATES: Final = ("08", "40", "53300", "55P03", "57", "25006")
 BAD_VALUE_STATES: Final = ("22", "54")
+NO_PRIVILEGE: Final = "42501"
 
 
 class Postgres(Database):
@@ -228,11 +229,10 @@ class Postgres(Database):
                     self._drop(self._idle.pop())
             if state is None or state.startswith(PASSING_STATES):
                 raise transient(_text(error)) from None
-            kind: type[BrokerError] = (
-                BadValue if state.startswith(BAD_VALUE_STATES) else BrokerError
-            )
-            kind = NotAllowed if state == "42501" else kind
-            raise kind(f"PostgreSQL refused a request: {_text(error)}") from None
+            why = f"PostgreSQL refused a request: {_text(error)}"
+            if state.startswith(BAD_VALUE_STATES):
+                raise BadValue(why) from None
+            raise (NotAllowed if state == NO_PRIVILEGE else BrokerError)(why) from None
 
     async def _connect(self) -> "_Connection":
         """To the first host that is the primary, starting with the one that was last time."""

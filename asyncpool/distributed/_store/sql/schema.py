@@ -77,15 +77,14 @@ def script(dialect: Dialect, version: int) -> str:
 
 async def version_of(database: Database) -> int:
     """The version of the tables, or ours if they are newer and allow it."""
-    if not await database.read(HAS_TABLES[database.dialect]):
+    has_tables = HAS_TABLES[database.dialect]
+    if not await database.read(has_tables):
         return 0
     while True:
         with suppress(NoAnswer):  # a migration keeps the table locked, for however long it takes
             ((version, *oldest_code),) = await database.read("SELECT * FROM asyncpool_schema")
             break
-        await database.read(
-            HAS_TABLES[database.dialect]
-        )  # which raises if the database is out of reach
+        await database.read(has_tables)  # which raises if the database is out of reach
     if (oldest_code or [version])[0] > VERSION:
         raise BrokerError(
             f"the tables in {database.name} have schema version {version}, which is newer than "
