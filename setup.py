@@ -13,12 +13,10 @@ from setuptools import setup
 # What every job passes through. The classes that users hold stay Python, for their docstrings.
 # So does every coroutine: from Python 3.12, cancelling a compiled one gives a DeprecationWarning.
 HOT = {
-    "_base": "checks keywords names",
-    "_scheduling": "capacity deadlines entry heap keys lane nesting overflow phases preemption "
-    "queue room scheduler throttle",
-    "_core": "admission attempts clock dispatcher hooks idle maker meter record settling standby "
-    "status submitters vacancies watchers",
-    "_api": "feed scope source",
+    "_base": "checks functions",
+    "_scheduling": "deadlines entry heap keys lane limits nesting preemption queue_bound scheduler",
+    "_core": "admission attempts clock dispatcher factory hooks meter record settling status",
+    "_api": "feed scope",
 }
 COMPILER = "mypy~=2.5.0"  # the one that the tests have run on
 

@@ -13,19 +13,16 @@ The rest is private, in layers that import only those before them:
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from asyncpool._adapters.processes.cores import Processes
-from asyncpool._adapters.processes.wrapper import in_process
-from asyncpool._adapters.resources.pool import ResourcePool
+from asyncpool._adapters.processes.api import Processes, in_process
+from asyncpool._adapters.resources import ResourcePool
 from asyncpool._adapters.threads import in_thread
-from asyncpool._api.batches import batched
-from asyncpool._api.bound import BoundOptions
+from asyncpool._api.batched import batched
+from asyncpool._api.current import add_job_fields, checkpoint, current_job
 from asyncpool._api.executor import PoolExecutor
 from asyncpool._api.group import Group
-from asyncpool._api.lane import PoolLane
-from asyncpool._api.logfields import add_job_fields
-from asyncpool._api.pool import Pool
-from asyncpool._api.report import AttemptReport
-from asyncpool._api.runner import run
+from asyncpool._api.options import BoundOptions
+from asyncpool._api.pool import Pool, PoolLane
+from asyncpool._api.run import run
 from asyncpool._api.stream import Stream
 from asyncpool._base.errors import (
     JobCancelled,
@@ -38,12 +35,10 @@ from asyncpool._base.errors import (
     QueueFull,
 )
 from asyncpool._base.hooks import Attempt, outcome_of
-from asyncpool._base.options import JobOptions, MapOptions
-from asyncpool._base.settings import Adaptive, Lane, Rate, Retry
+from asyncpool._base.settings import Adaptive, JobOptions, Lane, MapOptions, Rate, Retry
 from asyncpool._base.stats import LaneStats, Percentiles, PoolStats
-from asyncpool._core.job import Job, JobState
-from asyncpool._core.pacing import paced_gc
-from asyncpool._core.running import checkpoint, current_job
+from asyncpool._core.gc import paced_gc
+from asyncpool._core.job import AttemptReport, Job, JobState
 
 __all__ = [
     "Adaptive",

@@ -9,8 +9,8 @@ from typing import Final
 from asyncpool._base import checks
 from asyncpool._base.extras import needs_extra
 from asyncpool._base.hooks import ObservablePool
+from asyncpool._base.log import printable
 from asyncpool._base.stats import MISSING_BELOW, LaneStats
-from asyncpool._base.terminal import printable
 
 with needs_extra("rich", "asyncpool.monitor"):
     from rich import box

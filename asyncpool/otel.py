@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from asyncpool._base.carried import JOB_ID
+from asyncpool._base.durable import JOB_ID
 from asyncpool._base.extras import needs_extra
 from asyncpool._base.hooks import Attempt, ObservablePool, PropagatingApp, outcome_of
 

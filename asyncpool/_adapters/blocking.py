@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from asyncpool._base.log import EXITS
-from asyncpool._core.running import is_the_whole_job
+from asyncpool._core.lowlevel import is_the_whole_job
 
 T = TypeVar("T")
 

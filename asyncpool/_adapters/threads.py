@@ -17,12 +17,12 @@ from asyncpool._adapters.blocking import (
     outweighs_cancellation,
     without_stop_iteration,
 )
-from asyncpool._base.carried import AROUND_BLOCKING
-from asyncpool._base.detached import detach
-from asyncpool._base.names import name_of
-from asyncpool._base.stacks import as_text, frames_of_thread, in_threads
+from asyncpool._base.durable import AROUND_BLOCKING
+from asyncpool._base.functions import name_of
+from asyncpool._base.introspection import format_frames, frames_of_thread, in_threads
+from asyncpool._base.tasks import detach
 from asyncpool._base.waiting import Signal
-from asyncpool._core.running import leave_thread_behind
+from asyncpool._core.lowlevel import leave_thread_behind
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -128,4 +128,4 @@ class _ThreadCall:
         return frames[ours[0] + 1 :] if ours else []
 
     def _stack(self) -> str:
-        return as_text(self._frames())
+        return format_frames(self._frames())

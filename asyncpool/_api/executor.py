@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
+import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, InvalidStateError, wait
+from contextlib import suppress
+from contextvars import Context
 from functools import partial
+from math import inf
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar, Unpack, cast
+from typing import Any, Final, ParamSpec, Protocol, TypeVar, Unpack, cast
+from weakref import WeakSet
 
-from asyncpool._api.host import Host
+from asyncpool._api.run import new_event_loop
 from asyncpool._base import checks
-from asyncpool._base.options import JobOptions
-from asyncpool._core.admission import WhenFull
+from asyncpool._base.errors import JobCancelled, PoolClosed
+from asyncpool._base.settings import JobOptions
+from asyncpool._core.admission import Submitted, WhenFull
+from asyncpool._core.clock import Clock
+from asyncpool._core.control import control_of
+from asyncpool._core.factory import JobMaker
+from asyncpool._core.job import Job, JobState, record_of
+from asyncpool._core.record import JobRecord, failure_of
+from asyncpool._core.unread import Reader
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -142,3 +156,295 @@ class _Results(Iterator[Any]):
                 self._items = None
             except Exception as error:
                 self._items, self._input_error = None, error
+
+
+def refuse_to_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
+    if asyncio._get_running_loop() is loop:
+        raise RuntimeError(
+            f"{call} would block the pool's own event loop: "
+            "in async code, await pool.run(...) or asyncio.wrap_future(future)"
+        )
+
+
+class JobFuture(Future[T]):
+    """It stays pending until its job ends, so that `cancel` works on a running job too."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, job: Job[T], reader: Reader) -> None:
+        super().__init__()
+        self.job = job
+        self._loop = loop
+        self._reader = reader
+        self._is_resolved = False
+
+    def running(self) -> bool:
+        return not self.done() and self.job.state is JobState.RUNNING
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return self.job.result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if timeout != 0 and not self.done():
+            refuse_to_block(self._loop, "waiting for this future")
+        super().exception(timeout)
+        return self.job.exception()  # which counts as reading it
+
+    def resolve(self) -> None:
+        """On the loop, once the job has ended or this caller has left it."""
+        if self._is_resolved:
+            return
+        self._is_resolved = True
+        if (failure := failure_of(record_of(self.job))) is not None:
+            failure.reader = self._reader
+        with suppress(InvalidStateError):  # another thread has cancelled it
+            if self.job.state is JobState.SUCCEEDED:
+                self.set_result(self.job.result())
+            else:
+                self.set_exception(JobCancelled() if failure is None else failure.error)
+        if self.cancelled():
+            self.set_running_or_notify_cancel()  # only this wakes `concurrent.futures.wait`
+
+
+LOOK_EVERY: Final = 0.5  # seconds; a loop that closes tells no thread that waits for it
+
+_binding = threading.Lock()
+_with_threads: Final[WeakSet[Host]] = WeakSet()
+
+
+class HostedPool(Protocol):
+    @property
+    def workers(self) -> int: ...
+
+    async def __aenter__(self) -> object: ...
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None: ...
+
+
+class Host:
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(
+        self,
+        pool: HostedPool,
+        clock: Clock,
+        maker: JobMaker,
+        accept: Callable[[JobRecord, WhenFull], Submitted],
+    ) -> None:
+        self.pool = pool
+        self.maker = maker
+        self._accept = accept
+        self._is_shut_down = False
+        self._unfinished: set[JobFuture[Any]] = set()
+        self._submitting: set[Future[JobFuture[Any]]] = set()
+        self._waiting_for_room: set[asyncio.Task[None]] = set()
+        self._reader = Reader()
+        self._reader.is_reading = False
+        self._thread: threading.Thread | None = None
+        with _binding:
+            if (loop := clock.bound_loop()) is not None:
+                self.loop = loop
+            else:
+                self._start_thread()
+
+    def submit(
+        self, make: Callable[[], JobRecord], when_full: WhenFull, timeout: float | None
+    ) -> JobFuture[Any]:
+        """Wait until the job is accepted. The pool's loop cannot, so there it may be refused."""
+        accepted: Future[JobFuture[Any]] = Future()
+        self._submitting.add(accepted)  # first, so that a shutdown either sees it or refuses it
+        try:
+            if self._is_shut_down:
+                raise RuntimeError("this executor is shut down, and takes no more jobs")
+            if asyncio._get_running_loop() is self.loop:
+                job = self._accept(make(), "nowait")
+                assert isinstance(job, Job)
+                return self._future_for(job)
+            if not self.loop.is_running():
+                raise RuntimeError("the pool's event loop is not running, so nothing would start")
+            self.loop.call_soon_threadsafe(self._begin, make, when_full, accepted)
+            self._wait_for([accepted], timeout)
+        except BaseException:
+            if not accepted.cancel() and accepted.exception() is None:
+                accepted.result().cancel()
+            raise
+        finally:
+            self._submitting.discard(accepted)
+        return accepted.result()
+
+    def shut_down(self, waits: bool, cancels_waiting: bool) -> None:
+        if waits and (self._unfinished or self._submitting or self._thread):
+            refuse_to_block(self.loop, "shutdown(wait=True)")
+        self._is_shut_down = True
+        if cancels_waiting:
+            self._call_and_wait(self._cancel_waiting)
+        if self._thread is not None:
+            self._reader.is_reading = True  # or closing would log what is read after the block
+            self._call_soon(self._over.set)
+        if waits:
+            try:
+                self._wait_for_the_end()
+            except BaseException:
+                self.interrupt()
+                raise
+
+    def interrupt(self) -> None:
+        """For Ctrl-C: leave the pool's block as that would, or else cancel only our own jobs."""
+        self._is_shut_down = True
+        if self._thread is not None:
+            self._call_soon(self._main.cancel)
+        else:
+            self._call_soon(self._cancel_waiting)
+            for future in self._unfinished.copy():
+                future.cancel()
+        if asyncio._get_running_loop() is not self.loop:
+            self._wait_for_the_end()
+
+    def _wait_for_the_end(self) -> None:
+        if self._thread is not None:
+            self._has_ended.wait()  # an interrupted `join` would pass for the thread's end
+            self._thread.join()
+        while self._submitting or self._unfinished:
+            time.sleep(0.001)  # a submission leaves its set in its own thread
+            self._wait_for(list(self._unfinished.copy()), None)
+
+    def _wait_for(self, futures: list[Future[Any]], timeout: float | None) -> None:
+        ends = inf if timeout is None else time.monotonic() + timeout
+        while wait(futures, min(LOOK_EVERY, max(0, ends - time.monotonic()))).not_done:
+            if self.loop.is_closed():
+                raise PoolClosed("the pool's event loop has closed")
+            if time.monotonic() >= ends:
+                raise TimeoutError("the time ran out while a job waited for room")
+
+    def _call_and_wait(self, call: Callable[[], object]) -> None:
+        if asyncio._get_running_loop() is self.loop:
+            call()
+        elif self.loop.is_running():
+            called: Future[object] = Future()
+            self._call_soon(lambda: called.set_result(call()))
+            self._wait_for([called], None)
+
+    def _call_soon(self, call: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(call, context=Context())
+
+    # On the loop
+
+    def _cancel_waiting(self) -> None:
+        for task in self._waiting_for_room:
+            task.cancel()
+        for future in self._unfinished.copy():
+            if future.job.started_at is None:
+                future.cancel()
+
+    def _begin(
+        self, make: Callable[[], JobRecord], when_full: WhenFull, accepted: Future[JobFuture[Any]]
+    ) -> None:
+        task = self.loop.create_task(self._submit(make, when_full, accepted))
+        self._waiting_for_room.add(task)
+        task.add_done_callback(self._waiting_for_room.discard)
+        task.add_done_callback(partial(_refuse_if_unanswered, accepted))
+        accepted.add_done_callback(partial(self._if_cancelled, task.cancel))
+
+    async def _submit(
+        self, make: Callable[[], JobRecord], when_full: WhenFull, accepted: Future[JobFuture[Any]]
+    ) -> None:
+        try:
+            submitted = self._accept(make(), when_full)
+            job = submitted if isinstance(submitted, Job) else await submitted
+        except Exception as error:
+            if accepted.set_running_or_notify_cancel():
+                accepted.set_exception(error)
+            return
+        future = self._future_for(job)
+        if accepted.set_running_or_notify_cancel():
+            accepted.set_result(future)
+        else:
+            future.cancel()
+
+    def _future_for(self, job: Job[Any]) -> JobFuture[Any]:
+        future, record = JobFuture(self.loop, job, self._reader), record_of(job)
+        self._unfinished.add(future)
+        control_of(record).hold(record)
+        control_of(record).park_on(record)
+        job.add_done_callback(partial(self._resolve, future))
+        future.add_done_callback(self._leave_if_cancelled)
+        return future
+
+    def _leave_if_cancelled(self, future: Any) -> None:
+        self._if_cancelled(partial(self._leave, future), future)
+
+    def _if_cancelled(self, call: Callable[[], object], future: Future[Any]) -> None:
+        if future.cancelled():
+            self._call_soon(call)
+
+    def _leave(self, future: JobFuture[Any]) -> None:
+        record = record_of(future.job)
+        if not control_of(record).release(record):  # others share it through `unique`
+            self._resolve(future)
+
+    def _resolve(self, future: JobFuture[Any], *_: object) -> None:
+        future.resolve()
+        self._unfinished.discard(future)
+
+    # A loop of its own
+
+    def _start_thread(self) -> None:
+        is_bound: Future[None] = Future()
+        self._has_ended = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run_loop, args=[is_bound], name="asyncpool executor", daemon=True
+        )
+        self._thread.start()
+        is_bound.result()
+        _with_threads.add(self)
+
+    def _run_loop(self, is_bound: Future[None]) -> None:
+        try:
+            with asyncio.Runner(loop_factory=new_event_loop) as runner:
+                runner.run(self._keep_pool_open(is_bound))
+        except BaseException as error:
+            if not is_bound.done():
+                is_bound.set_exception(error)
+            elif not isinstance(error, asyncio.CancelledError):
+                raise
+        finally:
+            self._has_ended.set()
+
+    async def _keep_pool_open(self, is_bound: Future[None]) -> None:
+        main = asyncio.current_task()
+        assert main is not None
+        self.loop, self._main, self._over = asyncio.get_running_loop(), main, asyncio.Event()
+        async with self.pool:
+            is_bound.set_result(None)
+            await self._over.wait()
+
+
+def _refuse_if_unanswered(accepted: Future[Any], _: object) -> None:
+    if not accepted.done() and accepted.set_running_or_notify_cancel():
+        accepted.set_exception(
+            PoolClosed("the executor shut down, or its loop ended, during this call")
+        )
+
+
+def _finish_at_exit() -> None:
+    for host in list(_with_threads):
+        host.shut_down(waits=True, cancels_waiting=False)
+
+
+def _forget_in_fork() -> None:
+    global _binding
+    _binding = threading.Lock()
+    _with_threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_fork)
+
+# As the standard executors do. In `atexit`, jobs could no longer start threads.
+with suppress(RuntimeError):  # the interpreter is exiting already
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]  # noqa: SLF001

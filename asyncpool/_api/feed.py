@@ -3,18 +3,59 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Final, TypeAlias
 
 from asyncpool._api.scope import Scope, errors_of
-from asyncpool._api.source import Source
 from asyncpool._base.errors import JobCancelled, PoolClosed
+from asyncpool._base.functions import check_not_declared
+from asyncpool._base.iterables import as_input
 from asyncpool._base.log import log
 from asyncpool._base.waiting import Signal
+from asyncpool._core.dispatcher import Vacancies
+from asyncpool._core.factory import JobMaker
 from asyncpool._core.job import Job, record_of
-from asyncpool._core.vacancies import Vacancies
-from asyncpool._scheduling.phases import SUCCEEDED
-from asyncpool._scheduling.room import UNBOUNDED
+from asyncpool._core.record import JobRecord
+from asyncpool._scheduling.entry import SUCCEEDED
+from asyncpool._scheduling.queue_bound import UNBOUNDED
+
+PER_ITEM: Final = ("priority", "key", "cost", "unique", "name")
+SPELLINGS: Final = (
+    "bind the function's with functools.partial({1}, {0}=...), and a {0}= beside that is the pool's"
+)
+
+
+class Source:
+    def __init__(
+        self,
+        maker: JobMaker,
+        fn: Callable[..., object],
+        items: Iterable[Any] | AsyncIterable[Any],
+        options: Any,
+        own_keywords: list[str],
+    ) -> None:
+        """`own_keywords` are those that the stream itself was given, such as `buffer`."""
+        if options.get("unique") is not None and not callable(options["unique"]):
+            raise TypeError("unique must be a function of the item here, such as unique=str")
+        if options or own_keywords:
+            check_not_declared(fn, 1, [*options, *own_keywords], SPELLINGS)
+        self._maker = maker
+        self._fn = fn
+        self._per_item = [
+            (name, options.pop(name)) for name in PER_ITEM if callable(options.get(name))
+        ]
+        self._options: dict[str, Any] = options
+        self.lane = maker.make_with(fn, (), options.copy()).spec.lane  # bad options raise here
+        self.items = as_input(items)
+
+    def job_for(self, item: object) -> JobRecord:
+        options = self._options
+        if options or self._per_item:
+            options = options.copy()
+            for name, of_item in self._per_item:
+                options[name] = of_item(item)
+        return self._maker.make_with(self._fn, (item,), options)
+
 
 AHEAD_IF_UNBOUNDED: Final = 1_000  # stands in for a `queue_size` of None
 # Reading ahead leaves room for other submitters, and more of it where a full queue costs jobs.

@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 
-from asyncpool._api.bound import BoundOptions
+from asyncpool._api.options import BoundOptions
 from asyncpool._api.scope import Scope, errors_of
-from asyncpool._api.waits import leave_block, until_accepted
+from asyncpool._api.scope_waits import leave_block, until_accepted
 from asyncpool._base.errors import JobCancelled
-from asyncpool._base.options import JobOptions
+from asyncpool._base.settings import JobOptions
 from asyncpool._core.admission import Submitted
-from asyncpool._core.failure import Failure
+from asyncpool._core.factory import JobMaker
 from asyncpool._core.job import Job, record_of
-from asyncpool._core.maker import JobMaker
 from asyncpool._core.record import JobRecord
+from asyncpool._core.unread import Failure
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

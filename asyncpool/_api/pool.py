@@ -11,59 +11,49 @@ from typing import Any, Self, TypedDict, Unpack
 
 import anyio
 
-from asyncpool._api.executor import PoolExecutor
-from asyncpool._api.feed import Feed
-from asyncpool._api.host import Host
-from asyncpool._api.lane import PoolLane
-from asyncpool._api.report import AttemptReport
-from asyncpool._api.scope import Scope
+from asyncpool._api.executor import Host, PoolExecutor
+from asyncpool._api.feed import Feed, FeedMaker
+from asyncpool._api.scope import Scope, ScopeMaker
 from asyncpool._api.submitter import Submitter
 from asyncpool._base import checks
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import (
+    UNSET,
     Adaptive,
     Lane,
     Overflow,
     Rates,
     Retry,
+    Unset,
     check_together,
     ignores_cost,
     rate_list,
     with_defaults,
 )
-from asyncpool._base.stats import PoolStats
-from asyncpool._core.admission import Admission
+from asyncpool._base.stats import LaneStats, PoolStats
+from asyncpool._core.admission import Admission, BlockedSubmitters, SharedJobs
 from asyncpool._core.attempts import Attempts
-from asyncpool._core.borrowers import Borrowers
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
-from asyncpool._core.cleanup import CleanupClock
+from asyncpool._core.cleanup import CleanupClock, Lingering, Overdue
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
-from asyncpool._core.dispatcher import Dispatcher
-from asyncpool._core.dump import Dump
-from asyncpool._core.grace import Grace
+from asyncpool._core.dispatcher import Dispatcher, IdleWorkers, Vacancies
+from asyncpool._core.factory import JobMaker, LaneSpecs
 from asyncpool._core.hooks import Hooks
-from asyncpool._core.idle import IdleWorkers
-from asyncpool._core.job import Job, handle_of
+from asyncpool._core.inspection import Dump, take_snapshot
+from asyncpool._core.job import AttemptReport, Job, handle_of
 from asyncpool._core.limits import Limits
-from asyncpool._core.lingering import Lingering
-from asyncpool._core.maker import JobMaker, LaneSpecs
+from asyncpool._core.lowlevel import Borrowers
 from asyncpool._core.meter import Meter
 from asyncpool._core.nesting import Nesting
-from asyncpool._core.overdue import Overdue
 from asyncpool._core.record import JobRecord
-from asyncpool._core.salvage import Salvage
-from asyncpool._core.settling import Settler
-from asyncpool._core.sharing import SharedJobs
-from asyncpool._core.shutdown import Shutdown
-from asyncpool._core.snapshot import take_snapshot
+from asyncpool._core.settling import Settler, Watchers
+from asyncpool._core.shutdown import Grace, Salvage, Shutdown
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.submitters import BlockedSubmitters
 from asyncpool._core.unread import Unread
-from asyncpool._core.vacancies import Vacancies
-from asyncpool._core.watchers import Watchers
+from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.scheduler import Scheduler
 
 
@@ -320,3 +310,43 @@ class Pool(Submitter):
         """Run each attempt inside `with wrapper(attempt):`. Returns a function that undoes this."""
         checks.plain_function("a hook", wrapper)
         return self._hooks.add_wrapper(wrapper)
+
+
+class PoolLane(Submitter):
+    """One lane of a pool, from `pool.lanes[name]`."""
+
+    def __init__(
+        self,
+        lane: LaneState,
+        maker: JobMaker,
+        admission: Admission,
+        limits: Limits,
+        new_scope: ScopeMaker,
+        new_feed: FeedMaker,
+        snapshot: Callable[[], PoolStats],
+    ) -> None:
+        super().__init__(lane, maker, admission, limits, new_scope, new_feed)
+        self._state = lane
+        self._resize = limits.resize_lane
+        self._snapshot = snapshot
+
+    @property
+    def name(self) -> str:
+        """Its name in `pool.lanes`, which jobs give as `lane=`."""
+        return self._state.name
+
+    def stats(self) -> LaneStats:
+        """A frozen snapshot of this lane. Any thread may call this."""
+        return self._snapshot().lanes[self.name]
+
+    def resize(
+        self,
+        *,
+        limit: int | Adaptive | Unset | None = UNSET,
+        reserved: int | Unset = UNSET,
+        weight: float | Unset = UNSET,
+        queue_size: int | Unset | None = UNSET,
+    ) -> None:
+        """Change the settings that are given. No job is interrupted or dropped."""
+        given = {"limit": limit, "reserved": reserved, "weight": weight, "queue_size": queue_size}
+        self._resize(self._state, {name: new for name, new in given.items() if new is not UNSET})

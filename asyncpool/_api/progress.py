@@ -5,7 +5,7 @@ from collections.abc import Sized
 from datetime import timedelta
 
 from asyncpool._base.extras import needs_extra
-from asyncpool._base.terminal import printable
+from asyncpool._base.log import printable
 
 with needs_extra("rich", "progress=True"):
     from rich import progress_bar

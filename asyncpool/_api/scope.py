@@ -8,22 +8,21 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from asyncpool._base.log import EXITS
-from asyncpool._base.native import Number
+from asyncpool._base.numbers import Number
 from asyncpool._base.waiting import Signal
 from asyncpool._core.admission import Admission, Submitted, WhenFull
 from asyncpool._core.blocked import Door
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
-from asyncpool._core.cycles import Waiter, current_waiter, waits_for_itself
-from asyncpool._core.failure import Reader
-from asyncpool._core.grace import Grace
 from asyncpool._core.job import Job, handle_of, record_of
-from asyncpool._core.nesting import Nesting, Parking
+from asyncpool._core.nesting import Nesting, Parking, Waiter, current_waiter, waits_for_itself
 from asyncpool._core.record import Cancellation, JobRecord, failure_of
+from asyncpool._core.settling import Watcher, Watchers
+from asyncpool._core.shutdown import Grace
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.watchers import Watcher, Watchers
-from asyncpool._scheduling.phases import CANCELLED, RUNNING, SUCCEEDED, SUSPENDED
+from asyncpool._core.unread import Reader
+from asyncpool._scheduling.entry import CANCELLED, RUNNING, SUCCEEDED, SUSPENDED
 
 if TYPE_CHECKING:
     from asyncpool._api.progress import ProgressBar

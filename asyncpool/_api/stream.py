@@ -1,14 +1,25 @@
 """What `map` and `as_completed` return."""
 
+from __future__ import annotations
+
+import asyncio
 import warnings
-from collections.abc import Generator
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterator
+from contextlib import aclosing, suppress
 from types import TracebackType
-from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Final, Generic, Literal, Self, TypeAlias, TypeVar
 
 from asyncpool._api.feed import Feed
-from asyncpool._api.feeder import Feeder
-from asyncpool._api.scope import Scope
-from asyncpool._api.waits import leave_block
+from asyncpool._api.scope import Scope, errors_of, has_failed
+from asyncpool._api.scope_waits import leave_block, until_accepted
+from asyncpool._base import checks
+from asyncpool._base.errors import JobCancelled
+from asyncpool._base.introspection import stack_of
+from asyncpool._base.iterables import Input, close_if_generator, each_of
+from asyncpool._base.log import EXITS, log
+from asyncpool._core import cleanup
+from asyncpool._core.cleanup import CleanupClock
+from asyncpool._core.job import Job, JobState
 
 T = TypeVar("T")
 
@@ -92,3 +103,158 @@ class Stream(Generic[T]):
     async def _as_list(self) -> list[T]:
         async with self:
             return [result async for result in self]
+
+
+class Feeder:
+    """Once stopped, the input gets as long to end as a cancelled job does."""
+
+    def __init__(self, items: Iterator[Any] | AsyncIterable[Any], feed: Feed, scope: Scope) -> None:
+        self._items = items
+        self._feed = feed
+        self._scope = scope
+        self._task: asyncio.Task[None] | None = None
+        self._cleanup: CleanupClock[asyncio.Task[None]] | None = None
+        self._is_reading = self._is_stopped = False
+
+    def start(self) -> None:
+        self._feed.open()
+        self._task = asyncio.create_task(self._run(), name="asyncpool map")
+        self._task.add_done_callback(self._ended)
+
+    def stop(self) -> None:
+        if self._task is None or self._is_stopped:
+            return
+        self._is_stopped = True
+        if self._is_reading:  # otherwise it has yet to close the input, or is closing it
+            self._task.cancel()
+        self._cleanup = self._scope.new_cleanup_clock()
+        self._cleanup.report_to(self._cancel_again, self._abandon)
+        self._cleanup.start(self._task, self._task.get_loop().time())
+
+    def is_over(self) -> bool:
+        if self._task is not None and self._task.done():
+            self._ended(self._task)  # a signal may have cut that callback short
+        return self._task is None and self._scope.is_over()
+
+    async def _run(self) -> None:
+        items = aiter(self._items) if isinstance(self._items, AsyncIterable) else self._items
+        try:
+            self._is_reading = not self._is_stopped
+            if self._is_reading:
+                await self._read(items)
+        except StopAsyncIteration as error:
+            raise RuntimeError("map's input raised StopAsyncIteration") from error
+        finally:
+            self._is_reading = False
+            await close_if_generator(items)
+
+    async def _read(self, items: Any) -> None:
+        feed, scope = self._feed, self._scope
+        if isinstance(self._items, AsyncIterable):
+            while True:
+                try:
+                    item = await anext(items)  # `async for` would need it to have `__aiter__` too
+                except StopAsyncIteration:
+                    break
+                if scope.abandoned:
+                    break  # the source swallowed our cancellation
+                if (waiting := feed.submit(item)) is not None:
+                    feed.take(await until_accepted(scope, waiting))
+                while feed.is_full():
+                    await feed.wants_more.wait()
+        else:
+            for item in items:
+                if (waiting := feed.submit(item)) is not None:
+                    feed.take(await until_accepted(scope, waiting))
+                while feed.is_full():
+                    await feed.wants_more.wait()
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if self._task is None:
+            return
+        error = None if task.cancelled() else task.exception()
+        # One of EXITS has stopped the loop, and the reader would do so again.
+        if task.cancelled() or isinstance(error, EXITS):
+            error = None if self._is_stopped else JobCancelled("reading the input was cancelled")
+        self._finish(error)
+
+    def _cancel_again(self, task: asyncio.Task[None]) -> None:
+        if not task.done():
+            cleanup.cancel_again(task, self._scope.is_loop_ending())
+            log.error("map's input is stuck after its cancellation", stack=stack_of(task))
+
+    def _abandon(self, task: asyncio.Task[None]) -> None:
+        if not task.done():
+            cleanup.abandon(task, "map's input", self._scope.is_loop_ending())
+            self._finish(None)
+            log.error("map's input was abandoned", stack=stack_of(task))
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self._cleanup is not None:
+            self._cleanup.close()
+        self._task = self._cleanup = None
+        self._feed.end_input(error)
+
+
+JUDGED_FROM: Final = 100  # finished jobs; a share of fewer would be chance
+
+
+class FailureBudget:
+    def __init__(self, most: float | None) -> None:
+        if most is not None and checks.not_negative("max_failures", most) >= 1 and most % 1:
+            raise ValueError(f"max_failures is a whole number or a share below 1, not {most}")
+        self._most = most
+
+    def is_spent(self, failed: int, finished: int) -> bool:
+        if self._most is None:
+            return False
+        if 0 < self._most < 1:
+            return finished >= JUDGED_FROM and failed / finished > self._most
+        return failed > self._most
+
+
+async def failures_among(jobs: Stream[Job[Any]], budget: FailureBudget) -> list[Job[Any]]:
+    """Those that are returned are still unread, so a caller that ignores them loses nothing."""
+    failed: list[Job[Any]] = []
+    finished, is_spent = 0, False
+    async with jobs:
+        async for job in jobs:
+            finished += 1
+            if has_failed(job):
+                failed.append(job)
+            if is_spent := budget.is_spent(len(failed), finished):
+                break
+    if is_spent:
+        message = f"{len(failed)} of {finished} jobs failed, which is more than max_failures"
+        raise BaseExceptionGroup(message, list(errors_of(failed).values()))
+    return failed
+
+
+class Race:
+    def __init__(self, stagger: float | None) -> None:
+        self._stagger = stagger
+        self._early_starts = asyncio.Semaphore(0)  # one for each failure
+
+    def paced(self, items: Input) -> Input:
+        return self._staggered(items) if self._stagger else items
+
+    async def winner_of(self, jobs: Stream[Job[T]]) -> T:
+        failed: list[Job[Any]] = []
+        async with jobs:
+            async for job in jobs:
+                if job.state is JobState.SUCCEEDED:
+                    errors_of(failed)  # read, so that they are not logged
+                    return job.result()
+                failed.append(job)
+                self._early_starts.release()
+        if not failed:
+            raise ValueError("first() needs at least one item")
+        raise BaseExceptionGroup(f"all {len(failed)} jobs failed", list(errors_of(failed).values()))
+
+    async def _staggered(self, items: Input) -> AsyncGenerator[Any, None]:
+        async with aclosing(each_of(items)) as each:
+            async for item in each:
+                yield item
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._stagger):
+                        await self._early_starts.acquire()

@@ -6,24 +6,18 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterab
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
-from asyncpool._api.bound import BoundOptions
-from asyncpool._api.each import FailureBudget, failures_among
-from asyncpool._api.feed import FeedMaker
-from asyncpool._api.feeder import Feeder
-from asyncpool._api.first import Race
+from asyncpool._api.feed import SPELLINGS, FeedMaker, Source
 from asyncpool._api.group import Group
-from asyncpool._api.result import result_or_leave
+from asyncpool._api.options import BoundOptions, result_or_leave
 from asyncpool._api.scope import Scope, ScopeMaker
-from asyncpool._api.source import SPELLINGS, Source
-from asyncpool._api.stream import Method, Stream
+from asyncpool._api.stream import FailureBudget, Feeder, Method, Race, Stream, failures_among
 from asyncpool._base import checks
-from asyncpool._base.keywords import check_not_declared
-from asyncpool._base.names import name_of
-from asyncpool._base.options import JobOptions, MapOptions
+from asyncpool._base.functions import check_not_declared, name_of
+from asyncpool._base.settings import JobOptions, MapOptions
 from asyncpool._core.admission import Admission
+from asyncpool._core.factory import JobMaker
 from asyncpool._core.job import Job
 from asyncpool._core.limits import Limits
-from asyncpool._core.maker import JobMaker
 from asyncpool._scheduling.lane import LaneState
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from numbers import Real
 from typing import Any, NoReturn
 
-from asyncpool._base.native import Number
+from asyncpool._base.numbers import Number
 
 
 def number(name: str, value: Any) -> Number:

@@ -10,7 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final, TypeVar
 
-from asyncpool._base.terminal import printable
+
+def printable(text: str) -> str:
+    """Spell out newlines, escape codes and other control characters."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from math import inf
 from typing import Final
 
+from asyncpool._base.numbers import CLOCK_TICK, EPSILON
 from asyncpool._base.settings import Rate
-from asyncpool._base.timing import CLOCK_TICK, EPSILON
 
 MAX_CATCH_UP: Final = 0.01
 # A tick is lost in the noise of any span this long.

@@ -1,14 +1,17 @@
 """Frozen, validated settings."""
 
+from __future__ import annotations
+
 import enum
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import Context
 from dataclasses import dataclass, replace
-from typing import Any, Final, Literal, TypeAlias, get_args
+from typing import Any, Final, Literal, TypeAlias, TypedDict, get_args
 
 from asyncpool._base import checks
 from asyncpool._base.errors import JobTimeout
-from asyncpool._base.native import Number
+from asyncpool._base.numbers import Number
 
 Overflow: TypeAlias = Literal["wait", "reject", "drop_lowest"]
 ErrorFilter: TypeAlias = (
@@ -225,3 +228,34 @@ def ignores_cost(shared: Rates, lanes: Mapping[str, Lane]) -> bool:
     given = [shared, *(rates for lane in lanes.values() for rates in (lane.rate, lane.key_rate))]
     rates = [rate for each in given for rate in rate_list("rate", each)]
     return bool(rates) and not any(rate.weighted for rate in rates)
+
+
+class _CommonOptions(TypedDict, total=False):
+    timeout: float | None
+    expires: float | None
+    deadline: float | None
+    delay: float
+    retry: Retry | None
+    context: Context | None
+    lane: str | None
+    preemptible: bool
+
+
+class JobOptions(_CommonOptions, total=False):
+    """The options of `submit`, `submit_nowait` and `run`."""
+
+    name: str | None
+    priority: float
+    key: Hashable
+    cost: float
+    unique: Hashable
+
+
+class MapOptions(_CommonOptions, total=False):
+    """The options of `map`, `as_completed`, `for_each` and `first`. A function gets each item."""
+
+    name: str | Callable[[Any], str] | None
+    priority: float | Callable[[Any], float]
+    key: Hashable | Callable[[Any], Hashable]
+    cost: float | Callable[[Any], float]
+    unique: Callable[[Any], Hashable] | None

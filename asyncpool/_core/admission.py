@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, Literal, TypeAlias
 
 from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
-from asyncpool._core.blocked import Door, after_yielding
+from asyncpool._core.blocked import BlockedSubmit, Door, after_yielding
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.clock import Clock
 from asyncpool._core.job import Job, handle_of
@@ -15,10 +16,8 @@ from asyncpool._core.meter import Meter
 from asyncpool._core.nesting import Nesting
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._core.settling import Settler
-from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.submitters import BlockedSubmitters
-from asyncpool._scheduling.phases import DROPPED
+from asyncpool._scheduling.entry import DROPPED, NEW, Entry
 from asyncpool._scheduling.scheduler import Scheduler
 
 # Follow the lane's `overflow`; follow it but refuse where it would wait; wait whatever it says.
@@ -150,3 +149,116 @@ class Admission:
         if job.rank < twin.rank:
             scheduler.reprioritise(twin, -job.rank, self._clock.latest)
         return self._wait_for_room(twin, parent, door) if is_blocked else handle_of(twin)
+
+
+_BlockedSubmit: Final = BlockedSubmit
+
+
+class BlockedSubmitters:
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        shared: SharedJobs,
+        nesting: Nesting,
+    ) -> None:
+        self._by_job: dict[JobRecord, dict[BlockedSubmit, None]] = {}
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._shared = shared
+        self._nesting = nesting
+        scheduler.on_admit = self._let_in
+
+    def add(
+        self,
+        job: JobRecord,
+        parent: JobRecord | None,
+        door: Door | None,
+        leave: Callable[[JobRecord], object],
+    ) -> BlockedSubmit:
+        """Returns what the submitter awaits. If that gives up, `leave(job)` is called."""
+        submit = _BlockedSubmit(loop=self._clock.loop)
+        submit.job = job
+        submit.parking = None if parent is None else self._nesting.park_for_room(job, parent)
+        submit.door = door
+        submit.leave = leave
+        peers = submit.peers = self._by_job.setdefault(job, {})
+        peers[submit] = None
+        if door is not None:
+            door.waiting.add(submit)
+        return submit
+
+    def withdraw(self, job: JobRecord) -> None:
+        """Remove a submission that was never accepted, as if it had not been made."""
+        self._scheduler.remove(job, NEW, self._clock.now())
+        job.handle = None
+        if job.spec.unique is not None:
+            self._shared.forget(job)
+        for submit in list(self._by_job.pop(job)):
+            submit.refuse(PoolClosed("the pool closed while this job waited for room"))
+        self._status.changed.notify()
+
+    def refuse_all(self, spare_nested: bool) -> None:
+        for job in list(self._by_job):
+            if not (spare_nested and self._nesting.is_blocking_a_job(job)):
+                self.withdraw(job)
+
+    def _let_in(self, job: Entry) -> None:
+        assert isinstance(job, JobRecord)
+        peers = self._by_job.pop(job)
+        for submit in peers:
+            if submit.parking is not None or submit.door is not None:
+                submit.stop_waiting()
+            submit.set_result(job.handle)
+        peers.clear()
+
+
+@dataclass(slots=True)
+class _Callers:
+    count: int = 1
+    held: int = 0  # those that will leave by themselves: a `run`, a group or a map
+
+
+class SharedJobs:
+    def __init__(self) -> None:
+        self._by_id: dict[Hashable, JobRecord] = {}
+        self._callers: dict[JobRecord, _Callers] = {}
+
+    def twin_of(self, job: JobRecord) -> JobRecord | None:
+        return self._by_id.get(job.spec.unique)
+
+    def add(self, job: JobRecord) -> None:
+        self._by_id[job.spec.unique] = job
+        self._callers[job] = _Callers()
+
+    def join(self, job: JobRecord) -> None:
+        self._callers[job].count += 1
+
+    def hold(self, job: JobRecord, change: int) -> None:
+        """Count a share that `job.cancel()` must not use up, as taken (+1) or dropped (-1)."""
+        if (callers := self._callers.get(job)) is not None:
+            callers.held += change
+
+    def callers_of(self, job: JobRecord) -> int:
+        return self._callers[job].count if job in self._callers else 1
+
+    def drop_caller(self, job: JobRecord) -> bool:
+        """One caller no longer wants the job. Returns whether that was the last."""
+        callers = self._callers.get(job)
+        if callers is None or callers.count == 1:
+            return True
+        callers.count = max(callers.count - 1, callers.held)
+        return False
+
+    def close_to_newcomers(self, job: JobRecord) -> None:
+        if self._by_id.get(job.spec.unique) is job:
+            del self._by_id[job.spec.unique]
+
+    def forget(self, job: JobRecord) -> None:
+        self.close_to_newcomers(job)
+        del self._callers[job]
+        if not self._callers:  # a dict keeps its table otherwise
+            self._callers.clear()
+            self._by_id.clear()

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 from asyncio import CancelledError, Future, Task
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextvars import Context
 from functools import partial
 from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
 from typing import Any, Final, cast
 
-from asyncpool._base.carried import NotRetried, carried_by
+from asyncpool._base.durable import NotRetried, carried_by
 from asyncpool._base.log import EXITS, guarded, report_hook_failure
+from asyncpool._base.numbers import EPSILON
 from asyncpool._base.settings import matches
-from asyncpool._base.timing import EPSILON
-from asyncpool._core.callgraph import CallGraph
 from asyncpool._core.calling import call, interruption_of
-from asyncpool._core.cleanup import CleanupClock
+from asyncpool._core.cleanup import CleanupClock, Lingering
 from asyncpool._core.clock import Clock
 from asyncpool._core.hooks import Hooks
-from asyncpool._core.lingering import Lingering
 from asyncpool._core.meter import Meter
 from asyncpool._core.record import CURRENT, PAST_DEADLINE, Cancellation, JobRecord
 from asyncpool._core.settling import Settler
 from asyncpool._core.status import PoolStatus
-from asyncpool._scheduling.lane import LaneState
-from asyncpool._scheduling.phases import (
+from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
     FAILED,
@@ -34,6 +32,7 @@ from asyncpool._scheduling.phases import (
     SUCCEEDED,
     TIMED_OUT,
 )
+from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.scheduler import Scheduler
 
 _TASK_CANCELLED: Final = Cancellation("its task was cancelled")
@@ -296,3 +295,34 @@ def _without_our_frames(error: BaseException) -> BaseException:
     while traceback is not None and traceback.tb_frame.f_globals.get("__name__") == __name__:
         traceback = traceback.tb_next
     return error.with_traceback(traceback)
+
+
+_add: Final = getattr(asyncio, "future_add_to_awaited_by", None)
+_discard: Final = getattr(asyncio, "future_discard_from_awaited_by", None)
+
+
+class CallGraph:
+    """A job has no task while it is queued, and a new one for each attempt."""
+
+    def __init__(self, tasks: Mapping[JobRecord, asyncio.Future[Any] | None]) -> None:
+        self.waiters: dict[JobRecord, set[asyncio.Future[Any]]] = {}
+        self._tasks = tasks
+
+    def add(self, job: JobRecord, waiter: asyncio.Future[Any]) -> None:
+        if _add is not None:
+            self.waiters.setdefault(job, set()).add(waiter)
+            if (task := self._tasks.get(job)) is not None:
+                _add(task, waiter)
+
+    def discard(self, job: JobRecord, waiter: asyncio.Future[Any]) -> None:
+        if _discard is not None and waiter in self.waiters.get(job, ()):
+            self.waiters[job].remove(waiter)
+            if not self.waiters[job]:
+                del self.waiters[job]
+            if (task := self._tasks.get(job)) is not None:
+                _discard(task, waiter)
+
+    def link(self, job: JobRecord, task: asyncio.Future[Any]) -> None:
+        assert _add is not None
+        for waiter in self.waiters.get(job, ()):
+            _add(task, waiter)

@@ -9,7 +9,7 @@ from typing import Any
 from asyncpool._base.errors import JobCancelled
 from asyncpool._core.nesting import Parking
 from asyncpool._core.record import JobRecord
-from asyncpool._scheduling.phases import CANCELLING, NEW, SUCCEEDED
+from asyncpool._scheduling.entry import CANCELLING, NEW, SUCCEEDED
 
 
 class BlockedSubmit(asyncio.Future[Any]):

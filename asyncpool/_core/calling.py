@@ -11,13 +11,13 @@ from functools import partial
 from inspect import isawaitable
 from typing import Any
 
-from asyncpool._base.carried import NotRetried
+from asyncpool._base.durable import NotRetried
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
+from asyncpool._base.functions import name_of
 from asyncpool._base.hooks import Attempt, Wrapper, with_own_error
 from asyncpool._base.log import guarded
-from asyncpool._base.names import name_of
 from asyncpool._core.record import CURRENT, PAST_DEADLINE, JobRecord
-from asyncpool._scheduling.phases import PREEMPTED, TIMED_OUT
+from asyncpool._scheduling.entry import PREEMPTED, TIMED_OUT
 
 
 class NotAwaitable(TypeError, NotRetried):

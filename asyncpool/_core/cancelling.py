@@ -1,30 +1,35 @@
 """Ending jobs early, whatever phase they are in."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from asyncpool._base.errors import JobExpired
 from asyncpool._base.log import log
-from asyncpool._base.timing import EPSILON
+from asyncpool._base.numbers import EPSILON
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.calling import missed_deadline
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import BY_CALLER, PAST_DEADLINE, Cancellation, JobRecord
-from asyncpool._core.salvage import DAMAGED, Salvage
 from asyncpool._core.settling import Settler
-from asyncpool._core.sharing import SharedJobs
+from asyncpool._core.shutdown import DAMAGED, Salvage
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.submitters import BlockedSubmitters
-from asyncpool._scheduling.entry import NOT_YET
-from asyncpool._scheduling.phases import (
+from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
     EXPIRED,
     FAILED,
     NEW,
+    NOT_YET,
     PREEMPTED,
     READY,
     SUSPENDED,
     TIMED_OUT,
 )
 from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.admission import BlockedSubmitters, SharedJobs
 
 
 class Canceller:

@@ -5,8 +5,7 @@ import asyncio
 from asyncpool._base.waiting import wake
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
-from asyncpool._scheduling.entry import Entry
-from asyncpool._scheduling.phases import RUNNING, SUSPENDED
+from asyncpool._scheduling.entry import RUNNING, SUSPENDED, Entry
 from asyncpool._scheduling.scheduler import Scheduler
 
 

@@ -1,17 +1,31 @@
 """The time that cancelled work gets to end."""
 
-from collections.abc import Callable
-from math import inf
-from typing import Final, Generic, TypeVar
+from __future__ import annotations
 
-from asyncpool._base.nobody import nobody
-from asyncpool._base.timing import EPSILON
+import asyncio
+from asyncio import Future
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeVar
+
+from asyncpool._base.functions import nobody
+from asyncpool._base.introspection import stack_of, tasks_behind
+from asyncpool._base.log import EXITS, log
+from asyncpool._base.numbers import EPSILON
+from asyncpool._base.tasks import LAST_CHANCE, detach, log_late_error, mark_as_cancelled
+from asyncpool._base.timers import Timer
 from asyncpool._core.clock import Clock
-from asyncpool._core.timer import Timer
+from asyncpool._core.record import JobRecord
+from asyncpool._core.status import PoolStatus
+from asyncpool._scheduling.entry import PREEMPTED, RUNNING, SUCCEEDED
+from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.attempts import Attempts
+
 
 Subject = TypeVar("Subject")
-
-LAST_CHANCE: Final = 1.0  # seconds from `on_overdue` to `on_given_up`
 
 
 class CleanupClock(Generic[Subject]):
@@ -79,3 +93,199 @@ def _due(table: dict[Subject, float], now: float) -> list[Subject]:
             break
         due.append(subject)
     return due
+
+
+def cancel_again(task: asyncio.Future[Any], is_loop_ending: bool) -> None:
+    """The fault may be in a task that it awaits, which must not hold up the exit either."""
+    for child in list(tasks_behind(task)):
+        if child.cancelling():
+            detach(child)
+            if is_loop_ending:  # before its parent is given up, which can then end by itself
+                child.get_loop().call_later(LAST_CHANCE / 2, mark_as_cancelled, child)
+    task.cancel()
+
+
+def abandon(task: asyncio.Future[Any], name: str, is_loop_ending: bool) -> None:
+    detach(task)
+    task.add_done_callback(partial(log_late_error, name))
+    if is_loop_ending:
+        mark_as_cancelled(task)
+
+
+class Straggler(NamedTuple):
+    outcome: Future[object]  # cancelled, if the thread noticed its cancellation and gave up
+    is_whole_job: bool  # so that its outcome can stand for the attempt's
+    stack: Callable[[], str]
+
+
+class Lingering:
+    """A straggler keeps its attempt's worker. Its job ends at once, unless it is to run again."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        cleanup: CleanupClock[JobRecord],
+    ) -> None:
+        self.threads: dict[JobRecord, list[Straggler]] = {}
+        self.on_released: Callable[[JobRecord], object] = nobody  # a held job's threads have ended
+        self._held: set[JobRecord] = set()
+        self._late: dict[JobRecord, Future[object]] = {}
+        self._has_begun_closing = False
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._cleanup = cleanup
+        clock.on_leaving_loop.append(self._forget_all)
+
+    def add(self, job: JobRecord, thread: Straggler) -> None:
+        self.threads.setdefault(job, []).append(thread)
+        thread.outcome.add_done_callback(partial(self._thread_ended, job, thread))
+
+    def late_outcome(self, job: JobRecord) -> Future[object] | None:
+        """What its thread came to before the job ended. That wins over the interruption."""
+        return self._late.pop(job, None)
+
+    def hold_for_threads(self, job: JobRecord) -> bool:
+        """Returns whether there are any, and so whether `on_released` will be called."""
+        if job in self.threads:
+            self._held.add(job)
+        return job in self.threads
+
+    def is_held(self, job: JobRecord) -> bool:
+        return job in self._held
+
+    def stop_holding(self, job: JobRecord) -> bool:
+        was_held = job in self._held
+        self._held.discard(job)
+        return was_held
+
+    def keep_worker(self, job: JobRecord) -> bool:
+        """Call this as a job ends. Returns whether a thread takes its worker over."""
+        if job in self.threads:
+            self._scheduler.linger(job)
+        return job in self.threads
+
+    def free_worker(self, job: JobRecord) -> None:
+        """Stop waiting for the threads of a job that has ended."""
+        del self.threads[job]
+        self._cleanup.stop(job)
+        self._scheduler.end_lingering(job, self._clock.latest)
+        self._status.changed.notify()
+
+    def begin_closing(self, now: float) -> None:
+        """However long a thread has had, closing waits for it for the time of one clean-up."""
+        if self._has_begun_closing:
+            return
+        self._has_begun_closing = True
+        for job in self.threads:
+            if job.phase >= SUCCEEDED:
+                self._cleanup.stop(job)
+                self._cleanup.start(job, now)
+
+    def _thread_ended(self, job: JobRecord, thread: Straggler, outcome: Future[object]) -> None:
+        has_ended = job.phase >= SUCCEEDED
+        counts = not has_ended and thread.is_whole_job and _is_an_outcome(outcome)
+        if counts:
+            self._late[job] = outcome
+        if (threads := self.threads.get(job)) is not None:
+            threads.remove(thread)
+            if not threads:
+                self._last_thread_ended(job)
+        if not counts and (outcome.cancelled() or not isinstance(outcome.exception(), EXITS)):
+            log_late_error(job.spec.name, outcome)
+
+    def _last_thread_ended(self, job: JobRecord) -> None:
+        if job.phase >= SUCCEEDED:
+            self._clock.now()
+            self.free_worker(job)
+            return
+        del self.threads[job]
+        if self.stop_holding(job):
+            self.on_released(job)
+
+    def _forget_all(self) -> None:
+        for job in list(self.threads):  # a closed loop would never hear of their end
+            self.free_worker(job)
+
+
+def _is_an_outcome(ended: Future[object]) -> bool:
+    return not ended.cancelled() and isinstance(ended.exception(), Exception | None)
+
+
+# At one time. Formatting one for each of 100,000 stuck jobs would itself hold up `close`.
+MOST_STACKS: Final = 100
+
+
+class Overdue:
+    def __init__(
+        self,
+        pool_name: str,
+        clock: Clock,
+        status: PoolStatus,
+        attempts: Attempts,
+        lingering: Lingering,
+        cleanup: CleanupClock[JobRecord],
+    ) -> None:
+        self._pool_name = pool_name
+        self._clock = clock
+        self._status = status
+        self._attempts = attempts
+        self._lingering = lingering
+        self._cleanup = cleanup
+        self._stacks = self._unreported = 0
+        self._burst_ends = -inf
+
+    def cancel_again(self, job: JobRecord) -> None:
+        task = self._attempts.tasks.get(job)
+        if task is not None and not task.done():
+            cancel_again(task, self._status.is_loop_ending())
+            self._report("job is stuck after its cancellation", job, partial(stack_of, task))
+        elif job.phase == PREEMPTED and self._lingering.is_held(job):
+            self._attempts.let_run_on(job)
+        elif self._status.closing:
+            self._give_up_threads(job)
+
+    def give_up(self, job: JobRecord) -> None:
+        task = self._attempts.tasks.get(job)
+        if task is not None and task.done() and not self._lingering.is_held(job):
+            self._clock.loop.call_soon(self._abandon, job)  # after its worker has seen that
+        else:
+            self._abandon(job)
+
+    def _abandon(self, job: JobRecord) -> None:
+        task = self._attempts.tasks.get(job)
+        if task is not None and not task.done() and job.phase > RUNNING:
+            self._attempts.abandon(job)
+            abandon(task, job.spec.name, self._status.is_loop_ending())
+            self._report("job was abandoned", job, partial(stack_of, task))
+        elif self._lingering.is_held(job):
+            self._attempts.abandon(job)
+        self._give_up_threads(job)
+
+    def _give_up_threads(self, job: JobRecord) -> None:
+        """An open pool lets a thread keep its worker for as long as it runs."""
+        threads = self._lingering.threads.get(job)
+        if threads and job.phase >= SUCCEEDED:
+            event = "thread has outlived its job, and keeps its worker"
+            if self._status.closing:
+                event = "pool closes while a thread is stuck"
+                self._lingering.free_worker(job)
+            self._report(event, job, threads[0].stack)
+
+    def _report(self, event: str, job: JobRecord, stack: Callable[[], str]) -> None:
+        if self._clock.latest >= self._burst_ends:
+            self._stacks, self._burst_ends = 0, self._clock.latest + LAST_CHANCE / 2
+        self._stacks += 1
+        if self._stacks <= MOST_STACKS:
+            names = {"job": job.spec.name, "pool": self._pool_name, "lane": job.spec.lane_name}
+            log.error(event, **names, cleanup=self._cleanup.seconds, stack=stack())
+            return
+        if not self._unreported:
+            self._clock.loop.call_soon(self._report_the_rest)
+        self._unreported += 1
+
+    def _report_the_rest(self) -> None:
+        count, self._unreported = self._unreported, 0
+        log.error("more jobs are stuck", jobs=count, pool=self._pool_name)

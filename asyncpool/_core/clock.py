@@ -6,7 +6,7 @@ from asyncio import _get_running_loop
 from collections.abc import Callable
 from typing import Final
 
-from asyncpool._base.nobody import never
+from asyncpool._base.functions import never
 
 # Every method of it raises.
 _NO_LOOP: Final = asyncio.AbstractEventLoop()  # type: ignore[abstract]

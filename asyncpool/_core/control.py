@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Generator
+from contextvars import Context
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncpool._base import checks
 from asyncpool._base.waiting import wake
-from asyncpool._core.borrowers import Borrowers
-from asyncpool._core.callbacks import DoneCallbacks
-from asyncpool._core.callgraph import CallGraph
+from asyncpool._core.attempts import CallGraph
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
+from asyncpool._core.cleanup import Lingering
 from asyncpool._core.clock import Clock
-from asyncpool._core.cycles import Waiter
-from asyncpool._core.lingering import Lingering
-from asyncpool._core.nesting import Nesting, Parking
+from asyncpool._core.nesting import Nesting, Parking, Waiter, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
-from asyncpool._core.sharing import SharedJobs
-from asyncpool._core.watchers import Watchers
-from asyncpool._scheduling.phases import SUCCEEDED, SUSPENDED
+from asyncpool._core.settling import Watchers
+from asyncpool._scheduling.entry import SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.admission import SharedJobs
+    from asyncpool._core.lowlevel import Borrowers
 
 
 class JobControl:
@@ -162,3 +163,70 @@ def control_of(job: JobRecord) -> JobControl:
     control = job.spec.owner
     assert isinstance(control, JobControl)
     return control
+
+
+class _Callback:
+    __slots__ = ("fn", "waits", "parking", "_fire")
+
+    def __init__(self, fn: object, waits: bool, fire: Callable[[JobRecord], object]) -> None:
+        self.fn = fn
+        self.waits = waits
+        self.parking: Parking | None = None
+        self._fire = fire
+
+    def __call__(self, job: JobRecord) -> None:
+        self._fire(job)
+
+
+class DoneCallbacks:
+    def __init__(self, clock: Clock, watchers: Watchers, nesting: Nesting) -> None:
+        self._clock = clock
+        self._watchers = watchers
+        self._nesting = nesting
+        # By the hash of their function, so that removing one does not look at all the rest.
+        self._by_job: dict[JobRecord, dict[int, list[_Callback]]] = {}
+
+    def add(
+        self, job: JobRecord, fn: Callable[[Any], object], handle: object, context: Context
+    ) -> None:
+        self._clock.bind()
+        checks.plain_function("a done callback", fn)
+        waits = getattr(fn, "__module__", None) == "asyncio.tasks"
+        callback = _Callback(fn, waits, partial(self._fire, fn, handle, context))
+        if job.phase >= SUCCEEDED:
+            callback(job)
+            return
+        if waits and self._nesting.may_be_in_task_of(job):
+            raise waits_for_itself("itself")
+        self._by_job.setdefault(job, {}).setdefault(_hash(fn), []).append(callback)
+        self._watchers.add(job, callback)
+        if waits:
+            callback.parking = self._nesting.park(job)
+
+    def remove(self, job: JobRecord, fn: object) -> int:
+        by_hash = self._by_job.get(job, {})
+        alike = by_hash.pop(_hash(fn), [])
+        kept = [callback for callback in alike if callback.fn != fn]
+        if kept:
+            by_hash[_hash(fn)] = kept
+        for callback in alike:
+            if callback.fn == fn:
+                self._watchers.discard(job, callback)
+                if callback.parking is not None:
+                    callback.parking.end()
+        if not by_hash:
+            self._by_job.pop(job, None)
+        return len(alike) - len(kept)
+
+    def _fire(
+        self, fn: Callable[[Any], object], handle: object, context: Context, job: JobRecord
+    ) -> None:
+        self._by_job.pop(job, None)
+        self._clock.loop.call_soon(fn, handle, context=context)
+
+
+def _hash(fn: object) -> int:
+    try:
+        return hash(fn)
+    except TypeError:
+        return 0

@@ -1,23 +1,31 @@
 """The one task that hands jobs to idle workers."""
 
+from __future__ import annotations
+
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from math import inf
 from typing import Any, Final
 
+from asyncpool._base.functions import nobody
 from asyncpool._base.log import EXITS, log
+from asyncpool._base.numbers import EPSILON
+from asyncpool._base.tasks import detach
+from asyncpool._base.timers import Timer
 from asyncpool._core.admission import Admission
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
-from asyncpool._core.dispatcher_task import run_rounds
-from asyncpool._core.idle import IdleWorkers
+from asyncpool._core.gc import Pacer
 from asyncpool._core.nesting import Nesting
-from asyncpool._core.pacing import Pacer
 from asyncpool._core.record import Cancellation, JobRecord
-from asyncpool._core.standby import Standby
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.vacancies import Vacancies
+from asyncpool._core.worker import Inbox, dismiss, hire, run_rounds
+from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.lane import LaneState
+from asyncpool._scheduling.limits import Capacity
 from asyncpool._scheduling.scheduler import Scheduler
 
 BATCH: Final = 256  # pieces of work between two yields to the loop
@@ -113,3 +121,165 @@ class Dispatcher:
             self._canceller.cancel_all(why)
             if not isinstance(stopped_by, (asyncio.CancelledError, *EXITS)):
                 log.error("dispatcher died", pool=self._pool_name, exc_info=stopped_by)
+
+
+# An idle pool gives up its task after this long, so one that is never closed leaks nothing.
+LINGER: Final = 1.0
+
+
+class Standby:
+    """`run` is the task's body. `on_end` is told when that has ended, and what stopped it."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        run: Callable[[], Coroutine[Any, Any, None]],
+        on_end: Callable[[BaseException | None], None],
+    ) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._run = run
+        self._on_end = on_end
+        self._bell: asyncio.Future[None] | None = None
+        self._retire_at = inf
+        self._ending_loop: asyncio.AbstractEventLoop | None = None  # the one that stopped the task
+        self._timer = Timer(scheduler.wake)
+        scheduler.on_wake = self._wake
+        status.is_loop_ending = self._is_stopped
+        clock.is_idle = self._is_idle
+        clock.on_leaving_loop.insert(0, self._leave_loop)  # before any other can wake us
+
+    def fall_asleep(self, now: float) -> asyncio.Future[None] | None:
+        """Set the timer, and return what to wait on. None means that it is time to retire."""
+        wake_at = self._scheduler.deadlines.earliest()
+        if self._scheduler.unfinished:
+            self._retire_at = inf
+        elif not self._may_idle():
+            return None
+        elif wake_at == inf:
+            if now + EPSILON >= self._retire_at:
+                return None
+            wake_at = self._retire_at = min(self._retire_at, now + LINGER)
+        if wake_at < inf:
+            self._timer.ring_by(self._clock.loop, wake_at)
+        self._scheduler.expect_wake()
+        self._bell = self._clock.loop.create_future()
+        return self._bell
+
+    def stop(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+
+    def _wake(self) -> None:
+        if self._bell is not None:
+            if not self._bell.done():
+                self._bell.set_result(None)
+        elif self.task is None and self._is_needed():
+            loop = self._clock.loop
+            self.task = loop.create_task(self._run(), name="asyncpool", context=Context())
+            self.task.add_done_callback(self._ended, context=Context())
+        else:
+            self._scheduler.expect_wake()
+
+    def _is_needed(self) -> bool:
+        return not self._is_idle() or (self._scheduler.deadlines.live > 0 and self._may_idle())
+
+    def _may_idle(self) -> bool:
+        is_ending = self._status.closing or self._clock.loop is self._ending_loop
+        return self._clock.has_loop() and not is_ending
+
+    def _is_stopped(self) -> bool:
+        if self.task is None:
+            return self._clock.loop is self._ending_loop
+        return self.task.done() or self.task.cancelling() > 0
+
+    def _is_idle(self) -> bool:
+        return not self._scheduler.unfinished
+
+    def _leave_loop(self) -> None:
+        if self.task is not None:  # the loop was closed without cancelling it
+            detach(self.task)
+        self.task = self._bell = None
+        self._retire_at, self._ending_loop = inf, None
+        self._scheduler.expect_wake()
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        # A callback, since a task that is cancelled before its first step runs no `finally`.
+        stopped_by = asyncio.CancelledError() if task.cancelled() else task.exception()
+        self._timer.cancel()
+        if stopped_by is not None:
+            self._ending_loop = self._clock.loop
+        if task.cancelled() and self._is_idle():
+            stopped_by = None  # no job is harmed, so the pool may go on, under the next loop too
+        if stopped_by is not None:
+            self._scheduler.on_wake = nobody  # for good: nothing may start another
+        self.task = self._bell = None
+        self._retire_at = inf
+        self._status.changed.notify()
+        self._on_end(stopped_by)
+        self._scheduler.expect_wake()
+        self._scheduler.wake()  # work may have come in between its return and this callback
+
+
+SPARE_WORKERS: Final = 1024  # idle ones that are kept, beyond as many as are busy
+DISMISS_AT_ONCE: Final = 1024
+
+
+class IdleWorkers:
+    def __init__(self, attempts: Attempts) -> None:
+        self._queue: asyncio.Queue[Inbox] = asyncio.Queue()
+        self._attempts = attempts
+        self._hired = 0
+
+    def give(self, jobs: list[Entry]) -> None:
+        """Send each job to a worker."""
+        missing = len(jobs) - self._queue.qsize()
+        while missing > 0:
+            hire(self._queue, self._attempts)
+            self._hired += 1
+            missing -= 1
+        next_idle = self._queue.get_nowait
+        for job in jobs:
+            inbox = next_idle()
+            inbox(job)
+
+    def trim(self, busy: int) -> bool:
+        """Dismiss some of the surplus. Returns whether there is more."""
+        if self._hired <= SPARE_WORKERS:
+            return False
+        surplus = self._queue.qsize() - busy - SPARE_WORKERS
+        if surplus > 0:
+            self._dismiss(min(surplus, DISMISS_AT_ONCE))
+        return surplus > DISMISS_AT_ONCE
+
+    def dismiss_all(self) -> None:
+        self._dismiss(self._queue.qsize())
+
+    def _dismiss(self, count: int) -> None:
+        self._hired -= count
+        dismiss(self._queue, count)
+
+
+class Vacancies:
+    def __init__(self, capacity: Capacity) -> None:
+        self.wanted: dict[LaneState, dict[Callable[[], None], None]] = {}
+        self.capacity = capacity
+
+    def exists_in(self, lane: LaneState) -> bool:
+        return self.capacity.free_for(lane) > lane.startable()
+
+    def tell_of_next(self, lane: LaneState, call: Callable[[], None]) -> None:
+        self.wanted.setdefault(lane, {})[call] = None
+
+    def forget(self, lane: LaneState, call: Callable[[], None]) -> None:
+        self.wanted.get(lane, {}).pop(call, None)
+
+    def announce(self) -> None:
+        for lane in list(self.wanted):
+            if self.exists_in(lane):
+                for call in self.wanted.pop(lane):
+                    call()

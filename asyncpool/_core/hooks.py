@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeAlias
 
-from asyncpool._base.carried import carried_by
+from asyncpool._base.durable import carried_by
 from asyncpool._base.hooks import (
     Attempt,
     AttemptEnd,

@@ -6,15 +6,16 @@ import asyncio
 import enum
 from collections.abc import Callable, Generator, Hashable
 from contextvars import Context, copy_context
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Final, Generic, TypeVar
 
 from asyncpool._base.errors import JobCancelled
+from asyncpool._base.hooks import AttemptEnd
 from asyncpool._core.control import control_of
-from asyncpool._core.failure import Failure
 from asyncpool._core.record import Cancellation, JobRecord
-from asyncpool._scheduling.entry import NOT_YET
-from asyncpool._scheduling.phases import CANCELLED, RUNNING, SUCCEEDED
+from asyncpool._core.unread import Failure
+from asyncpool._scheduling.entry import CANCELLED, NOT_YET, RUNNING, SUCCEEDED
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -206,3 +207,13 @@ def handle_of(job: JobRecord) -> Job[Any]:
 
 
 record_of: Final[Callable[[Job[Any]], JobRecord]] = attrgetter("_record")
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptReport(AttemptEnd):
+    """How an attempt of `job` ended.
+
+    `retry_in` is the seconds until it may run again, or None if this attempt was its last.
+    """
+
+    job: Job[Any]

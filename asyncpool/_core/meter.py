@@ -1,17 +1,62 @@
 """A lane's totals, and its timings over the last minute."""
 
-from collections import deque
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from math import inf
+from itertools import accumulate
+from math import floor, inf
 from threading import Lock
 from typing import Final
 
 from asyncpool._base.log import log
-from asyncpool._base.stats import MEETING_FROM, MISSING_BELOW
-from asyncpool._core.histogram import Histogram
-from asyncpool._scheduling.phases import DROPPED, FAILED, SUCCEEDED
+from asyncpool._base.stats import MEETING_FROM, MISSING_BELOW, Percentiles
+from asyncpool._scheduling.entry import DROPPED, FAILED, SUCCEEDED
+
+GROWTH: Final = 1.06  # the middle of a bucket is within 3% of anything in it
+SHORTEST: Final = 1e-7  # anything shorter counts as zero
+
+
+class Histogram:
+    __slots__ = ("counts", "max")
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+        self.max = 0.0
+
+    def add(self, samples: list[float]) -> None:
+        """Sorting first makes the cost one step per bucket, not one per sample."""
+        samples = sorted(samples)
+        start = 0
+        while start < len(samples):
+            value = samples[start]
+            bucket = floor(math.log(value / SHORTEST, GROWTH)) if value >= SHORTEST else -1
+            end = bisect_left(samples, SHORTEST * GROWTH ** (bucket + 1), start + 1)
+            self.counts[bucket] += end - start
+            start = end
+        if samples:
+            self.max = max(self.max, samples[-1])
+
+    def merge(self, other: Histogram) -> None:
+        self.counts.update(other.counts)
+        self.max = max(self.max, other.max)
+
+    def percentiles(self) -> Percentiles:
+        if not self.counts:
+            return Percentiles()
+        buckets = sorted(self.counts)
+        up_to = list(accumulate(self.counts[bucket] for bucket in buckets))
+
+        def at(share: float) -> float:
+            bucket = buckets[bisect_left(up_to, share * up_to[-1])]
+            return 0.0 if bucket < 0 else min(SHORTEST * GROWTH ** (bucket + 0.5), self.max)
+
+        return Percentiles(at(0.5), at(0.95), at(0.99), self.max)
+
 
 WINDOW: Final = 60.0
 SLICE: Final = 5.0
@@ -27,7 +72,7 @@ class Period:
     judged: int = 0  # against the target
     on_target: int = 0
 
-    def merge(self, other: "Period") -> None:
+    def merge(self, other: Period) -> None:
         self.wait.merge(other.wait)
         self.run.merge(other.run)
         self.finished += other.finished

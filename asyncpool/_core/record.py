@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any, Final
 
-from asyncpool._base.native import Number, i32
-from asyncpool._core.failure import Failure
+from asyncpool._base.numbers import Number, i32
+from asyncpool._core.unread import Failure
 from asyncpool._scheduling.entry import NOT_YET, Entry, JobSpec
 
 

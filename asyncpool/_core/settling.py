@@ -1,21 +1,66 @@
 """The one way that a job ends."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncpool._base.log import EXITS, guarded, raise_
-from asyncpool._base.timing import EPSILON
+from asyncpool._base.numbers import EPSILON
 from asyncpool._core.clock import Clock
 from asyncpool._core.meter import Meter
 from asyncpool._core.record import Cancellation, JobRecord
-from asyncpool._core.sharing import SharedJobs
 from asyncpool._core.status import POOL_CLOSED, PoolStatus
 from asyncpool._core.unread import Unread
-from asyncpool._core.watchers import Watchers
-from asyncpool._scheduling.phases import CANCELLED, FAILED
+from asyncpool._scheduling.entry import CANCELLED, FAILED
 from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.admission import SharedJobs
+
+
+# It runs while the job is settled, so it must neither raise nor call user code.
+Watcher: TypeAlias = Callable[[JobRecord], object]
+
+
+class Watchers:
+    def __init__(self) -> None:
+        # Most jobs have one at most, which is not worth a dict of its own.
+        self.by_job: dict[JobRecord, Watcher | dict[Watcher, None]] = {}
+
+    def add(self, job: JobRecord, watcher: Watcher) -> None:
+        known = self.by_job.setdefault(job, watcher)
+        if known is watcher:
+            return
+        if isinstance(known, dict):
+            known[watcher] = None
+        else:
+            self.by_job[job] = {known: None, watcher: None}
+
+    def discard(self, job: JobRecord, watcher: Watcher) -> None:
+        known = self.by_job.get(job)
+        if known is watcher:
+            del self.by_job[job]
+        elif isinstance(known, dict):
+            known.pop(watcher, None)
+
+    def is_awaited(self, job: JobRecord) -> bool:
+        """Whether somebody waits for it. A watcher that only listens has `waits` set to False."""
+        known = self.by_job.get(job)
+        if known is None:
+            return False
+        watchers = known if isinstance(known, dict) else [known]
+        return any(getattr(watcher, "waits", True) for watcher in watchers)
+
+    def notify(self, job: JobRecord) -> None:
+        known = self.by_job.pop(job, None)
+        if isinstance(known, dict):
+            for watcher in known:
+                watcher(job)
+        elif known is not None:
+            known(job)
 
 
 class Settler:

@@ -1,19 +1,45 @@
 """Closing a pool."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Final
+
+from asyncpool._base.functions import nobody
+from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
-from asyncpool._core.cancelling import Canceller
-from asyncpool._core.cleanup import CleanupClock
+from asyncpool._core.attempts import Attempts
+from asyncpool._core.cleanup import CleanupClock, Lingering
 from asyncpool._core.clock import Clock
-from asyncpool._core.dispatcher import Dispatcher
-from asyncpool._core.grace import Grace
-from asyncpool._core.idle import IdleWorkers
-from asyncpool._core.lingering import Lingering
-from asyncpool._core.record import JobRecord
+from asyncpool._core.record import Cancellation, JobRecord
+from asyncpool._core.settling import Watchers
 from asyncpool._core.status import POOL_CLOSED, PoolStatus
-from asyncpool._core.submitters import BlockedSubmitters
-from asyncpool._core.timer import Timer
 from asyncpool._core.unread import Unread
+from asyncpool._scheduling.entry import NEW, SUCCEEDED, Entry
 from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.admission import BlockedSubmitters
+    from asyncpool._core.cancelling import Canceller
+    from asyncpool._core.dispatcher import Dispatcher, IdleWorkers
+
+
+_STAMPS: Final = "_asyncpool_grace_began"
+
+
+class Grace:
+    def __init__(self, clock: Clock, seconds: float | None) -> None:
+        self._clock = clock
+        self._seconds = seconds
+
+    def left_after(self, error: BaseException) -> float | None:
+        """One cancellation that leaves a map and then its pool gets the grace once, not twice."""
+        if not self._seconds:
+            return self._seconds
+        now = self._clock.now()
+        began: float = vars(error).setdefault(_STAMPS, {}).setdefault(id(self), now)
+        return max(0.0, began + self._seconds - now)
 
 
 class Shutdown:
@@ -86,3 +112,64 @@ class Shutdown:
         self._idle.dismiss_all()
         self._scheduler.forget_keys()
         self._unread.report_all()
+
+
+FIRST_LOOK: Final = 0.05
+DAMAGED: Final = Cancellation("its pool's own code was interrupted, as by a signal handler")
+
+
+class Salvage:
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        status: PoolStatus,
+        attempts: Attempts,
+        lingering: Lingering,
+        watchers: Watchers,
+        unread: Unread,
+    ) -> None:
+        self.on_over: Callable[[], object] = nobody
+        self._clock = clock
+        self._scheduler = scheduler
+        self._status = status
+        self._attempts = attempts
+        self._lingering = lingering
+        self._watchers = watchers
+        self._unread = unread
+        self._timer = Timer(self._look)
+        self._began = 0.0
+        self._was_quiet = False
+
+    def watch(self) -> None:
+        """Call this once no more jobs will start."""
+        self._began, self._was_quiet = self._clock.now(), False
+        self._timer.ring_by(self._clock.loop, self._began + FIRST_LOOK)
+
+    def _look(self) -> None:
+        now, tasks = self._clock.now(), self._attempts.tasks.values()
+        if self._lingering.threads or any(task is not None and not task.done() for task in tasks):
+            self._timer.ring_by(self._clock.loop, now + FIRST_LOOK + (now - self._began) / 4)
+        elif not self._was_quiet:  # the last tasks' callbacks may be yet to run
+            self._was_quiet = True
+            self._timer.ring_by(self._clock.loop, now + FIRST_LOOK)
+        else:
+            self._write_off(now)
+
+    def _write_off(self, now: float) -> None:
+        found: list[Entry] = [*self._attempts.tasks, *self._watchers.by_job]
+        with suppress(Exception):
+            found += self._scheduler.waiting()
+        lost = [job for job in dict.fromkeys(found) if NEW < job.phase < SUCCEEDED]
+        self._scheduler.write_off(lost)
+        self._attempts.tasks.clear()
+        for job in lost:
+            assert isinstance(job, JobRecord)
+            job.finished_at, job.outcome = now, Cancellation(DAMAGED.reason)
+            self._unread.add_cancellation(job.outcome)
+        for job in list(self._watchers.by_job):
+            with suppress(Exception):
+                self._watchers.notify(job)
+        self.on_over()
+        self._status.declare_over()
+        self._unread.pool_fell_idle()

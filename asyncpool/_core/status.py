@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
-from asyncpool._base.nobody import never
+from asyncpool._base.functions import never
 from asyncpool._base.waiting import Signal
 from asyncpool._core.record import Cancellation
 

@@ -4,11 +4,60 @@ A worker is a coroutine with no Task. Its `send` is its inbox, as an unbuffered 
 Go: the dispatcher sends it a job, and that job's Task wakes it through the same inbox when done.
 """
 
+from __future__ import annotations
+
 import asyncio
+import itertools
+import types
+from collections.abc import Awaitable, Callable, Generator
+from typing import TYPE_CHECKING, Final, TypeAlias, cast
 
 from asyncpool._core.attempts import Attempts
-from asyncpool._core.inbox import WOKEN, Inbox, receive
+from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
+
+if TYPE_CHECKING:
+    from asyncpool._core.dispatcher import Standby
+
+
+Inbox: TypeAlias = Callable[[object], object]
+
+
+@types.coroutine
+def receive() -> Generator[None, object, object]:
+    return (yield)
+
+
+def _finished_generator() -> Generator[None, object, None]:
+    generator = receive()
+    generator.close()
+    return cast("Generator[None, object, None]", generator)
+
+
+class _Woken(itertools.repeat):  # type: ignore[type-arg]
+    """Awaiting it suspends once, and any message but None ends the wait.
+
+    It has no state, so all busy workers share one. `receive` would cost each of them 170 bytes.
+    """
+
+    __await__ = itertools.repeat.__iter__
+    send = _finished_generator().send  # which raises StopIteration, whatever it is sent
+
+
+WOKEN: Final = cast(Awaitable[None], _Woken(None))
+
+
+async def run_rounds(do_round: Callable[[float], bool], clock: Clock, standby: Standby) -> None:
+    if standby.task is None:
+        await asyncio.sleep(0)  # an eager task factory started us inside `submit`
+    while True:
+        now = clock.now()
+        if do_round(now):
+            await asyncio.sleep(0)
+        elif (bell := standby.fall_asleep(now)) is not None:
+            await bell
+        else:
+            return
 
 
 async def worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import Any, Final, TypeAlias
 
-from asyncpool._base.native import Number
+from asyncpool._base.numbers import Number
 
 # [order, tie-breaker, item]. Removal pops the item off, which frees it at once and leaves a
 # two-element husk that still sorts where it did.

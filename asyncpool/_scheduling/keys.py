@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from math import inf
 from typing import Final
 
+from asyncpool._base.numbers import EPSILON
 from asyncpool._base.settings import Lane, Rate, rate_list
-from asyncpool._base.timing import EPSILON
 from asyncpool._scheduling.deadlines import Deadlines
 from asyncpool._scheduling.heap import Handle, Heap
-from asyncpool._scheduling.throttle import Throttle
+from asyncpool._scheduling.limits import Throttle
 
 # The order of a job that goes ahead of every rank, and past a stuck key's limit.
 PROMOTED: Final = -inf

@@ -7,10 +7,9 @@ blocked submission in.
 
 from collections.abc import Iterable
 
-from asyncpool._scheduling.capacity import Capacity
-from asyncpool._scheduling.entry import Entry
+from asyncpool._scheduling.entry import RUNNING, SUCCEEDED, SUSPENDED, Entry
 from asyncpool._scheduling.lane import LaneState
-from asyncpool._scheduling.phases import RUNNING, SUCCEEDED, SUSPENDED
+from asyncpool._scheduling.limits import Capacity
 
 
 class NestingRule:

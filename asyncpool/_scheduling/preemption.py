@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.entry import Entry
 from asyncpool._scheduling.heap import Handle, Heap
 from asyncpool._scheduling.lane import LaneState
+from asyncpool._scheduling.limits import Capacity
 
 
 class Preemption:

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Hashable, Mapping
 
-from asyncpool._base.native import Number
-from asyncpool._base.nobody import nobody
+from asyncpool._base.functions import nobody
+from asyncpool._base.numbers import Number
 from asyncpool._base.settings import Lane, Rate
-from asyncpool._scheduling.capacity import Capacity
-from asyncpool._scheduling.deadlines import Alarmed, Deadlines
-from asyncpool._scheduling.entry import NOT_YET, Cutoff, Entry
+from asyncpool._scheduling.deadlines import Alarmed, Deadlines, TimeoutClocks
+from asyncpool._scheduling.entry import (
+    CANCELLED,
+    DELAYED,
+    NOT_YET,
+    PREEMPTED,
+    READY,
+    RUNNING,
+    SUSPENDED,
+    Cutoff,
+    Entry,
+)
 from asyncpool._scheduling.keys import Key
 from asyncpool._scheduling.lane import LaneState
+from asyncpool._scheduling.limits import Capacity, Throttle
 from asyncpool._scheduling.nesting import NestingRule
-from asyncpool._scheduling.overflow import fits_once_started, lowest_to_drop
-from asyncpool._scheduling.phases import CANCELLED, DELAYED, PREEMPTED, READY, RUNNING, SUSPENDED
 from asyncpool._scheduling.preemption import Preemption
-from asyncpool._scheduling.throttle import Throttle
-from asyncpool._scheduling.timeouts import TimeoutClocks
+from asyncpool._scheduling.queue_bound import fits_once_started, lowest_to_drop
 
 
 class Scheduler:

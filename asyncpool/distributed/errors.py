@@ -1,7 +1,7 @@
 """The exceptions of durable jobs."""
 
 from asyncpool import JobExpired, PoolError
-from asyncpool._base.carried import NotRetried
+from asyncpool._base.durable import NotRetried
 
 
 class BrokerError(PoolError):

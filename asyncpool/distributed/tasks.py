@@ -9,8 +9,7 @@ import msgspec
 
 from asyncpool import Lane, Retry
 from asyncpool._base import checks
-from asyncpool._base.names import name_of
-from asyncpool._base.nobody import nobody
+from asyncpool._base.functions import name_of, nobody
 from asyncpool._base.settings import UNSET, Unset
 from asyncpool.distributed import format
 from asyncpool.distributed.codec import UNFIT

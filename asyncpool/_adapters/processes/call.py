@@ -8,15 +8,14 @@ from itertools import count
 from types import FunctionType
 from typing import Any, Final
 
-from asyncpool._adapters.processes import errors, pickling, shadowed
-from asyncpool._adapters.processes.made import Made
-from asyncpool._adapters.processes.main_module import ChildsMain
-from asyncpool._adapters.processes.wire import ASYNC, CANCELLED, ERROR, PLAIN, VALUE, Message
-from asyncpool._base.carried import AROUND_BLOCKING
+from asyncpool._adapters.processes import errors, pickling
+from asyncpool._adapters.processes.pickling import ChildsMain, Made
+from asyncpool._adapters.processes.transport import ASYNC, CANCELLED, ERROR, PLAIN, VALUE, Message
+from asyncpool._base.durable import AROUND_BLOCKING
 from asyncpool._base.errors import PoolClosed
-from asyncpool._base.nobody import nobody
+from asyncpool._base.functions import nobody
 from asyncpool._base.waiting import Signal
-from asyncpool._core.running import borrower, gates_of, loans_of
+from asyncpool._core.lowlevel import borrower, gates_of, loans_of
 
 FAILED_HERE: Final = -1  # an ending that no child sends, with an exception
 
@@ -33,7 +32,7 @@ class Target:
         self.fn = fn
         self.name = name
         self.is_async = is_async
-        self.keys: tuple[shadowed.Key, ...] = ()
+        self.keys: tuple[pickling.Key, ...] = ()
         self._pickled: bytes | None = None  # kept if it is only a name, which holds no state
 
     def pickled(self, main: ChildsMain) -> bytes:
@@ -42,9 +41,9 @@ class Target:
         try:
             data = pickling.by_name(self.fn, main)
         except Exception:
-            if (key := shadowed.key_for(self.fn, self.keys, main)) is None:
+            if (key := pickling.key_for(self.fn, self.keys, main)) is None:
                 return pickling.dumps(self.fn, main)
-            self._pickled = pickle.dumps(Made(shadowed.find, key))
+            self._pickled = pickle.dumps(Made(pickling.find_shadowed, key))
             return self._pickled
         if type(self.fn) is FunctionType:
             self._pickled = data

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping
 from types import MemberDescriptorType
 from typing import Any, Final, TypeAlias
 
-from asyncpool._adapters.processes.made import Made
-from asyncpool._adapters.processes.pickling import dumps, or_text, survives
+from asyncpool._adapters.processes.pickling import Made, dumps, or_text, survives
 
 Packed: TypeAlias = tuple[bytes, str]
 

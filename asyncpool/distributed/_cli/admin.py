@@ -12,7 +12,7 @@ from typing import Any
 
 import asyncpool
 from asyncpool import JobState, QueueFull
-from asyncpool._base.terminal import printable
+from asyncpool._base.log import printable
 from asyncpool.distributed._cli import tables
 from asyncpool.distributed._cli.loading import (
     LOG_LINE,

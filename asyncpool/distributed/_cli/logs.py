@@ -16,9 +16,9 @@ import structlog
 from structlog.typing import EventDict
 
 from asyncpool import add_job_fields
-from asyncpool._base.carried import JOB_ID
+from asyncpool._base.durable import JOB_ID
+from asyncpool._base.functions import nobody
 from asyncpool._base.log import as_text, escape_traceback, log
-from asyncpool._base.nobody import nobody
 from asyncpool.distributed._cli.loading import LOG_LINE
 
 if sys.platform != "win32":

@@ -15,9 +15,9 @@ from math import inf
 from time import monotonic, sleep
 from typing import Final
 
-from asyncpool._base.lifeline import Parent, die
 from asyncpool._base.log import log
 from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
+from asyncpool._base.spawn import Parent, die
 
 LONGEST_BLOCK: Final = 11.0  # past the grace, as for a cancelled task, unless the lease is shorter
 LOOK_EVERY: Final = 0.1

@@ -10,9 +10,8 @@ from multiprocessing.connection import Connection
 from typing import Final
 
 from asyncpool import PoolError
-from asyncpool._base.children import Child
-from asyncpool._base.lifeline import Parent
 from asyncpool._base.log import log
+from asyncpool._base.spawn import Child, Parent
 from asyncpool._base.waiting import Signal
 from asyncpool.distributed._cli.health import HealthRegistry, Heartbeat
 from asyncpool.distributed._worker.worker import Retirement

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import Any, Final
 
-from asyncpool._base.terminal import printable
+from asyncpool._base.log import printable
 from asyncpool.distributed._client.job import JobDetails
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob
 from asyncpool.distributed.errors import RemoteError

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import asyncpool
 from asyncpool import PoolError
-from asyncpool._base.lifeline import Parent
+from asyncpool._base.spawn import Parent
 from asyncpool.distributed._cli import logs
 from asyncpool.distributed._cli.health import Family, HealthRegistry, Heartbeat, beating
 from asyncpool.distributed._cli.loading import UsageError, as_usage_error, connected, load

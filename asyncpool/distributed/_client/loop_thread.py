@@ -10,18 +10,12 @@ from functools import partial
 from typing import TypeVar
 from weakref import WeakSet
 
-from asyncpool._base.detached import keep_for_ever
+from asyncpool._base.tasks import keep_for_ever
+from asyncpool._base.threads import Latch, new_event_loop, real_lock, run_in_loop, start_thread
 from asyncpool._base.waiting import wake
 from asyncpool.distributed._client.caller import while_blocked
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed.errors import BrokerError, Disconnected
-from asyncpool.distributed.threads import (
-    Latch,
-    new_event_loop,
-    real_lock,
-    run_in_loop,
-    start_thread,
-)
 
 T = TypeVar("T")
 Connect = Callable[[], AbstractAsyncContextManager[Cluster]]

@@ -8,7 +8,7 @@ import msgspec
 
 from asyncpool import JobOptions, Retry
 from asyncpool._base import checks
-from asyncpool._base.keywords import check_not_declared
+from asyncpool._base.functions import check_not_declared
 from asyncpool._base.settings import check_retry, ignores_cost
 from asyncpool.distributed import format
 from asyncpool.distributed._client.job import RemoteJob, check_id

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
-from asyncpool._base.carried import AROUND_BLOCKING
+from asyncpool._base.durable import AROUND_BLOCKING
 
 
 def is_set_up() -> bool:

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from asyncpool import Job, JobState, JobTimeout, Pool
-from asyncpool._base.carried import JOB_ID, CarriedCall
+from asyncpool._base.durable import JOB_ID, CarriedCall
 from asyncpool._base.log import EXITS, log
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import CALLER, Children

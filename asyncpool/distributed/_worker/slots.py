@@ -10,9 +10,9 @@ from asyncpool import Lane
 from asyncpool._base.log import guarded
 from asyncpool._base.settings import check_together, matches
 from asyncpool._base.waiting import Signal
-from asyncpool._scheduling.capacity import Capacity
 from asyncpool._scheduling.deadlines import Deadlines
 from asyncpool._scheduling.lane import LaneState
+from asyncpool._scheduling.limits import Capacity
 
 OVERDRAW_AFTER: Final = 1.0
 

@@ -18,7 +18,8 @@ import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
 
-from asyncpool._base.nobody import nobody
+from asyncpool._base.functions import nobody
+from asyncpool._base.threads import run_in_loop
 from asyncpool._base.waiting import wake
 from asyncpool.distributed._store.retries import RETRY_EVERY, TransientError
 from asyncpool.distributed._store.sql import postgres_url
@@ -38,7 +39,6 @@ from asyncpool.distributed._store.sql.database import (
     step,
 )
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.threads import run_in_loop
 from asyncpool.distributed.waiting import silence_limit
 
 OLDEST: Final = 13

@@ -18,6 +18,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
+from asyncpool._base.threads import real_lock
 from asyncpool.distributed._store.retries import TransientError
 from asyncpool.distributed._store.sql.database import (
     MISSED,
@@ -30,7 +31,6 @@ from asyncpool.distributed._store.sql.database import (
 from asyncpool.distributed._store.sql.history import IS_KEPT
 from asyncpool.distributed._store.sql.sqlite_file import SqliteThread
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.threads import real_lock
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import Any, Final, TypeVar
 from weakref import WeakSet
 
+from asyncpool._base.threads import real_lock, start_thread
 from asyncpool.distributed.errors import BrokerError
-from asyncpool.distributed.threads import real_lock, start_thread
 
 if sys.platform != "win32":
     import fcntl

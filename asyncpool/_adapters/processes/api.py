@@ -1,0 +1,213 @@
+"""`Processes`, and the default set that each loop starts on demand."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from functools import partial, wraps
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, overload
+
+from asyncpool._adapters.blocking import check_function, outweighs_cancellation
+from asyncpool._adapters.processes import pickling
+from asyncpool._adapters.processes.call import Call, Target
+from asyncpool._adapters.processes.process import Settings
+from asyncpool._adapters.processes.process_set import Fleet
+from asyncpool._base import checks
+from asyncpool._base.functions import name_of
+
+Lifespan: TypeAlias = Callable[
+    [], AbstractContextManager[object] | AbstractAsyncContextManager[object]
+]
+
+
+class Processes:
+    """A set of `count` processes for `in_process`, by default one for each CPU that may be used.
+
+    Each runs inside `lifespan()`, a sync or async context manager, and is replaced after `max_jobs`
+    calls. It gets `startup` seconds to start and `cleanup` seconds to exit, and is then killed.
+    """
+
+    def __init__(
+        self,
+        count: int | None = None,
+        *,
+        lifespan: Lifespan | None = None,
+        max_jobs: int | None = None,
+        startup: float | None = 600,
+        cleanup: float | None = 10,
+    ) -> None:
+        if lifespan is not None:
+            checks.manager_factory("lifespan", lifespan)
+        self._settings = Settings(
+            _usable_cpus() if count is None else checks.count("count", count),
+            lifespan,
+            None if max_jobs is None else checks.count("max_jobs", max_jobs),
+            checks.time_limit("startup", startup),
+            checks.allowance("cleanup", cleanup),
+        )
+        self._is_entered = False
+        self._fleet: Fleet | None = None
+        self._closer: AsyncGenerator[None, None] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Processes count={self.count}>"
+
+    @property
+    def count(self) -> int:
+        """How many plain calls run at once."""
+        return self._settings.count
+
+    async def __aenter__(self) -> Self:
+        """Wait until every process is inside its lifespan. If cancelled, none is left."""
+        if self._is_entered:
+            raise RuntimeError("these Processes are entered already: share them, or make others")
+        if self._fleet is not None and self._fleet.is_closed:
+            self._fleet = None
+        fleet, self._is_entered = self._open_fleet(), True
+        try:
+            await fleet.fill()
+        except BaseException:
+            await self._close(abort=True)
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Finish the calls that were made, or cancel them after an error. No process is left."""
+        await self._close(abort=error is not None)
+
+    async def _close(self, abort: bool) -> None:
+        assert self._fleet is not None and self._closer is not None
+        closer = self._closer
+        try:
+            await self._fleet.close(abort)
+        finally:
+            self._is_entered = False
+            if not closer.ag_running:  # type: ignore[attr-defined]  # or the loop is ending it
+                _advance(closer)
+
+    def _open_fleet(self) -> Fleet:
+        fleet = self._fleet
+        if fleet is not None and fleet.loop is asyncio.get_running_loop():
+            fleet.check_open()
+            return fleet
+        if not self._let_go_of_closed_loop():
+            raise RuntimeError("these Processes belong to another thread or event loop")
+        self._fleet = fleet = Fleet(self._settings)
+        self._closer = _close_with_loop(fleet)
+        _advance(self._closer)
+        return fleet
+
+    def _let_go_of_closed_loop(self) -> bool:
+        if self._fleet is not None and self._fleet.loop.is_closed():
+            self._fleet.abandon()
+            self._fleet = None
+        return self._fleet is None
+
+
+_defaults: dict[asyncio.AbstractEventLoop, Processes] = {}
+
+
+def fleet_of(cores: Processes | None) -> Fleet:
+    if cores is None:
+        loop = asyncio.get_running_loop()
+        if (cores := _defaults.get(loop)) is None:
+            for other, default in list(_defaults.items()):
+                if other.is_closed() and _defaults.pop(other, None) is default:
+                    default._let_go_of_closed_loop()  # noqa: SLF001
+            cores = _defaults[loop] = Processes()
+    return cores._open_fleet()  # noqa: SLF001
+
+
+async def _close_with_loop(fleet: Fleet) -> AsyncGenerator[None, None]:
+    """A loop closes its async generators last of all, once its tasks have cleaned up.
+
+    It also closes one that is dropped, as this is with its `Processes`.
+    """
+    try:
+        yield
+    finally:
+        if not fleet.is_over():
+            await fleet.close(abort=True)
+
+
+def _advance(generator: AsyncGenerator[None, None]) -> None:
+    with suppress(StopIteration, StopAsyncIteration):
+        generator.asend(None).send(None)
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "process_cpu_count"):  # from Python 3.13
+        return os.process_cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+@overload
+def in_process(
+    fn: Callable[P, Coroutine[Any, Any, T]], cores: Processes | None = None
+) -> Callable[P, Coroutine[Any, Any, T]]: ...
+
+
+@overload
+def in_process(
+    fn: Callable[P, T], cores: Processes | None = None
+) -> Callable[P, Coroutine[Any, Any, T]]: ...
+
+
+def in_process(fn: Callable[..., Any], cores: Processes | None = None) -> Callable[..., Any]:
+    """Run a function in one of `cores`, or of a shared default set. All that it needs is pickled.
+
+    A process runs one plain call at a time, or many async ones. Cancelling a plain call kills its
+    process, and cancelling an async one cancels its task there. Either way the call returns only
+    once that work has ended.
+    """
+    if isinstance(fn, Processes):
+        raise TypeError("in_process() takes the function first: write in_process(fn, cores)")
+    check_function("in_process", fn)
+    if cores is not None:
+        checks.instance("cores", cores, Processes, "a Processes")
+    target = Target(fn, name_of(fn), _is_async(fn))
+
+    @wraps(fn, updated=())
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        fleet = fleet_of(cores)
+        remote = Call(target, args, kwargs)
+        fleet.place(remote)
+        try:
+            await remote.ended.wait_out(remote.has_ended, remote.cancel)
+        except asyncio.CancelledError:
+            if remote.was_cut_short():
+                raise
+            value, error = remote.outcome()
+            if not outweighs_cancellation(error, call):
+                raise
+        else:
+            value, error = remote.outcome()
+        if error is None:
+            return value
+        try:
+            raise error
+        finally:
+            del error  # or its traceback would be a cycle
+
+    call.__qualname__ = target.name
+    target.keys = pickling.note_wrapper(call, target.name)
+    return call
+
+
+def _is_async(fn: object) -> bool:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)

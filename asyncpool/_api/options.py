@@ -1,0 +1,75 @@
+"""What `options(...)` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from asyncpool._base import checks
+from asyncpool._base.durable import carried_by
+from asyncpool._base.settings import JobOptions
+from asyncpool._core.admission import Submitted
+from asyncpool._core.control import control_of
+from asyncpool._core.factory import JobMaker
+from asyncpool._core.job import Job, record_of
+from asyncpool._core.record import JobRecord
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class BoundOptions:
+    """Submits with these options, and passes every keyword to the function. It can be reused."""
+
+    def __init__(
+        self,
+        maker: JobMaker,
+        options: JobOptions,
+        accept: Callable[[JobRecord], Submitted],
+        accept_nowait: Callable[[JobRecord], Job[Any]],
+    ) -> None:
+        maker.check(options.copy())
+        self._maker = maker
+        self._accept = accept
+        self._accept_nowait = accept_nowait
+        self._options = options
+
+    async def submit(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Job[T]:
+        """Queue `fn(*args, **kwargs)`, waiting for room. If cancelled, it leaves no job behind."""
+        job = self._accept(self._make(fn, args, kwargs))
+        return job if isinstance(job, Job) else await job
+
+    def submit_nowait(
+        self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Job[T]:
+        """Queue `fn(*args, **kwargs)`, or raise `QueueFull` where `submit` would wait."""
+        return self._accept_nowait(self._make(fn, args, kwargs))
+
+    async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Submit a job and return its result. Cancelling this cancels the job."""
+        return await result_or_leave(await self.submit(fn, *args, **kwargs))
+
+    def _make(
+        self, fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> JobRecord:
+        checks.job_function(fn)
+        bound = partial(fn, **kwargs) if kwargs else fn
+        job = self._maker.make_with(bound, args, self._options.copy())
+        if (carried := carried_by(fn)) is not None:
+            job.attempts = carried.earlier_attempts
+            job.submitted_at -= carried.wait
+        return job
+
+
+async def result_or_leave(job: Job[T]) -> T:
+    """Await a job as one of its callers, which leaves if it is cancelled."""
+    record = record_of(job)
+    control = control_of(record)
+    control.hold(record)
+    try:
+        return await job
+    finally:
+        control.release(record)

@@ -1,0 +1,97 @@
+"""Stand-ins for a callback that is yet to be set."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, Final
+
+
+def nobody(*_: object) -> None:
+    pass
+
+
+def never() -> bool:
+    return False
+
+
+def name_of(fn: object) -> str:
+    """Never the repr, which could show a partial's arguments."""
+    name = getattr(fn, "__qualname__", None)
+    if name and isinstance(name, str):
+        return name
+    return name_of(fn.func) if isinstance(fn, partial) else type(fn).__qualname__
+
+
+# So many functions have their own that these are always the pool's.
+ALWAYS_OPTIONS: Final = frozenset({"timeout", "retry", "context", "preemptible"})
+MOST_WRAPPERS: Final = 100
+
+_FUNCTION: Final = FunctionType
+
+
+def check_not_declared(
+    fn: object, positional: int, keywords: Iterable[str], spellings: str
+) -> None:
+    """`spellings` shows both meanings, with {0} for the keyword and {1} for the function."""
+    unfilled = None
+    for keyword in keywords:
+        if keyword in ALWAYS_OPTIONS:
+            continue
+        if unfilled is None:
+            unfilled = _unfilled(fn, positional)
+        if not unfilled:
+            return
+        if keyword in unfilled:
+            name = name_of(fn).rpartition("<locals>.")[2]
+            raise TypeError(
+                f"{keyword}= is both an option of the pool and a parameter of {name}(): "
+                + spellings.format(keyword, name)
+            )
+
+
+def _unfilled(fn: Any, positional: int) -> Collection[str]:
+    """The parameters that could still be passed by name.
+
+    This runs for each job, and `inspect.signature` takes as long as several jobs do.
+    """
+    names: tuple[str, ...] = ()
+    bound: tuple[str, ...] = ()
+    for _ in range(MOST_WRAPPERS):
+        if type(fn) is _FUNCTION:
+            code = fn.__code__
+            named, last = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+            if positional < named or named < last:
+                names += code.co_varnames[
+                    min(max(positional, code.co_posonlyargcount), named) : last
+                ]
+            if not hasattr(fn, "__wrapped__"):
+                break
+            fn = fn.__wrapped__
+        elif type(fn) is MethodType:
+            fn, positional = fn.__func__, positional + 1
+        elif hasattr(fn, "__wrapped__"):
+            fn = fn.__wrapped__
+        elif isinstance(fn, partial):
+            fn, positional, bound = fn.func, positional + len(fn.args), (*bound, *fn.keywords)
+        elif type(type(fn).__call__) is _FUNCTION:
+            fn, positional = type(fn).__call__, positional + 1
+        else:
+            names += _unfilled_in_signature(fn, positional)
+            break
+    return [name for name in names if name not in bound] if bound else names
+
+
+def _unfilled_in_signature(fn: Any, positional: int) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(
+        each.name
+        for place, each in enumerate(parameters)
+        if each.kind is each.KEYWORD_ONLY
+        or (each.kind is each.POSITIONAL_OR_KEYWORD and place >= positional)
+    )

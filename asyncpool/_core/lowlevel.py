@@ -1,0 +1,228 @@
+"""Tells when an attempt does nothing but wait for something to run on, such as a process."""
+
+from __future__ import annotations
+
+import asyncio
+from asyncio import get_running_loop
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
+
+from asyncpool._base.durable import carried_by
+from asyncpool._base.rates import RateLimiter
+from asyncpool._core.cleanup import Straggler
+from asyncpool._core.clock import Clock
+from asyncpool._core.control import control_of
+from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._scheduling.entry import RUNNING, SUCCEEDED, SUSPENDED
+from asyncpool._scheduling.heap import Handle, Heap
+from asyncpool._scheduling.scheduler import Scheduler
+
+
+class Loans:
+    """Its timeout clock stops while some of its calls wait and none runs.
+
+    Were one that waits enough, a call that hangs could keep the rest waiting for ever.
+    """
+
+    def __init__(self, on_change: Callable[[Loans], None]) -> None:
+        self._on_change = on_change
+        self._waiting = self._running = 0
+
+    @property
+    def only_waits(self) -> bool:
+        return self._waiting > 0 and self._running == 0
+
+    @property
+    def are_over(self) -> bool:
+        return self._waiting == self._running == 0
+
+    def count(self, waiting: int, running: int) -> None:
+        self._waiting += waiting
+        self._running += running
+        self._on_change(self)
+
+
+class Gates(NamedTuple):
+    """The rates that a job passed at its start, to pass again when its work really begins."""
+
+    limiters: list[RateLimiter]
+    cost: float
+
+
+class Borrowers:
+    def __init__(self, clock: Clock, scheduler: Scheduler, cleanup: float | None) -> None:
+        self.cleanup = cleanup
+        self._clock = clock
+        self._scheduler = scheduler
+        self._loans: dict[JobRecord, Loans] = {}
+        self._gated: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # a handle's attempt
+        self._in_line: dict[JobRecord, dict[object, Callable[[], None]]] = {}
+
+    def runs_here(self, job: JobRecord) -> bool:
+        """A thread of the job's may have a loop of its own, and must not touch the scheduler."""
+        return SUSPENDED <= job.phase < SUCCEEDED and self._clock.loop is get_running_loop()
+
+    def loans_of(self, job: JobRecord) -> Loans:
+        """Count on it at once: it is forgotten when its last loan is over."""
+        if job not in self._loans:
+            self._loans[job] = Loans(partial(self._set_clock, job))
+        return self._loans[job]
+
+    def gates_for(self, job: JobRecord) -> Gates | None:
+        """Only for an attempt's first loan, since a rate counts attempts."""
+        limiters = self._second_gates(job)
+        if not limiters or self._gated.get(job.handle) == job.attempts:
+            return None
+        self._gated[job.handle] = job.attempts
+        return Gates(limiters, job.spec.cost)
+
+    def cost_changed(self, job: JobRecord, extra: float, now: float) -> None:
+        if RUNNING <= job.phase < SUCCEEDED and self._gated.get(job.handle) == job.attempts:
+            for limiter in self._second_gates(job):
+                limiter.correct(extra, 0, now)
+
+    def count_holding(self, job: JobRecord, change: int) -> None:
+        self._scheduler.count_holding(job, change)
+
+    def aging_of(self, job: JobRecord) -> float | None:
+        return self._scheduler.lanes[job.spec.lane].aging
+
+    def follow_priority(self, job: JobRecord, waiter: object, rerank: Callable[[], None]) -> None:
+        self._in_line.setdefault(job, {})[waiter] = rerank
+
+    def stop_following(self, job: JobRecord, waiter: object) -> None:
+        del self._in_line[job][waiter]
+        if not self._in_line[job]:
+            del self._in_line[job]
+
+    def priority_changed(self, job: JobRecord) -> None:
+        for rerank in list(self._in_line.get(job, {}).values()):
+            rerank()
+
+    def _second_gates(self, job: JobRecord) -> list[RateLimiter]:
+        capacity, lane = self._scheduler.capacity, self._scheduler.lanes[job.spec.lane]
+        if not (capacity.restricts or lane.restricts or job.key is not None):
+            return []
+        throttles = capacity, lane, *(() if job.key is None else (lane.keys.named(job.key),))
+        return [limiter for each in throttles if (limiter := each.second_gate()) is not None]
+
+    def _set_clock(self, job: JobRecord, loans: Loans) -> None:
+        self._scheduler.hold_timeout(job, loans, loans.only_waits, self._clock.now())
+        if loans.are_over and self._loans.get(job) is loans:
+            del self._loans[job]
+
+
+Waiter = TypeVar("Waiter")
+
+
+class Line(Generic[Waiter]):
+    """It follows aging and changes of priority. A waiter that has no job has priority 0."""
+
+    def __init__(self) -> None:
+        self._heaps: dict[float | None, Heap] = {}  # for each pace of aging
+        self.waiters: dict[Waiter, tuple[JobRecord | None, float | None, Handle]] = {}
+
+    def join(self, waiter: Waiter, job: JobRecord | None, sequence: int) -> None:
+        aging, order = None, 0.0
+        if job is not None:
+            borrowers = control_of(job).borrowers
+            borrowers.follow_priority(job, waiter, partial(self._rerank, waiter))
+            aging = borrowers.aging_of(job)
+            order = job.order(aging)
+        if aging not in self._heaps:
+            self._heaps[aging] = Heap()
+        self.waiters[waiter] = job, aging, self._heaps[aging].add(order, sequence, waiter)
+
+    def leave(self, waiter: Waiter) -> None:
+        job, aging, place = self.waiters.pop(waiter)
+        self._heaps[aging].discard(place)
+        if job is not None:
+            control_of(job).borrowers.stop_following(job, waiter)
+
+    def first(self, now: float) -> tuple[float, int, Waiter]:
+        """With its place in the order, which can be compared with that in another line."""
+        heads = [(aging, heap.handles[0]) for aging, heap in self._heaps.items() if heap.live]
+        return min(
+            (order if aging is None else order - now / aging, sequence, waiter)
+            for aging, (order, sequence, waiter) in heads
+        )
+
+    def _rerank(self, waiter: Waiter) -> None:
+        job, _, (_, sequence, _) = self.waiters[waiter]
+        self.leave(waiter)
+        self.join(waiter, job, sequence)
+
+
+Borrower: TypeAlias = JobRecord | None  # adapters only pass it back
+
+
+def is_the_whole_job(fn: object) -> bool:
+    """Whether this is the task of a job that consists of one call of `fn`."""
+    job = CURRENT.get()
+    if job is None or not control_of(job).is_in_task_of(job):
+        return False
+    called = job.fn if (carried := carried_by(job.fn)) is None else carried.function
+    while isinstance(called, partial):
+        called = called.func
+    return getattr(called, "__func__", called) is fn
+
+
+def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callable[[], str]) -> bool:
+    """Hand the pool the thread of a cancelled call of `fn`. If it declines, the caller must wait.
+
+    It takes one only when it has interrupted the job itself.
+    """
+    job = CURRENT.get()
+    if job is None or not RUNNING < job.phase < SUCCEEDED:
+        return False
+    is_whole_job = is_the_whole_job(fn)
+    if (carried := carried_by(job.fn)) is not None:
+        carried.threads += ((outcome, is_whole_job),)
+    control_of(job).lingering.add(job, Straggler(outcome, is_whole_job, stack))
+    return True
+
+
+def borrower() -> Borrower:
+    """The job that asks for a process or a resource."""
+    job = CURRENT.get()
+    return job if job is not None and control_of(job).borrowers.runs_here(job) else None
+
+
+def loans_of(job: Borrower) -> Loans | None:
+    """What stops its timeout clock, if it has one. Ask in the job's context."""
+    if job is None or job.spec.timeout is None:
+        return None
+    return control_of(job).borrowers.loans_of(job)
+
+
+def gates_of(job: Borrower) -> Gates | None:
+    return None if job is None else control_of(job).borrowers.gates_for(job)
+
+
+def count_holding(job: Borrower, change: int) -> None:
+    if job is not None:
+        control_of(job).borrowers.count_holding(job, change)
+
+
+@contextmanager
+def parked(job: Borrower) -> Iterator[None]:
+    """Around a wait for what another job may hold while it awaits a job that has no worker."""
+    parking = None if job is None else control_of(job).park(job)
+    try:
+        yield
+    finally:
+        if parking is not None:
+            parking.end()
+
+
+def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:
+    """The seconds that its pool allows cancelled work."""
+    return otherwise if job is None else control_of(job).borrowers.cleanup
+
+
+def leave_job() -> None:
+    """Make this context no part of the job that it was copied from."""
+    CURRENT.set(None)
