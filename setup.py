@@ -14,9 +14,9 @@ from setuptools import setup
 # So does every coroutine: from Python 3.12, cancelling a compiled one gives a DeprecationWarning.
 HOT = {
     "_base": "checks functions",
-    "_scheduling": "deadlines entry heap keys lane limits nesting preemption queue_bound scheduler",
+    "_scheduling": "entry heap keys lane limits nesting preemption queue_bound scheduler timers",
     "_core": "admission attempts clock dispatcher factory hooks meter record settling status",
-    "_api": "feed scope",
+    "_api": "buffer scope",
 }
 COMPILER = "mypy~=2.5.0"  # the one that the tests have run on
 

@@ -22,16 +22,16 @@ from asyncpool._base.log import EXITS, guarded, log
 from asyncpool._base.settings import ErrorFilter, matches
 from asyncpool._base.tasks import LAST_CHANCE, detach
 from asyncpool._base.timers import Alarm
-from asyncpool._base.waiting import Signal
+from asyncpool._base.waiting import Notifier
 from asyncpool._core.lowlevel import (
     Borrower,
-    Line,
-    Loans,
+    BorrowerQueue,
+    Usage,
     borrower,
     count_holding,
     leave_job,
-    loans_of,
     parked,
+    usage_of,
 )
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class ResourcePool(Generic[T]):
     ) -> None:
         checks.manager_factory("open", open)
         checks.error_filter("discard_on", discard_on)
-        self._settings = Settings(
+        self._settings = ResourceSettings(
             open,
             checks.count("size", size),
             None if max_uses is None else checks.count("max_uses", max_uses),
@@ -67,9 +67,9 @@ class ResourcePool(Generic[T]):
             checks.time_limit("startup", startup),
             checks.allowance("cleanup", cleanup),
         )
-        self._stock: Stock | None = None
+        self._resources: ResourceSet | None = None
         self._is_entered = False
-        self._loans: dict[Borrower, Loans] = {}
+        self._usage: dict[Borrower, Usage] = {}
 
     def __repr__(self) -> str:
         return f"<ResourcePool of {name_of(self._settings.open)} size={self._settings.size}>"
@@ -77,7 +77,7 @@ class ResourcePool(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._is_entered:
             raise RuntimeError("this ResourcePool is entered already: share it, or make another")
-        self._stock, self._is_entered = Stock(self._settings), True
+        self._resources, self._is_entered = ResourceSet(self._settings), True
         return self
 
     async def __aexit__(
@@ -87,100 +87,102 @@ class ResourcePool(Generic[T]):
         traceback: TracebackType | None,
     ) -> None:
         """Close every resource once it is returned. After an error, that is waited for briefly."""
-        assert self._stock is not None
+        assert self._resources is not None
         try:
-            await Closing(self._stock, self._settings.cleanup).wait(error)
+            await ResourceShutdown(self._resources, self._settings.cleanup).wait(error)
         finally:
             self._is_entered = False
 
     @asynccontextmanager
     async def acquire(self) -> AsyncIterator[T]:
         """Borrow one, in the order of job priority. If cancelled as it waits, it has taken none."""
-        stock, job = self._open_stock(), borrower()
-        loans = self._loans_of(job)
-        loans.count(waiting=1, running=0)
+        resources, job = self._open_set(), borrower()
+        usage = self._usage_of(job)
+        usage.count(waiting=1, running=0)
         try:
-            keeper = await stock.lend(job)
+            resource = await resources.check_out(job)
         except BaseException:
-            loans.count(waiting=-1, running=0)
-            del job, loans  # the error's traceback holds this frame, and the job holds the error
+            usage.count(waiting=-1, running=0)
+            del job, usage  # the error's traceback holds this frame, and the job holds the error
             raise
-        loans.count(waiting=-1, running=1)
+        usage.count(waiting=-1, running=1)
         count_holding(job, 1)
-        is_spoilt = True
+        is_broken = True
         try:
-            yield keeper.value
-            is_spoilt = False
+            yield resource.value
+            is_broken = False
         except Exception as error:
             verdict = guarded("discard_on", matches, self._settings.discard_on, error)
-            is_spoilt = isinstance(error, TimeoutError) or verdict is not False
+            is_broken = isinstance(error, TimeoutError) or verdict is not False
             raise
         finally:
             count_holding(job, -1)
-            loans.count(waiting=0, running=-1)
-            stock.take_back(keeper, is_spoilt)
+            usage.count(waiting=0, running=-1)
+            resources.check_in(resource, is_broken)
 
-    def _open_stock(self) -> Stock:
-        if self._stock is None:
+    def _open_set(self) -> ResourceSet:
+        if self._resources is None:
             raise RuntimeError("enter the ResourcePool first: async with ResourcePool(...) as pool")
-        if self._stock.is_closed:
+        if self._resources.is_closed:
             raise PoolClosed("this ResourcePool is closed: enter it before the pool that uses it")
-        if self._stock.loop is not asyncio.get_running_loop():
+        if self._resources.loop is not asyncio.get_running_loop():
             raise RuntimeError("this ResourcePool belongs to another thread or event loop")
-        return self._stock
+        return self._resources
 
-    def _loans_of(self, job: Borrower) -> Loans:
+    def _usage_of(self, job: Borrower) -> Usage:
         """A job's clock runs while it holds one of these, or a hung loan could keep it stopped."""
-        if job not in self._loans:
-            self._loans[job] = Loans(partial(self._loans_changed, job, []))
-        return self._loans[job]
+        if job not in self._usage:
+            self._usage[job] = Usage(partial(self._usage_changed, job, []))
+        return self._usage[job]
 
-    def _loans_changed(self, job: Borrower, stopped: list[Loans], here: Loans) -> None:
-        if here.only_waits and not stopped and (overall := loans_of(job)) is not None:
+    def _usage_changed(self, job: Borrower, stopped: list[Usage], here: Usage) -> None:
+        if here.only_waits and not stopped and (overall := usage_of(job)) is not None:
             stopped.append(overall)
             overall.count(waiting=1, running=0)
         elif stopped and not here.only_waits:
             stopped.pop().count(waiting=-1, running=0)
-        if here.are_over:
-            del self._loans[job]
+        if here.is_over:
+            del self._usage[job]
 
 
-_waiting: dict[object, tuple[Stock, asyncio.Future[Keeper]]] = {}  # by task, over all the pools
+_waiting: dict[
+    object, tuple[ResourceSet, asyncio.Future[Resource]]
+] = {}  # by task, over all the pools
 
 
-class Stock:
-    def __init__(self, settings: Settings) -> None:
+class ResourceSet:
+    def __init__(self, settings: ResourceSettings) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_closed = False
-        self.changed = Signal()
-        self.keepers: set[Keeper] = set()  # from the start of opening to the end of closing
-        self.lent: dict[Keeper, object] = {}  # and the task that has each
+        self.changed = Notifier()
+        self.members: set[Resource] = set()  # from the start of opening to the end of closing
+        self.lent: dict[Resource, object] = {}  # and the task that has each
         self._settings = settings
         self._context = copy_context()
         self._context.run(leave_job)  # a resource belongs to no job
-        self._opening: dict[Keeper, None] = {}  # those that the waiters count on
-        self._idle: dict[Keeper, None] = {}  # the newest is lent first, so the rest can time out
-        self._line: Line[asyncio.Future[Keeper]] = Line()
+        self._opening: dict[Resource, None] = {}  # those that the waiters count on
+        self._idle: dict[Resource, None] = {}  # the newest is lent first, so the rest can time out
+        self._queue: BorrowerQueue[asyncio.Future[Resource]] = BorrowerQueue()
         self._sequence = count()
 
-    async def lend(self, job: Borrower) -> Keeper:
+    async def check_out(self, job: Borrower) -> Resource:
         task = asyncio.current_task()
-        turn: asyncio.Future[Keeper] = self.loop.create_future()
+        turn: asyncio.Future[Resource] = self.loop.create_future()
         try:
-            if self.is_stuck(task, set()):
+            if self.would_deadlock(task, set()):
                 raise RuntimeError(
                     "this wait could never end: every resource is held by this task, or by tasks "
                     "that wait for what it holds. Take one of a kind, and kinds in one order"
                 )
             await self._wait(turn, job)
-            self.lent[keeper := turn.result()] = task
+            self.lent[resource := turn.result()] = task
         finally:
             del job, task, turn  # an error's traceback holds this frame, and they hold the error
-        keeper.uses += 1
-        return keeper
+        resource.uses += 1
+        return resource
 
-    async def _wait(self, turn: asyncio.Future[Keeper], job: Borrower) -> None:
-        self._line.join(turn, job, next(self._sequence))
+    async def _wait(self, turn: asyncio.Future[Resource], job: Borrower) -> None:
+        self._queue.join(turn, job, next(self._sequence))
         self._serve()
         _waiting[task := asyncio.current_task()] = self, turn
         try:
@@ -193,7 +195,7 @@ class Stock:
         finally:
             del _waiting[task], job, task, turn
 
-    def is_stuck(self, asker: object, seen: set[Stock]) -> bool:
+    def would_deadlock(self, asker: object, seen: set[ResourceSet]) -> bool:
         """Whether none can come back while `asker` waits."""
         seen.add(self)
         if len(self.lent) < self._settings.size:
@@ -203,80 +205,80 @@ class Stock:
                 wanted, turn = _waiting.get(holder, (self, None))
                 if turn is None or turn.done():
                     return False
-                if wanted not in seen and not wanted.is_stuck(asker, seen):
+                if wanted not in seen and not wanted.would_deadlock(asker, seen):
                     return False
         return True
 
-    def take_back(self, keeper: Keeper, is_spoilt: bool) -> None:
-        del self.lent[keeper]
-        if is_spoilt or keeper.uses == self._settings.max_uses:
-            keeper.retire()
-        self._shelve(keeper)
+    def check_in(self, resource: Resource, is_broken: bool) -> None:
+        del self.lent[resource]
+        if is_broken or resource.uses == self._settings.max_uses:
+            resource.retire()
+        self._offer(resource)
 
     def is_in_use(self) -> bool:
-        return bool(self.lent or self._line.waiters)
+        return bool(self.lent or self._queue.waiters)
 
     def close(self, refuses_waiters: bool) -> None:
         self.is_closed = True
-        while refuses_waiters and (turn := self._next_in_line()) is not None:
+        while refuses_waiters and (turn := self._next_waiter()) is not None:
             turn.set_exception(PoolClosed("the ResourcePool was closed"))
         self._serve()
 
-    def _give_up(self, turn: asyncio.Future[Keeper]) -> None:
-        if turn in self._line.waiters:
-            self._line.leave(turn)
-            if len(self._opening) > len(self._line.waiters):  # it may hang, so count on it no more
+    def _give_up(self, turn: asyncio.Future[Resource]) -> None:
+        if turn in self._queue.waiters:
+            self._queue.leave(turn)
+            if len(self._opening) > len(self._queue.waiters):  # it may hang, so count on it no more
                 del self._opening[next(iter(self._opening))]
             self._serve()
         elif not turn.cancelled() and turn.exception() is None:
-            self.take_back(turn.result(), is_spoilt=False)  # it came just as the wait was cancelled
+            self.check_in(turn.result(), is_broken=False)  # it came just as the wait was cancelled
 
-    def _shelve(self, keeper: Keeper) -> None:
-        self._opening.pop(keeper, None)
-        if keeper.is_usable:
-            self._idle[keeper] = None
+    def _offer(self, resource: Resource) -> None:
+        self._opening.pop(resource, None)
+        if resource.is_usable:
+            self._idle[resource] = None
         self._serve()
-        if keeper in self._idle:
-            keeper.idle_alarm.set(self._settings.max_idle, self._retire_idle, keeper)
+        if resource in self._idle:
+            resource.idle_alarm.set(self._settings.max_idle, self._retire_idle, resource)
 
-    def _retire_idle(self, keeper: Keeper) -> None:
-        self._idle.pop(keeper, None)
-        keeper.retire()
+    def _retire_idle(self, resource: Resource) -> None:
+        self._idle.pop(resource, None)
+        resource.retire()
 
     def _serve(self) -> None:
-        while self._idle and self._line.waiters:
-            keeper, _ = self._idle.popitem()
-            if not keeper.is_usable:
+        while self._idle and self._queue.waiters:
+            resource, _ = self._idle.popitem()
+            if not resource.is_usable:
                 continue
-            if (turn := self._next_in_line()) is None:
-                self._idle[keeper] = None
+            if (turn := self._next_waiter()) is None:
+                self._idle[resource] = None
                 break
-            keeper.idle_alarm.unset()
-            self.lent[keeper] = None
-            turn.set_result(keeper)
-        waiting = len(self._line.waiters)
-        while len(self._opening) < waiting and len(self.keepers) < self._settings.size:
-            keeper = Keeper(self._settings, self._context.copy(), self._shelve, self._ended)
-            self.keepers.add(keeper)
-            self._opening[keeper] = None
+            resource.idle_alarm.unset()
+            self.lent[resource] = None
+            turn.set_result(resource)
+        waiting = len(self._queue.waiters)
+        while len(self._opening) < waiting and len(self.members) < self._settings.size:
+            resource = Resource(self._settings, self._context.copy(), self._offer, self._ended)
+            self.members.add(resource)
+            self._opening[resource] = None
         if self.is_closed and not waiting:
-            for keeper in [*self._idle, *(each for each in self.keepers if not each.has_opened)]:
-                self._retire_idle(keeper)
+            for resource in [*self._idle, *(each for each in self.members if not each.has_opened)]:
+                self._retire_idle(resource)
             self.changed.notify()
 
-    def _next_in_line(self) -> asyncio.Future[Keeper] | None:
-        while self._line.waiters:
-            *_, turn = self._line.first(self.loop.time())
-            self._line.leave(turn)
+    def _next_waiter(self) -> asyncio.Future[Resource] | None:
+        while self._queue.waiters:
+            *_, turn = self._queue.first(self.loop.time())
+            self._queue.leave(turn)
             if not turn.cancelled():
                 return turn
         return None
 
-    def _ended(self, keeper: Keeper, error: Exception | None) -> None:
-        self.keepers.remove(keeper)
-        self._opening.pop(keeper, None)
-        self._retire_idle(keeper)
-        turn = None if error is None or keeper.has_opened else self._next_in_line()
+    def _ended(self, resource: Resource, error: Exception | None) -> None:
+        self.members.remove(resource)
+        self._opening.pop(resource, None)
+        self._retire_idle(resource)
+        turn = None if error is None or resource.has_opened else self._next_waiter()
         self._serve()
         self.changed.notify()
         if error is not None and turn is not None:
@@ -286,7 +288,7 @@ class Stock:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ResourceSettings:
     open: Callable[[], AbstractAsyncContextManager[Any]]
     size: int
     max_uses: int | None
@@ -296,17 +298,17 @@ class Settings:
     cleanup: float | None
 
 
-class Keeper:
+class Resource:
     """No borrower's cancellation reaches its task, so it is closed once, where it was opened."""
 
     value: Any
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ResourceSettings,
         context: Context,
-        on_open: Callable[[Keeper], None],
-        on_end: Callable[[Keeper, Exception | None], None],
+        on_open: Callable[[Resource], None],
+        on_end: Callable[[Resource, Exception | None], None],
     ) -> None:
         self.has_opened = False
         self.uses = 0
@@ -314,7 +316,7 @@ class Keeper:
         self._settings = settings
         self._on_open = on_open
         self._retired = asyncio.Event()
-        self._task = asyncio.create_task(self._keep(), name="asyncpool resource", context=context)
+        self._task = asyncio.create_task(self._hold(), name="asyncpool resource", context=context)
         self._task.add_done_callback(lambda _: on_end(self, self._error()), context=context)
         detach(self._task)  # a loop that ends must first let the borrowers clean up
 
@@ -332,7 +334,7 @@ class Keeper:
         self._retired.set()
         self._task.cancel()
 
-    async def _keep(self) -> None:
+    async def _hold(self) -> None:
         await asyncio.sleep(0)  # under an eager task factory, until this object is complete
         settings = self._settings
         try:
@@ -384,31 +386,33 @@ class Step(enum.IntEnum):
     GIVEN_UP = enum.auto()
 
 
-class Closing:
+class ResourceShutdown:
     """Each step but the first has a time limit. A second interruption does not wait for that."""
 
-    def __init__(self, stock: Stock, cleanup: float | None) -> None:
-        self._stock = stock
+    def __init__(self, resources: ResourceSet, cleanup: float | None) -> None:
+        self._resources = resources
         self._cleanup = cleanup
         self._step = Step.SERVING_WAITERS
         self._was_interrupted = False
         self._alarm = Alarm()
 
     async def wait(self, error: BaseException | None) -> None:
-        self._stock.close(refuses_waiters=False)
+        self._resources.close(refuses_waiters=False)
         if error is not None:
             self._interrupted(error)
         try:
             with anyio.CancelScope(shield=error is not None):
-                await self._stock.changed.wait_out(self._review, self._interrupted)
+                await self._resources.changed.wait_through_cancellation(
+                    self._review, self._interrupted
+                )
         finally:
             self._alarm.unset()
 
     def _review(self) -> bool:
         """Returns whether it is over."""
-        while self._step < Step.CLOSING and not self._stock.is_in_use():
+        while self._step < Step.CLOSING and not self._resources.is_in_use():
             self._go_on()
-        return not self._stock.keepers or self._step is Step.GIVEN_UP
+        return not self._resources.members or self._step is Step.GIVEN_UP
 
     def _interrupted(self, _: BaseException) -> None:
         if self._was_interrupted or self._step is Step.SERVING_WAITERS:
@@ -416,19 +420,19 @@ class Closing:
         self._was_interrupted = True
 
     def _go_on(self) -> None:
-        stock, cleanup = self._stock, self._cleanup
+        resources, cleanup = self._resources, self._cleanup
         self._step = Step(min(self._step + 1, Step.GIVEN_UP))
         if self._step is Step.AWAITING_BORROWERS:
-            stock.close(refuses_waiters=True)
+            resources.close(refuses_waiters=True)
             self._alarm.set(cleanup, self._go_on)
         elif self._step is Step.CLOSING:  # each keeper cancels its own closing after `cleanup`
-            for keeper in stock.keepers:
-                keeper.retire()
+            for resource in resources.members:
+                resource.retire()
             self._alarm.set(None if cleanup is None else cleanup + LAST_CHANCE, self._go_on)
         elif self._step is Step.CANCELLING:
-            for keeper in stock.keepers:
-                keeper.cut_short()
+            for resource in resources.members:
+                resource.cut_short()
             self._alarm.set(LAST_CHANCE, self._go_on)
         else:
-            stock.changed.notify()
-            log.error("resources would not close, and were abandoned", count=len(stock.keepers))
+            resources.changed.notify()
+            log.error("resources would not close, and were abandoned", count=len(resources.members))

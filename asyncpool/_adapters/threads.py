@@ -21,7 +21,7 @@ from asyncpool._base.durable import AROUND_BLOCKING
 from asyncpool._base.functions import name_of
 from asyncpool._base.introspection import format_frames, frames_of_thread, in_threads
 from asyncpool._base.tasks import detach
-from asyncpool._base.waiting import Signal
+from asyncpool._base.waiting import Notifier
 from asyncpool._core.lowlevel import leave_thread_behind
 
 T = TypeVar("T")
@@ -60,14 +60,14 @@ class _ThreadCall:
         self._returned: tuple[object, BaseException | None] = _NOT_RUN
         self._is_left_behind = False
         self._scope = anyio.CancelScope()  # which `check_cancelled` looks at
-        self._ended = Signal()
+        self._ended = Notifier()
         self._outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
     async def result(self) -> Any:
         self._start()
         in_threads[task := asyncio.current_task()] = self._frames
         try:
-            await self._ended.wait_out(self._needs_no_wait, self._cancel)
+            await self._ended.wait_through_cancellation(self._needs_no_wait, self._cancel)
         except asyncio.CancelledError:
             if self._is_left_behind or self._outcome.cancelled():
                 raise

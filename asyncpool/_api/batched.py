@@ -11,7 +11,7 @@ from asyncpool._base import checks
 from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.iterables import Input, as_input, each_of
 from asyncpool._base.log import log
-from asyncpool._base.waiting import Signal
+from asyncpool._base.waiting import Notifier
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class _Batcher:
         self._batch: list[Any] = []
         self._due: float | None = None  # when the batch has waited long enough
         self._is_stopped = False
-        self._changed = Signal()
+        self._changed = Notifier()
         self._is_wanted = asyncio.Event()  # so that it reads nothing ahead for a slow consumer
 
     async def batches(self) -> AsyncGenerator[list[Any], None]:
@@ -88,7 +88,7 @@ class _Batcher:
         self._is_stopped = True
         reader.cancel()
         with anyio.CancelScope(shield=True):
-            await self._changed.wait_out(reader.done, lambda _: reader.cancel())
+            await self._changed.wait_through_cancellation(reader.done, lambda _: reader.cancel())
         error = None if reader.cancelled() else reader.exception()
         if error is not None and not isinstance(error, PoolClosed | JobCancelled):
             log.error("batched's input failed and nobody read it", exc_info=error)

@@ -25,10 +25,10 @@ from asyncpool._base.settings import JobOptions
 from asyncpool._core.admission import Submitted, WhenFull
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import control_of
-from asyncpool._core.factory import JobMaker
+from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, JobState, record_of
 from asyncpool._core.record import JobRecord, failure_of
-from asyncpool._core.unread import Reader
+from asyncpool._core.unread import ErrorReader
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -37,8 +37,8 @@ P = ParamSpec("P")
 class PoolExecutor(Executor):
     """Made by `pool.executor()`. Cancelling one of its futures cancels the job, even if it runs."""
 
-    def __init__(self, host: Host, options: JobOptions) -> None:
-        self._host = host
+    def __init__(self, bridge: ExecutorBridge, options: JobOptions) -> None:
+        self._bridge = bridge
         self._options = options
 
     def __exit__(
@@ -50,12 +50,12 @@ class PoolExecutor(Executor):
         if error is None or isinstance(error, Exception):
             self.shutdown()
         else:
-            self._host.interrupt()
+            self._bridge.interrupt()
 
     def options(self, **options: Unpack[JobOptions]) -> PoolExecutor:
         """The same executor, with these options for its jobs."""
-        self._host.maker.check(options.copy())
-        return PoolExecutor(self._host, cast("JobOptions", {**self._options, **options}))
+        self._bridge.factory.check(options.copy())
+        return PoolExecutor(self._bridge, cast("JobOptions", {**self._options, **options}))
 
     def submit(  # type: ignore[override]
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -79,13 +79,13 @@ class PoolExecutor(Executor):
         checks.job_function(fn)
         if callable(self._options.get("key")):
             raise TypeError("an executor's key is the same for every item: use submit for each")
-        ahead = 2 * self._host.pool.workers if buffersize is None else buffersize
+        ahead = 2 * self._bridge.pool.workers if buffersize is None else buffersize
         limits = checks.count("buffersize", ahead), checks.allowance("timeout", timeout)
         return _Results(partial(self._submit, fn, "wait"), zip(*iterables, strict=False), *limits)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse more jobs and finish the rest. Interrupting the wait cancels them."""
-        self._host.shut_down(wait, cancel_futures)
+        self._bridge.shut_down(wait, cancel_futures)
 
     def _submit(
         self,
@@ -94,8 +94,8 @@ class PoolExecutor(Executor):
         args: tuple[Any, ...],
         timeout: float | None,
     ) -> Future[Any]:
-        make = partial(self._host.maker.make_with, fn, args, self._options.copy())
-        return self._host.submit(make, when_full, timeout)
+        make = partial(self._bridge.factory.make_with, fn, args, self._options.copy())
+        return self._bridge.submit(make, when_full, timeout)
 
 
 class _Results(Iterator[Any]):
@@ -169,7 +169,7 @@ def refuse_to_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
 class JobFuture(Future[T]):
     """It stays pending until its job ends, so that `cancel` works on a running job too."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, job: Job[T], reader: Reader) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, job: Job[T], reader: ErrorReader) -> None:
         super().__init__()
         self.job = job
         self._loop = loop
@@ -208,7 +208,7 @@ class JobFuture(Future[T]):
 LOOK_EVERY: Final = 0.5  # seconds; a loop that closes tells no thread that waits for it
 
 _binding = threading.Lock()
-_with_threads: Final[WeakSet[Host]] = WeakSet()
+_with_threads: Final[WeakSet[ExecutorBridge]] = WeakSet()
 
 
 class HostedPool(Protocol):
@@ -225,24 +225,24 @@ class HostedPool(Protocol):
     ) -> None: ...
 
 
-class Host:
+class ExecutorBridge:
     loop: asyncio.AbstractEventLoop
 
     def __init__(
         self,
         pool: HostedPool,
         clock: Clock,
-        maker: JobMaker,
+        factory: JobFactory,
         accept: Callable[[JobRecord, WhenFull], Submitted],
     ) -> None:
         self.pool = pool
-        self.maker = maker
+        self.factory = factory
         self._accept = accept
         self._is_shut_down = False
         self._unfinished: set[JobFuture[Any]] = set()
         self._submitting: set[Future[JobFuture[Any]]] = set()
         self._waiting_for_room: set[asyncio.Task[None]] = set()
-        self._reader = Reader()
+        self._reader = ErrorReader()
         self._reader.is_reading = False
         self._thread: threading.Thread | None = None
         with _binding:
@@ -432,8 +432,8 @@ def _refuse_if_unanswered(accepted: Future[Any], _: object) -> None:
 
 
 def _finish_at_exit() -> None:
-    for host in list(_with_threads):
-        host.shut_down(waits=True, cancels_waiting=False)
+    for bridge in list(_with_threads):
+        bridge.shut_down(waits=True, cancels_waiting=False)
 
 
 def _forget_in_fork() -> None:

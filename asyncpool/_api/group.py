@@ -12,7 +12,7 @@ from asyncpool._api.scope_waits import leave_block, until_accepted
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.settings import JobOptions
 from asyncpool._core.admission import Submitted
-from asyncpool._core.factory import JobMaker
+from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
 from asyncpool._core.record import JobRecord
 from asyncpool._core.unread import Failure
@@ -24,8 +24,8 @@ Args = TypeVarTuple("Args")
 class Group:
     """Made by `pool.group()`. Cancelling the block cancels its jobs after the pool's `grace`."""
 
-    def __init__(self, maker: JobMaker, scope: Scope, fail_fast: bool) -> None:
-        self._maker = maker
+    def __init__(self, factory: JobFactory, scope: Scope, fail_fast: bool) -> None:
+        self._factory = factory
         self._scope = scope
         self._fail_fast = fail_fast
         self._failed: list[Job[Any]] = []
@@ -42,18 +42,18 @@ class Group:
         Once the group has failed this raises `JobCancelled`, which ends a producer's loop;
         the block then raises the real failure.
         """
-        job = self._accept(self._maker.make(fn, args, options))
+        job = self._accept(self._factory.make(fn, args, options))
         return job if isinstance(job, Job) else await job
 
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Like `pool.submit_nowait`."""
-        return self._scope.submit_nowait(self._maker.make(fn, args, options))
+        return self._scope.submit_nowait(self._factory.make(fn, args, options))
 
     def options(self, **options: Unpack[JobOptions]) -> BoundOptions:
         """Like `pool.options`."""
-        return BoundOptions(self._maker, options, self._accept, self._scope.submit_nowait)
+        return BoundOptions(self._factory, options, self._accept, self._scope.submit_nowait)
 
     async def __aexit__(
         self,

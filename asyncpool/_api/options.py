@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from asyncpool._base import checks
-from asyncpool._base.durable import carried_by
+from asyncpool._base.durable import durable_call_of
 from asyncpool._base.settings import JobOptions
 from asyncpool._core.admission import Submitted
 from asyncpool._core.control import control_of
-from asyncpool._core.factory import JobMaker
+from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
 from asyncpool._core.record import JobRecord
 
@@ -24,13 +24,13 @@ class BoundOptions:
 
     def __init__(
         self,
-        maker: JobMaker,
+        factory: JobFactory,
         options: JobOptions,
         accept: Callable[[JobRecord], Submitted],
         accept_nowait: Callable[[JobRecord], Job[Any]],
     ) -> None:
-        maker.check(options.copy())
-        self._maker = maker
+        factory.check(options.copy())
+        self._factory = factory
         self._accept = accept
         self._accept_nowait = accept_nowait
         self._options = options
@@ -57,10 +57,10 @@ class BoundOptions:
     ) -> JobRecord:
         checks.job_function(fn)
         bound = partial(fn, **kwargs) if kwargs else fn
-        job = self._maker.make_with(bound, args, self._options.copy())
-        if (carried := carried_by(fn)) is not None:
-            job.attempts = carried.earlier_attempts
-            job.submitted_at -= carried.wait
+        job = self._factory.make_with(bound, args, self._options.copy())
+        if (durable := durable_call_of(fn)) is not None:
+            job.attempts = durable.earlier_attempts
+            job.submitted_at -= durable.wait
         return job
 
 

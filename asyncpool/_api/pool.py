@@ -11,8 +11,8 @@ from typing import Any, Self, TypedDict, Unpack
 
 import anyio
 
-from asyncpool._api.executor import Host, PoolExecutor
-from asyncpool._api.feed import Feed, FeedMaker
+from asyncpool._api.buffer import BufferMaker, StreamBuffer
+from asyncpool._api.executor import ExecutorBridge, PoolExecutor
 from asyncpool._api.scope import Scope, ScopeMaker
 from asyncpool._api.submitter import Submitter
 from asyncpool._base import checks
@@ -36,23 +36,23 @@ from asyncpool._core.admission import Admission, BlockedSubmitters, SharedJobs
 from asyncpool._core.attempts import Attempts
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
-from asyncpool._core.cleanup import CleanupClock, Lingering, Overdue
+from asyncpool._core.cleanup import CleanupClock, OrphanThreads, StuckJobs
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
-from asyncpool._core.dispatcher import Dispatcher, IdleWorkers, Vacancies
-from asyncpool._core.factory import JobMaker, LaneSpecs
+from asyncpool._core.dispatcher import Dispatcher, FreeWorkerWatch, IdleWorkers
+from asyncpool._core.factory import JobFactory, LaneSpecs
 from asyncpool._core.hooks import Hooks
-from asyncpool._core.inspection import Dump, take_snapshot
+from asyncpool._core.inspection import Inspector, take_snapshot
 from asyncpool._core.job import AttemptReport, Job, handle_of
-from asyncpool._core.limits import Limits
+from asyncpool._core.limits import LimitControl
 from asyncpool._core.lowlevel import Borrowers
 from asyncpool._core.meter import Meter
 from asyncpool._core.nesting import Nesting
 from asyncpool._core.record import JobRecord
 from asyncpool._core.settling import Settler, Watchers
-from asyncpool._core.shutdown import Grace, Salvage, Shutdown
+from asyncpool._core.shutdown import GracePeriod, Shutdown, SignalRecovery
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.unread import Unread
+from asyncpool._core.unread import UnreadErrors
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.scheduler import Scheduler
 
@@ -137,24 +137,26 @@ class Pool(Submitter):
         self._snapshot = partial(take_snapshot, clock, scheduler.capacity, meters)
 
         # How attempts run and end
-        unread = Unread(name, clock, scheduler)
+        unread = UnreadErrors(name, clock, scheduler)
         settler = Settler(clock, scheduler, status, meters, watchers, shared, unread, on_done)
         self._hooks = hooks = Hooks(name, settler, AttemptReport)
         cleanup: CleanupClock[JobRecord] = CleanupClock(clock, cleanup_seconds)
-        lingering = Lingering(clock, scheduler, status, cleanup)
-        attempts = Attempts(clock, scheduler, status, meters, hooks, settler, cleanup, lingering)
+        orphans = OrphanThreads(clock, scheduler, status, cleanup)
+        attempts = Attempts(clock, scheduler, status, meters, hooks, settler, cleanup, orphans)
         self._attempts = attempts
-        overdue = Overdue(name, clock, status, attempts, lingering, cleanup)
+        overdue = StuckJobs(name, clock, status, attempts, orphans, cleanup)
         cleanup.report_to(overdue.cancel_again, overdue.give_up)
-        salvage = Salvage(clock, scheduler, status, attempts, lingering, watchers, unread)
+        recovery = SignalRecovery(clock, scheduler, status, attempts, orphans, watchers, unread)
 
         # How jobs come in, wait and are called off
         checkpoints = Checkpoints(clock, scheduler)
         self._nesting = nesting = Nesting(clock, scheduler, attempts, watchers, checkpoints)
         blocked = BlockedSubmitters(clock, scheduler, status, shared, nesting)
-        canceller = Canceller(clock, scheduler, status, shared, blocked, attempts, settler, salvage)
+        canceller = Canceller(
+            clock, scheduler, status, shared, blocked, attempts, settler, recovery
+        )
         borrowers = Borrowers(clock, scheduler, cleanup_seconds)
-        self._dump = Dump(name, clock, scheduler, attempts, lingering)
+        self._dump = Inspector(name, clock, scheduler, attempts, orphans)
         control = JobControl(
             clock,
             scheduler,
@@ -163,7 +165,7 @@ class Pool(Submitter):
             nesting,
             checkpoints,
             canceller,
-            lingering,
+            orphans,
             borrowers,
             attempts.call_graph,
             self._dump.stack,
@@ -174,27 +176,27 @@ class Pool(Submitter):
         )
 
         # What drives them
-        idle, vacancies = IdleWorkers(attempts), Vacancies(scheduler.capacity)
-        duties = admission, canceller, checkpoints, nesting, vacancies
+        idle, free_workers = IdleWorkers(attempts), FreeWorkerWatch(scheduler.capacity)
+        duties = admission, canceller, checkpoints, nesting, free_workers
         dispatcher = Dispatcher(name, clock, scheduler, status, idle, attempts, *duties)
-        salvage.on_over = dispatcher.stop
-        to_stop = blocked, canceller, lingering, cleanup, unread, idle, dispatcher
+        recovery.on_over = dispatcher.stop
+        to_stop = blocked, canceller, orphans, cleanup, unread, idle, dispatcher
         self._shutdown = Shutdown(clock, scheduler, status, *to_stop)
 
         # What users call
-        self._grace = grace = Grace(clock, grace_seconds)
-        limits = Limits(clock, scheduler, status, nesting)
+        self._grace = grace = GracePeriod(clock, grace_seconds)
+        limits = LimitControl(clock, scheduler, status, nesting)
         self._resize = limits.resize
         new_scope = partial(
             Scope, clock, status, grace, cleanup_seconds, admission, control, nesting, watchers
         )
-        ways_in = admission, limits, new_scope, partial(Feed, vacancies)
+        ways_in = admission, limits, new_scope, partial(StreamBuffer, free_workers)
         specs = {lane.name: LaneSpecs(control, lane, self._ignores_cost) for lane in lanes}
-        super().__init__(None, JobMaker(clock, specs, None), *ways_in)
+        super().__init__(None, JobFactory(clock, specs, None), *ways_in)
         self._lanes = MappingProxyType(
             {
                 lane.name: PoolLane(
-                    lane, JobMaker(clock, specs, lane.name), *ways_in, self._snapshot
+                    lane, JobFactory(clock, specs, lane.name), *ways_in, self._snapshot
                 )
                 for lane in lanes
             }
@@ -263,7 +265,9 @@ class Pool(Submitter):
         """
         await self._close(checks.allowance("grace", grace), bool(drain), if_cancelled=None)
 
-    async def _close(self, grace: float | None, drain: bool, if_cancelled: Grace | None) -> None:
+    async def _close(
+        self, grace: float | None, drain: bool, if_cancelled: GracePeriod | None
+    ) -> None:
         self._clock.bind()
         async with self._nesting.waiting_for_all("its pool's close()"):
             await self._shutdown.close(grace, drain, if_cancelled)
@@ -298,8 +302,8 @@ class Pool(Submitter):
         """
         if self.closed:
             raise PoolClosed("this pool is closed: make a new one")
-        submit = partial(self._admission.submit, door=None)
-        return PoolExecutor(Host(self, self._clock, self._maker, submit), {})
+        submit = partial(self._admission.submit, gate=None)
+        return PoolExecutor(ExecutorBridge(self, self._clock, self._factory, submit), {})
 
     def add_observer(self, observer: Callable[[AttemptReport], object]) -> Callable[[], None]:
         """Call `observer(report)` as each attempt ends. Returns a function that undoes this."""
@@ -318,14 +322,14 @@ class PoolLane(Submitter):
     def __init__(
         self,
         lane: LaneState,
-        maker: JobMaker,
+        factory: JobFactory,
         admission: Admission,
-        limits: Limits,
+        limits: LimitControl,
         new_scope: ScopeMaker,
-        new_feed: FeedMaker,
+        new_buffer: BufferMaker,
         snapshot: Callable[[], PoolStats],
     ) -> None:
-        super().__init__(lane, maker, admission, limits, new_scope, new_feed)
+        super().__init__(lane, factory, admission, limits, new_scope, new_buffer)
         self._state = lane
         self._resize = limits.resize_lane
         self._snapshot = snapshot

@@ -31,13 +31,13 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
         main.close()
         raise RuntimeError("run() cannot be called from a running loop: await the coroutine")
     with (
-        Termination() as termination,
+        SigtermHandler() as sigterm,
         paced_gc(),
         asyncio.Runner(debug=debug, loop_factory=new_event_loop) as runner,
     ):
         with _exits_reaching(runner.get_loop()):
             try:
-                return runner.run(termination.cancelling(main))
+                return runner.run(sigterm.cancelling(main))
             except SystemExit:
                 _end_tasks(runner.get_loop())
                 raise
@@ -92,7 +92,7 @@ def _exits_reaching(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
 STATUS: Final = 128 + signal.SIGTERM  # as a shell reports it
 
 
-class Termination:
+class SigtermHandler:
     """A signal handler for as long as its block runs, if the program has none of its own."""
 
     def __init__(self) -> None:

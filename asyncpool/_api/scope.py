@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from asyncpool._base.log import EXITS
 from asyncpool._base.numbers import Number
-from asyncpool._base.waiting import Signal
+from asyncpool._base.waiting import Notifier
 from asyncpool._core.admission import Admission, Submitted, WhenFull
-from asyncpool._core.blocked import Door
+from asyncpool._core.blocked import SubmitGate
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import JobControl
@@ -19,9 +19,9 @@ from asyncpool._core.job import Job, handle_of, record_of
 from asyncpool._core.nesting import Nesting, Parking, Waiter, current_waiter, waits_for_itself
 from asyncpool._core.record import Cancellation, JobRecord, failure_of
 from asyncpool._core.settling import Watcher, Watchers
-from asyncpool._core.shutdown import Grace
+from asyncpool._core.shutdown import GracePeriod
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.unread import Reader
+from asyncpool._core.unread import ErrorReader
 from asyncpool._scheduling.entry import CANCELLED, RUNNING, SUCCEEDED, SUSPENDED
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Scope:
         self,
         clock: Clock,
         status: PoolStatus,
-        grace: Grace,
+        grace: GracePeriod,
         cleanup: float | None,
         admission: Admission,
         control: JobControl,
@@ -47,7 +47,7 @@ class Scope:
     ) -> None:
         self.pending: dict[JobRecord, int] = {}  # and how many times each was submitted
         self.owner: JobRecord | None = None  # the job of this pool that runs the block, if any
-        self.changed = Signal()
+        self.changed = Notifier()
         self._progress = progress
         self.is_open = False  # between entering and having left
         self.abandoned = False
@@ -60,12 +60,12 @@ class Scope:
         self._control = control
         self._nesting = nesting
         self._watchers = watchers
-        self._door = Door()
+        self._gate = SubmitGate()
         self._parkings: dict[JobRecord, Parking | None] = {}
         self._waiter: Waiter | None = None  # how the owner waits
         self._in_grace: dict[JobRecord, int] = {}  # pending, and not yet given up
         self._grace_timer: asyncio.Handle | None = None
-        self._reader = Reader()
+        self._reader = ErrorReader()
         self._entered = self._leaving = self._is_exiting = False
         # Only while it is open: they are cycles, which would put off logging unread failures.
         self._watcher: Watcher | None = None
@@ -111,7 +111,7 @@ class Scope:
     def submit(self, job: JobRecord, when_full: WhenFull) -> Submitted:
         """Submit a job and make it ours. If it has to wait, go on with `until_accepted`."""
         self._check_taking_jobs()
-        submitted = self._admission.submit(job, when_full, self._door)
+        submitted = self._admission.submit(job, when_full, self._gate)
         return self.take_in(submitted) if isinstance(submitted, Job) else submitted
 
     def begin_waiting_submission(self) -> None:
@@ -122,15 +122,15 @@ class Scope:
         self._adopt(handle)
         if was_abandoned:  # as the submitter was let in, or by the drop of a job to make room
             self._give_up(record_of(handle), 1)
-            self._door.check_open()
+            self._gate.check_open()
         return handle
 
     def end_waiting_submission(self) -> None:
         self.submitting -= 1
-        while self._door.strays:
-            stray = self._door.strays.pop()
-            if stray.phase < SUCCEEDED:
-                self._adopt(handle_of(stray))
+        while self._gate.late_starters:
+            late = self._gate.late_starters.pop()
+            if late.phase < SUCCEEDED:
+                self._adopt(handle_of(late))
         if self._leaving:
             self.changed.notify()
 
@@ -178,7 +178,7 @@ class Scope:
 
     def _stop(self, grace: float | None) -> None:
         self.abandoned = True
-        self._door.shut()
+        self._gate.close()
         for job, times in list(self.pending.items()):
             if job.phase >= SUCCEEDED:
                 self.pending.pop(job, None)  # a signal may have kept us from being told
@@ -199,7 +199,7 @@ class Scope:
         if not self.is_open:
             raise RuntimeError("a group takes jobs only inside `async with pool.group() as group`")
         if self.abandoned:
-            self._door.check_open()
+            self._gate.check_open()
 
     def _adopt(self, handle: Job[Any]) -> Job[Any]:
         job = record_of(handle)
@@ -285,7 +285,7 @@ def errors_of(failed: list[Job[Any]]) -> dict[int, BaseException]:
     return {id(error): error for error in map(Job.exception, failed) if error is not None}
 
 
-def _set_reader(job: JobRecord, reader: Reader | None) -> None:
+def _set_reader(job: JobRecord, reader: ErrorReader | None) -> None:
     failure = failure_of(job)
     if failure is not None:
         failure.reader = reader

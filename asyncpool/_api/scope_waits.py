@@ -29,6 +29,6 @@ async def leave_block(
         scope.begin_leaving()
         # The anyio scope that cancelled the block would otherwise cancel the grace too.
         with anyio.CancelScope(shield=True) if is_cancellation(error) else nullcontext():
-            await scope.changed.wait_out(is_over, scope.interrupt)
+            await scope.changed.wait_through_cancellation(is_over, scope.interrupt)
     finally:
         scope.close()

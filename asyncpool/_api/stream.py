@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from types import TracebackType
 from typing import Any, Final, Generic, Literal, Self, TypeAlias, TypeVar
 
-from asyncpool._api.feed import Feed
+from asyncpool._api.buffer import StreamBuffer
 from asyncpool._api.scope import Scope, errors_of, has_failed
 from asyncpool._api.scope_waits import leave_block, until_accepted
 from asyncpool._base import checks
@@ -34,10 +34,12 @@ class Stream(Generic[T]):
     list, does the same after the pool's `grace`.
     """
 
-    def __init__(self, method: Method, feeder: Feeder, feed: Feed, scope: Scope) -> None:
+    def __init__(
+        self, method: Method, reader: InputReader, buffer: StreamBuffer, scope: Scope
+    ) -> None:
         self._method = method
-        self._feeder = feeder
-        self._feed = feed
+        self._reader = reader
+        self._buffer = buffer
         self._scope = scope
         self._was_entered = self._was_read = False
 
@@ -51,7 +53,7 @@ class Stream(Generic[T]):
 
     async def __aenter__(self) -> Self:
         self._was_entered = True
-        self._feeder.start()
+        self._reader.start()
         return self
 
     async def __aexit__(
@@ -60,13 +62,13 @@ class Stream(Generic[T]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._feeder.stop()
+        self._reader.stop()
         if error is None:
             self._scope.abandon()
         try:
-            await leave_block(self._scope, self._feeder.is_over, error)
+            await leave_block(self._scope, self._reader.is_over, error)
         finally:
-            self._feed.close(is_moot=self._method == "first" and error is None)
+            self._buffer.close(discards_errors=self._method == "first" and error is None)
         if error is None and not self._was_read:
             raise RuntimeError(
                 f"{self._method}(...) works only while it is read, and this block read nothing: "
@@ -78,14 +80,14 @@ class Stream(Generic[T]):
 
     async def __anext__(self) -> T:
         self._was_read = True
-        feed = self._feed
-        while (job := feed.next_finished()) is None:
-            feed.waiting_readers += 1
+        buffer = self._buffer
+        while (job := buffer.next_finished()) is None:
+            buffer.waiting_readers += 1
             try:
-                feed.before_waiting()
+                buffer.before_waiting()
                 await self._scope.changed.wait()
             finally:
-                feed.waiting_readers -= 1
+                buffer.waiting_readers -= 1
                 self._scope.unpark()
         if self._method != "map":
             if self._method == "as_completed":
@@ -94,7 +96,7 @@ class Stream(Generic[T]):
         try:
             return job.result()  # type: ignore[no-any-return]
         except BaseException as error:
-            self._feeder.stop()
+            self._reader.stop()
             self._scope.abandon()
             if isinstance(error, StopAsyncIteration):  # it would pass for the end of the results
                 raise RuntimeError(f"job {job.name!r} raised StopAsyncIteration") from error
@@ -105,19 +107,21 @@ class Stream(Generic[T]):
             return [result async for result in self]
 
 
-class Feeder:
+class InputReader:
     """Once stopped, the input gets as long to end as a cancelled job does."""
 
-    def __init__(self, items: Iterator[Any] | AsyncIterable[Any], feed: Feed, scope: Scope) -> None:
+    def __init__(
+        self, items: Iterator[Any] | AsyncIterable[Any], buffer: StreamBuffer, scope: Scope
+    ) -> None:
         self._items = items
-        self._feed = feed
+        self._buffer = buffer
         self._scope = scope
         self._task: asyncio.Task[None] | None = None
         self._cleanup: CleanupClock[asyncio.Task[None]] | None = None
         self._is_reading = self._is_stopped = False
 
     def start(self) -> None:
-        self._feed.open()
+        self._buffer.open()
         self._task = asyncio.create_task(self._run(), name="asyncpool map")
         self._task.add_done_callback(self._ended)
 
@@ -149,7 +153,7 @@ class Feeder:
             await close_if_generator(items)
 
     async def _read(self, items: Any) -> None:
-        feed, scope = self._feed, self._scope
+        buffer, scope = self._buffer, self._scope
         if isinstance(self._items, AsyncIterable):
             while True:
                 try:
@@ -158,16 +162,16 @@ class Feeder:
                     break
                 if scope.abandoned:
                     break  # the source swallowed our cancellation
-                if (waiting := feed.submit(item)) is not None:
-                    feed.take(await until_accepted(scope, waiting))
-                while feed.is_full():
-                    await feed.wants_more.wait()
+                if (waiting := buffer.submit(item)) is not None:
+                    buffer.take(await until_accepted(scope, waiting))
+                while buffer.is_full():
+                    await buffer.wants_more.wait()
         else:
             for item in items:
-                if (waiting := feed.submit(item)) is not None:
-                    feed.take(await until_accepted(scope, waiting))
-                while feed.is_full():
-                    await feed.wants_more.wait()
+                if (waiting := buffer.submit(item)) is not None:
+                    buffer.take(await until_accepted(scope, waiting))
+                while buffer.is_full():
+                    await buffer.wants_more.wait()
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if self._task is None:
@@ -193,7 +197,7 @@ class Feeder:
         if self._cleanup is not None:
             self._cleanup.close()
         self._task = self._cleanup = None
-        self._feed.end_input(error)
+        self._buffer.end_input(error)
 
 
 JUDGED_FROM: Final = 100  # finished jobs; a share of fewer would be chance

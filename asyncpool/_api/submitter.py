@@ -6,18 +6,18 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterab
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
-from asyncpool._api.feed import SPELLINGS, FeedMaker, Source
+from asyncpool._api.buffer import SPELLINGS, BufferMaker, StreamInput
 from asyncpool._api.group import Group
 from asyncpool._api.options import BoundOptions, result_or_leave
 from asyncpool._api.scope import Scope, ScopeMaker
-from asyncpool._api.stream import FailureBudget, Feeder, Method, Race, Stream, failures_among
+from asyncpool._api.stream import FailureBudget, InputReader, Method, Race, Stream, failures_among
 from asyncpool._base import checks
 from asyncpool._base.functions import check_not_declared, name_of
 from asyncpool._base.settings import JobOptions, MapOptions
 from asyncpool._core.admission import Admission
-from asyncpool._core.factory import JobMaker
+from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job
-from asyncpool._core.limits import Limits
+from asyncpool._core.limits import LimitControl
 from asyncpool._scheduling.lane import LaneState
 
 T = TypeVar("T")
@@ -29,31 +29,31 @@ class Submitter:
     def __init__(
         self,
         lane: LaneState | None,
-        maker: JobMaker,
+        factory: JobFactory,
         admission: Admission,
-        limits: Limits,
+        limits: LimitControl,
         new_scope: ScopeMaker,
-        new_feed: FeedMaker,
+        new_buffer: BufferMaker,
     ) -> None:
         self._lane = lane
-        self._maker = maker
+        self._factory = factory
         self._admission = admission
         self._limits = limits
         self._new_scope = new_scope
-        self._new_feed = new_feed
+        self._new_buffer = new_buffer
 
     async def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Queue `fn(*args)`, waiting for room if need be. If cancelled, it leaves no job behind."""
-        job = self._admission.submit(self._maker.make(fn, args, options), "obey", None)
+        job = self._admission.submit(self._factory.make(fn, args, options), "obey", None)
         return job if isinstance(job, Job) else await job
 
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
         """Queue `fn(*args)`, or raise `QueueFull` where `submit` would wait."""
-        return self._admission.submit_nowait(self._maker.make(fn, args, options))
+        return self._admission.submit_nowait(self._factory.make(fn, args, options))
 
     async def run(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
@@ -63,8 +63,8 @@ class Submitter:
 
     def options(self, **options: Unpack[JobOptions]) -> BoundOptions:
         """`submit`, `submit_nowait` and `run` with these options. Their keywords go to `fn`."""
-        accept = partial(self._admission.submit, when_full="obey", door=None)
-        return BoundOptions(self._maker, options, accept, self._admission.submit_nowait)
+        accept = partial(self._admission.submit, when_full="obey", gate=None)
+        return BoundOptions(self._factory, options, accept, self._admission.submit_nowait)
 
     def map(
         self,
@@ -136,18 +136,20 @@ class Submitter:
         the pool's `grace`.
         """
         race = Race(None if stagger is None else checks.not_negative("stagger", stagger))
-        source = Source(self._maker, fn, items, options, [] if stagger is None else ["stagger"])
+        source = StreamInput(
+            self._factory, fn, items, options, [] if stagger is None else ["stagger"]
+        )
         scope = self._new_scope(None)
-        feed = self._new_feed(source, scope, None, False)
-        feeder = Feeder(race.paced(source.items), feed, scope)
-        return await race.winner_of(Stream("first", feeder, feed, scope))
+        ahead = self._new_buffer(source, scope, None, False)
+        reader = InputReader(race.paced(source.items), ahead, scope)
+        return await race.winner_of(Stream("first", reader, ahead, scope))
 
     def group(self, *, fail_fast: bool = True, progress: bool = False) -> Group:
         """A block that waits for the jobs submitted through it, and raises an `ExceptionGroup`.
 
         The first failure cancels the others, unless `fail_fast` is False.
         """
-        return Group(self._maker, self._scope(progress, "group", None), bool(fail_fast))
+        return Group(self._factory, self._scope(progress, "group", None), bool(fail_fast))
 
     def pause(self, seconds: float | None = None, *, key: Hashable = None) -> None:
         """Start no jobs, or none of one key, for `seconds` or until `resume`."""
@@ -171,9 +173,11 @@ class Submitter:
             checks.count("buffer", buffer)
         given = {"buffer": buffer, "progress": progress, "ordered": method == "map" and not ordered}
         scope = self._scope(progress, name_of(fn), items)
-        source = Source(self._maker, fn, items, options, [name for name in given if given[name]])
-        feed = self._new_feed(source, scope, buffer, bool(ordered))
-        return Stream(method, Feeder(source.items, feed, scope), feed, scope)
+        source = StreamInput(
+            self._factory, fn, items, options, [name for name in given if given[name]]
+        )
+        ahead = self._new_buffer(source, scope, buffer, bool(ordered))
+        return Stream(method, InputReader(source.items, ahead, scope), ahead, scope)
 
     def _scope(self, progress: bool, label: str, items: object) -> Scope:
         if not progress:

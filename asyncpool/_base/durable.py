@@ -13,7 +13,7 @@ AROUND_BLOCKING: Final[ContextVar[Callable[..., Any] | None]] = ContextVar(
 )
 
 
-class CarriedCall:
+class DurableCall:
     """One attempt of a job that is kept elsewhere. A pool knows it by a method that is submitted.
 
     The pool decides whether the job is to be retried, but leaves the waiting to its keeper.
@@ -34,6 +34,6 @@ class NotRetried(Exception):
     """An error that a retry would only repeat, side effects and all."""
 
 
-def carried_by(fn: object) -> CarriedCall | None:
+def durable_call_of(fn: object) -> DurableCall | None:
     owner = getattr(fn, "__self__", None)
-    return owner if isinstance(owner, CarriedCall) else None
+    return owner if isinstance(owner, DurableCall) else None

@@ -9,7 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any, Final
 
 
-def nobody(*_: object) -> None:
+def noop(*_: object) -> None:
     pass
 
 

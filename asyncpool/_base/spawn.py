@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from typing import Any, NoReturn
 
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
 
 if sys.platform == "linux":
@@ -25,7 +25,7 @@ if sys.platform == "linux":
 _held: set[Any] = set()  # the parent's ends
 
 
-class Lifeline:
+class ParentPipe:
     """The parent's side. If it `is_fatal`, it carries no message, and its end kills the child."""
 
     def __init__(self, is_fatal: bool) -> None:
@@ -44,7 +44,7 @@ class Lifeline:
             fcntl.fcntl(self._reader, fcntl.F_SETOWN, pid)
         self._reader.close()
 
-    def tug(self) -> None:
+    def request_stop(self) -> None:
         with suppress(OSError):  # the child has ended
             self._writer.send_bytes(b"")
 
@@ -60,14 +60,14 @@ class Parent:
     def __init__(self, reader: Any) -> None:
         self._reader = reader
 
-    def watch(self, on_tug: Callable[[], object], on_death: Callable[[], object]) -> None:
+    def watch(self, on_stop_request: Callable[[], object], on_death: Callable[[], object]) -> None:
         """Both are called in another thread."""
 
         def listen() -> None:
             with suppress(EOFError, OSError):
                 while True:
                     self._reader.recv_bytes()
-                    on_tug()
+                    on_stop_request()
             on_death()
 
         threading.Thread(target=listen, name="asyncpool lifeline", daemon=True).start()
@@ -101,7 +101,7 @@ if hasattr(os, "register_at_fork"):
 _starting = threading.Lock()  # `multiprocessing` reaps every ended child whenever it starts one
 
 
-class Child:
+class Subprocess:
     """Runs `target(parent, *args)`, deaf to SIGINT and SIGTERM. A thread starts and reaps it.
 
     `ended` gets its exit code, or the error that kept it from starting. By then the processes
@@ -115,7 +115,7 @@ class Child:
         self._parent_pid = os.getpid()
         self._is_doomed = self._is_reaped = False
         self._lock = threading.Lock()  # so that a reaped child's pid gets no signal
-        self._lifeline = Lifeline(is_fatal=dies_with_us)
+        self._pipe = ParentPipe(is_fatal=dies_with_us)
         # Unlike `atexit`, this runs before `multiprocessing` waits for its children.
         self._at_exit = multiprocessing.util.Finalize(None, self.kill, exitpriority=0)
         keeper = threading.Thread(
@@ -126,9 +126,9 @@ class Child:
         except RuntimeError as error:
             self._report(error)
 
-    def tug(self) -> None:
+    def request_stop(self) -> None:
         with self._lock:
-            self._lifeline.tug()
+            self._pipe.request_stop()
 
     def kill(self) -> None:
         if os.getpid() != self._parent_pid:
@@ -150,7 +150,7 @@ class Child:
 
     def _start_and_reap(self, *work: object) -> int | None:
         """Its descriptors close on return. `close()` would break others who list the children."""
-        arguments = self._lifeline.for_child(), *work
+        arguments = self._pipe.for_child(), *work
         process = multiprocessing.get_context("spawn").Process(target=_main, args=arguments)
         try:
             with _starting, _fit_to_start():
@@ -159,7 +159,7 @@ class Child:
             return _reap_unstarted(error)
         assert process.pid is not None
         self.pid = process.pid
-        self._lifeline.child_has_started(self.pid)
+        self._pipe.child_has_started(self.pid)
         if self._is_doomed:
             self.kill()
         process.join()
@@ -172,7 +172,7 @@ class Child:
     def _report(self, ending: int | Exception | None) -> None:
         self._at_exit.cancel()
         with self._lock:
-            self._lifeline.close()
+            self._pipe.close()
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self.ended.set_result, ending)
 
@@ -223,7 +223,7 @@ def _fit_to_start() -> Iterator[None]:
 def _main(parent: Parent, target: Callable[..., object], args: tuple[Any, ...]) -> None:
     # Not SIG_IGN, which the commands that it runs would inherit.
     for number in STOP_SIGNALS:
-        signal.signal(number, OwnHandler(nobody))
+        signal.signal(number, OwnHandler(noop))
     if sys.platform != "win32":
         os.setsid()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class _InGreenlets(ThreadPoolExecutor):
             except Exception as error:
                 future.set_exception(error)
             with suppress(RuntimeError):  # it has closed
-                loop.call_soon_threadsafe(nobody)  # Python 3.14 takes it to be awake already
+                loop.call_soon_threadsafe(noop)  # Python 3.14 takes it to be awake already
 
         loop = asyncio.get_running_loop()
         future: Future[T] = Future()

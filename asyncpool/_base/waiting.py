@@ -19,7 +19,7 @@ def wake(future: asyncio.Future[None], *_: object) -> None:
         future.set_result(None)
 
 
-class Signal:
+class Notifier:
     """Wakes whoever waits at that moment. Unlike `asyncio.Event`, a waiter leaves in O(1)."""
 
     __slots__ = ("waiters",)
@@ -40,20 +40,20 @@ class Signal:
         finally:
             self.waiters.pop(future, None)
 
-    async def wait_out(
-        self, done: Callable[[], bool], hurry: Callable[[BaseException], object]
+    async def wait_through_cancellation(
+        self, done: Callable[[], bool], on_cancel: Callable[[BaseException], object]
     ) -> None:
-        """Wait until `done()`. Each interruption goes to `hurry`, and the first is raised after."""
+        """Wait for `done()`. Each interruption goes to `on_cancel`; the first is raised after."""
         try:
             while not done():
                 await self.wait()
         except _INTERRUPTIONS as first:
-            hurry(first)
+            on_cancel(first)
             # Unshielded, a cancelled anyio scope would cancel this wait at every loop step.
             with anyio.CancelScope(shield=True):
                 while not done():
                     try:
                         await self.wait()
                     except _INTERRUPTIONS as another:
-                        hurry(another)
+                        on_cancel(another)
             raise

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Final, Literal, TypeAlias
 
 from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
-from asyncpool._core.blocked import BlockedSubmit, Door, after_yielding
+from asyncpool._core.blocked import BlockedSubmit, SubmitGate, after_yielding
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.clock import Clock
 from asyncpool._core.job import Job, handle_of
@@ -59,15 +59,15 @@ class Admission:
         self._burst = 0  # submissions since the dispatcher's last round
         self._burst_ends = 0.0
 
-    def submit(self, job: JobRecord, when_full: WhenFull, door: Door | None) -> Submitted:
+    def submit(self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None) -> Submitted:
         """Accept a job, after a yield to the loop if the submitter has been hogging it."""
         self._burst += 1
         if self._burst == 1:
             self._burst_ends = job.submitted_at + BURST_SECONDS
         elif self._burst > BURST or job.submitted_at > self._burst_ends:
             self._scheduler.wake()  # the dispatcher's next round ends the burst
-            return after_yielding(partial(self._accept_late, job, when_full, door))
-        return self._accept(job, when_full, door)
+            return after_yielding(partial(self._accept_late, job, when_full, gate))
+        return self._accept(job, when_full, gate)
 
     def submit_nowait(self, job: JobRecord) -> Job[Any]:
         handle = self._accept(job, "nowait", None)
@@ -77,16 +77,16 @@ class Admission:
     def end_burst(self) -> None:
         self._burst = 0
 
-    def _accept(self, job: JobRecord, when_full: WhenFull, door: Door | None) -> Submitted:
+    def _accept(self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None) -> Submitted:
         """The handle is another job's, if this one duplicates that through `unique`."""
         scheduler, now = self._scheduler, self._clock.latest
         parent = None if _current() is None else self._nesting.submitter()
         if self._status.closing and (parent is None or not self._status.draining):
             raise PoolClosed("the pool is closed, and takes no more jobs")
         if job.spec.unique is not None:
-            twin = self._shared.twin_of(job)
-            if twin is not None:
-                return self._share(twin, job, parent, when_full, door)
+            existing = self._shared.duplicated_by(job)
+            if existing is not None:
+                return self._share(existing, job, parent, when_full, gate)
 
         overflow = None if scheduler.has_room(job, parent, now) else self._overflow(job, when_full)
         handle = job.handle = _new_handle(job)
@@ -96,31 +96,33 @@ class Admission:
             scheduler.add(job, now)
         elif overflow == "wait":
             scheduler.block(job, now)
-            return self._wait_for_room(job, parent, door)
+            return self._wait_for_room(job, parent, gate)
         else:
             self._add_and_drop_lowest(job, now)
         return handle
 
-    def _accept_late(self, job: JobRecord, when_full: WhenFull, door: Door | None) -> Submitted:
+    def _accept_late(
+        self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None
+    ) -> Submitted:
         self._clock.now()
-        if door is not None:
-            door.check_open()
-        return self._accept(job, when_full, door)
+        if gate is not None:
+            gate.check_open()
+        return self._accept(job, when_full, gate)
 
     def _overflow(self, job: JobRecord, when_full: WhenFull) -> str:
         """The policy for a job that has no room, unless that is to refuse it."""
         lane = self._scheduler.lanes[job.spec.lane]
-        policy = "wait" if when_full == "wait" else lane.room.overflow
+        policy = "wait" if when_full == "wait" else lane.bound.overflow
         if policy == "reject" or (policy == "wait" and when_full == "nowait"):
             self._meters[lane.index].rejected += 1
-            bound = "queue_size" if lane.room.full_key(job) is None else "key_queue_size"
+            bound = "queue_size" if lane.bound.full_key(job) is None else "key_queue_size"
             raise QueueFull(f"lane {lane.name!r} has reached its {bound}")
         return policy
 
     def _wait_for_room(
-        self, job: JobRecord, parent: JobRecord | None, door: Door | None
+        self, job: JobRecord, parent: JobRecord | None, gate: SubmitGate | None
     ) -> Submitted:
-        submit = self._blocked.add(job, parent, door, self._leave)
+        submit = self._blocked.add(job, parent, gate, self._leave)
         if not self._scheduler.dispatcher_awake:
             self.end_burst()  # no round will, and the submitter is about to yield anyway
         return submit
@@ -133,22 +135,22 @@ class Admission:
 
     def _share(
         self,
-        twin: JobRecord,
+        existing: JobRecord,
         job: JobRecord,
         parent: JobRecord | None,
         when_full: WhenFull,
-        door: Door | None,
+        gate: SubmitGate | None,
     ) -> Submitted:
         scheduler = self._scheduler
-        lane, is_blocked = scheduler.lanes[twin.spec.lane], scheduler.is_blocked(twin)
+        lane, is_blocked = scheduler.lanes[existing.spec.lane], scheduler.is_blocked(existing)
         if is_blocked:
-            if when_full == "nowait" and lane.room.overflow == "drop_lowest":
+            if when_full == "nowait" and lane.bound.overflow == "drop_lowest":
                 raise QueueFull(f"lane {lane.name!r} has reached its queue_size")
-            self._overflow(twin, when_full)
-        self._shared.join(twin)
-        if job.rank < twin.rank:
-            scheduler.reprioritise(twin, -job.rank, self._clock.latest)
-        return self._wait_for_room(twin, parent, door) if is_blocked else handle_of(twin)
+            self._overflow(existing, when_full)
+        self._shared.join(existing)
+        if job.rank < existing.rank:
+            scheduler.reprioritise(existing, -job.rank, self._clock.latest)
+        return self._wait_for_room(existing, parent, gate) if is_blocked else handle_of(existing)
 
 
 _BlockedSubmit: Final = BlockedSubmit
@@ -175,19 +177,19 @@ class BlockedSubmitters:
         self,
         job: JobRecord,
         parent: JobRecord | None,
-        door: Door | None,
+        gate: SubmitGate | None,
         leave: Callable[[JobRecord], object],
     ) -> BlockedSubmit:
         """Returns what the submitter awaits. If that gives up, `leave(job)` is called."""
         submit = _BlockedSubmit(loop=self._clock.loop)
         submit.job = job
         submit.parking = None if parent is None else self._nesting.park_for_room(job, parent)
-        submit.door = door
+        submit.gate = gate
         submit.leave = leave
         peers = submit.peers = self._by_job.setdefault(job, {})
         peers[submit] = None
-        if door is not None:
-            door.waiting.add(submit)
+        if gate is not None:
+            gate.waiting.add(submit)
         return submit
 
     def withdraw(self, job: JobRecord) -> None:
@@ -209,7 +211,7 @@ class BlockedSubmitters:
         assert isinstance(job, JobRecord)
         peers = self._by_job.pop(job)
         for submit in peers:
-            if submit.parking is not None or submit.door is not None:
+            if submit.parking is not None or submit.gate is not None:
                 submit.stop_waiting()
             submit.set_result(job.handle)
         peers.clear()
@@ -226,7 +228,7 @@ class SharedJobs:
         self._by_id: dict[Hashable, JobRecord] = {}
         self._callers: dict[JobRecord, _Callers] = {}
 
-    def twin_of(self, job: JobRecord) -> JobRecord | None:
+    def duplicated_by(self, job: JobRecord) -> JobRecord | None:
         return self._by_id.get(job.spec.unique)
 
     def add(self, job: JobRecord) -> None:

@@ -11,12 +11,12 @@ from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
 from typing import Any, Final, cast
 
-from asyncpool._base.durable import NotRetried, carried_by
+from asyncpool._base.durable import NotRetried, durable_call_of
 from asyncpool._base.log import EXITS, guarded, report_hook_failure
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.settings import matches
 from asyncpool._core.calling import call, interruption_of
-from asyncpool._core.cleanup import CleanupClock, Lingering
+from asyncpool._core.cleanup import CleanupClock, OrphanThreads
 from asyncpool._core.clock import Clock
 from asyncpool._core.hooks import Hooks
 from asyncpool._core.meter import Meter
@@ -55,7 +55,7 @@ class Attempts:
         hooks: Hooks,
         settler: Settler,
         cleanup: CleanupClock[JobRecord],
-        lingering: Lingering,
+        orphans: OrphanThreads,
     ) -> None:
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
@@ -72,8 +72,8 @@ class Attempts:
         self._hooks = hooks
         self._settler = settler
         self._cleanup = cleanup
-        self._lingering = lingering
-        lingering.on_released = self.finish
+        self._orphans = orphans
+        orphans.on_released = self.finish
 
     def prepare_batch(self, now: float) -> bool:
         """Returns whether a start may run user code, as an eager task factory does."""
@@ -124,7 +124,7 @@ class Attempts:
         task = self.tasks.get(job)
         if task is None:
             return  # it was abandoned
-        if job.phase > RUNNING and (late := self._lingering.late_outcome(job)) is not None:
+        if job.phase > RUNNING and (late := self._orphans.late_outcome(job)) is not None:
             self._agreed_backoff.pop(job, None)
             task = late
         if task.cancelled():
@@ -145,7 +145,7 @@ class Attempts:
             task = self.tasks.get(job)
             if task is not None and not (_is_ending(task) and self._status.is_loop_ending()):
                 task.cancel()
-        elif self._lingering.stop_holding(job):
+        elif self._orphans.stop_holding(job):
             self.finish(job)
 
     def began(self, job: JobRecord) -> float:
@@ -159,7 +159,7 @@ class Attempts:
 
     def abandon(self, job: JobRecord) -> None:
         """End an interrupted job whose task or thread will not. A retry would run beside that."""
-        self._lingering.stop_holding(job)
+        self._orphans.stop_holding(job)
         error = interruption_of(job)
         if job.phase == TIMED_OUT:
             self._learn_from_failure(job, error)
@@ -187,7 +187,7 @@ class Attempts:
         elif job.phase != PREEMPTED:
             cancellation = job.outcome if job.phase == CANCELLING else _TASK_CANCELLED
             self._settler.settle(job, CANCELLED, cancellation, self._end(job, error, False))
-        elif not self._lingering.hold_for_threads(job):
+        elif not self._orphans.hold_for_threads(job):
             error.__cause__ = _cancellation_of(task)
             job.attempts -= 1
             retry_in = 0.0 if self._status.draining else None
@@ -196,7 +196,7 @@ class Attempts:
     def _retry_or_fail(self, job: JobRecord, error: BaseException, is_own: bool) -> None:
         was_preempted = job.phase == PREEMPTED
         wait = self._backoff(job, error)
-        if wait is not None and self._lingering.hold_for_threads(job):
+        if wait is not None and self._orphans.hold_for_threads(job):
             self._agreed_backoff[job] = wait
             return
         if not was_preempted:
@@ -207,11 +207,11 @@ class Attempts:
             return
         self._meters[job.spec.lane].retried += 1
         self._hooks.note_retry(job, error, wait)
-        carried = carried_by(job.fn)
-        if carried is None:
+        durable = durable_call_of(job.fn)
+        if durable is None:
             self._settler.requeue(job, wait, error, now)
         else:
-            carried.retry_in = wait
+            durable.retry_in = wait
             self._settler.fail(job, FAILED, error, now)
 
     def _end(
@@ -235,7 +235,7 @@ class Attempts:
             scheduler.adapt(lane, False, began, now)
         if job.phase > RUNNING:
             self._agreed_backoff.pop(job, None)
-            if self._lingering.keep_worker(job):
+            if self._orphans.keep_worker(job):
                 return now
             self._cleanup.stop(job)
         scheduler.end_attempt(job, now)

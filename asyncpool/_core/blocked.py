@@ -20,12 +20,12 @@ class BlockedSubmit(asyncio.Future[Any]):
     """
 
     # `BlockedSubmitters.add` sets these, as an `__init__` would double the cost of making one.
-    __slots__ = ("job", "peers", "parking", "door", "leave")
+    __slots__ = ("job", "peers", "parking", "gate", "leave")
 
     job: JobRecord | None  # until its submitter gives up
     peers: dict[BlockedSubmit, None]  # all that wait for this job: several only through `unique`
     parking: Parking | None
-    door: Door | None
+    gate: SubmitGate | None
     leave: Callable[[JobRecord], object]
 
     def refuse(self, error: BaseException) -> None:
@@ -48,8 +48,8 @@ class BlockedSubmit(asyncio.Future[Any]):
     def stop_waiting(self) -> None:
         if self.parking is not None:
             self.parking.end()
-        if self.door is not None:
-            self.door.waiting.discard(self)
+        if self.gate is not None:
+            self.gate.waiting.discard(self)
 
     def _give_up(self) -> None:
         job, self.job = self.job, None
@@ -59,25 +59,25 @@ class BlockedSubmit(asyncio.Future[Any]):
         self.stop_waiting()
         if NEW < job.phase < SUCCEEDED:
             self.leave(job)
-        if self.door is not None and job.phase == CANCELLING:
-            self.door.strays.append(job)
+        if self.gate is not None and job.phase == CANCELLING:
+            self.gate.late_starters.append(job)
 
 
-class Door:
+class SubmitGate:
     """How a block such as a group calls off the submissions that were made through it."""
 
     def __init__(self) -> None:
-        self.is_shut = False
+        self.is_closed = False
         self.waiting: set[BlockedSubmit] = set()
         # Jobs that got a worker in the step in which their submitter gave up, and still clean up.
-        self.strays: list[JobRecord] = []
+        self.late_starters: list[JobRecord] = []
 
     def check_open(self) -> None:
-        if self.is_shut:
+        if self.is_closed:
             raise _stopping()
 
-    def shut(self) -> None:
-        self.is_shut = True
+    def close(self) -> None:
+        self.is_closed = True
         for submit in list(self.waiting):
             submit.refuse(_stopping())
 

@@ -12,7 +12,7 @@ from asyncpool._core.calling import missed_deadline
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import BY_CALLER, PAST_DEADLINE, Cancellation, JobRecord
 from asyncpool._core.settling import Settler
-from asyncpool._core.shutdown import DAMAGED, Salvage
+from asyncpool._core.shutdown import DAMAGED, SignalRecovery
 from asyncpool._core.status import PoolStatus
 from asyncpool._scheduling.entry import (
     CANCELLED,
@@ -42,7 +42,7 @@ class Canceller:
         blocked: BlockedSubmitters,
         attempts: Attempts,
         settler: Settler,
-        salvage: Salvage,
+        recovery: SignalRecovery,
     ) -> None:
         self._clock = clock
         self._scheduler = scheduler
@@ -51,7 +51,7 @@ class Canceller:
         self._blocked = blocked
         self._attempts = attempts
         self._settler = settler
-        self._salvage = salvage
+        self._recovery = recovery
         self._is_damaged = False
 
     def leave(self, job: JobRecord) -> bool:
@@ -96,7 +96,7 @@ class Canceller:
 
     def _cancel_up_to(self, phase: int, why: Cancellation) -> None:
         self._status.stop_draining()
-        self._salvage.watch()
+        self._recovery.watch()
         try:
             self._blocked.refuse_all(spare_nested=False)
         except Exception as error:
@@ -115,7 +115,7 @@ class Canceller:
             self._give_up_on_tables(error)
 
     def _give_up_on_tables(self, error: Exception) -> None:
-        """A signal has cut a transition short. `Salvage` ends what cannot be cancelled."""
+        """A signal has cut a transition short. `SignalRecovery` ends what cannot be cancelled."""
         if not self._is_damaged:
             self._is_damaged = True
             log.error("pool is damaged, and cancels all its jobs", exc_info=error)

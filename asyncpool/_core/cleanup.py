@@ -9,7 +9,7 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeVar
 
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 from asyncpool._base.introspection import stack_of, tasks_behind
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.numbers import EPSILON
@@ -36,8 +36,8 @@ class CleanupClock(Generic[Subject]):
 
     def __init__(self, clock: Clock, seconds: float | None) -> None:
         self.seconds = seconds
-        self._on_overdue: Callable[[Subject], None] = nobody
-        self._on_given_up: Callable[[Subject], None] = nobody
+        self._on_overdue: Callable[[Subject], None] = noop
+        self._on_given_up: Callable[[Subject], None] = noop
         self._clock = clock
         self._in_time: dict[Subject, float] = {}
         self._overdue: dict[Subject, float] = {}
@@ -68,7 +68,7 @@ class CleanupClock(Generic[Subject]):
         self._timer.cancel()
         self._in_time.clear()
         self._overdue.clear()
-        self.report_to(nobody, nobody)
+        self.report_to(noop, noop)
 
     def _ring(self) -> None:
         now = self._clock.now()
@@ -112,13 +112,13 @@ def abandon(task: asyncio.Future[Any], name: str, is_loop_ending: bool) -> None:
         mark_as_cancelled(task)
 
 
-class Straggler(NamedTuple):
+class OrphanThread(NamedTuple):
     outcome: Future[object]  # cancelled, if the thread noticed its cancellation and gave up
     is_whole_job: bool  # so that its outcome can stand for the attempt's
     stack: Callable[[], str]
 
 
-class Lingering:
+class OrphanThreads:
     """A straggler keeps its attempt's worker. Its job ends at once, unless it is to run again."""
 
     def __init__(
@@ -128,8 +128,8 @@ class Lingering:
         status: PoolStatus,
         cleanup: CleanupClock[JobRecord],
     ) -> None:
-        self.threads: dict[JobRecord, list[Straggler]] = {}
-        self.on_released: Callable[[JobRecord], object] = nobody  # a held job's threads have ended
+        self.threads: dict[JobRecord, list[OrphanThread]] = {}
+        self.on_released: Callable[[JobRecord], object] = noop  # a held job's threads have ended
         self._held: set[JobRecord] = set()
         self._late: dict[JobRecord, Future[object]] = {}
         self._has_begun_closing = False
@@ -139,7 +139,7 @@ class Lingering:
         self._cleanup = cleanup
         clock.on_leaving_loop.append(self._forget_all)
 
-    def add(self, job: JobRecord, thread: Straggler) -> None:
+    def add(self, job: JobRecord, thread: OrphanThread) -> None:
         self.threads.setdefault(job, []).append(thread)
         thread.outcome.add_done_callback(partial(self._thread_ended, job, thread))
 
@@ -164,14 +164,14 @@ class Lingering:
     def keep_worker(self, job: JobRecord) -> bool:
         """Call this as a job ends. Returns whether a thread takes its worker over."""
         if job in self.threads:
-            self._scheduler.linger(job)
+            self._scheduler.orphan_attempt(job)
         return job in self.threads
 
     def free_worker(self, job: JobRecord) -> None:
         """Stop waiting for the threads of a job that has ended."""
         del self.threads[job]
         self._cleanup.stop(job)
-        self._scheduler.end_lingering(job, self._clock.latest)
+        self._scheduler.end_orphan(job, self._clock.latest)
         self._status.changed.notify()
 
     def begin_closing(self, now: float) -> None:
@@ -184,7 +184,7 @@ class Lingering:
                 self._cleanup.stop(job)
                 self._cleanup.start(job, now)
 
-    def _thread_ended(self, job: JobRecord, thread: Straggler, outcome: Future[object]) -> None:
+    def _thread_ended(self, job: JobRecord, thread: OrphanThread, outcome: Future[object]) -> None:
         has_ended = job.phase >= SUCCEEDED
         counts = not has_ended and thread.is_whole_job and _is_an_outcome(outcome)
         if counts:
@@ -218,21 +218,21 @@ def _is_an_outcome(ended: Future[object]) -> bool:
 MOST_STACKS: Final = 100
 
 
-class Overdue:
+class StuckJobs:
     def __init__(
         self,
         pool_name: str,
         clock: Clock,
         status: PoolStatus,
         attempts: Attempts,
-        lingering: Lingering,
+        orphans: OrphanThreads,
         cleanup: CleanupClock[JobRecord],
     ) -> None:
         self._pool_name = pool_name
         self._clock = clock
         self._status = status
         self._attempts = attempts
-        self._lingering = lingering
+        self._orphans = orphans
         self._cleanup = cleanup
         self._stacks = self._unreported = 0
         self._burst_ends = -inf
@@ -242,14 +242,14 @@ class Overdue:
         if task is not None and not task.done():
             cancel_again(task, self._status.is_loop_ending())
             self._report("job is stuck after its cancellation", job, partial(stack_of, task))
-        elif job.phase == PREEMPTED and self._lingering.is_held(job):
+        elif job.phase == PREEMPTED and self._orphans.is_held(job):
             self._attempts.let_run_on(job)
         elif self._status.closing:
             self._give_up_threads(job)
 
     def give_up(self, job: JobRecord) -> None:
         task = self._attempts.tasks.get(job)
-        if task is not None and task.done() and not self._lingering.is_held(job):
+        if task is not None and task.done() and not self._orphans.is_held(job):
             self._clock.loop.call_soon(self._abandon, job)  # after its worker has seen that
         else:
             self._abandon(job)
@@ -260,18 +260,18 @@ class Overdue:
             self._attempts.abandon(job)
             abandon(task, job.spec.name, self._status.is_loop_ending())
             self._report("job was abandoned", job, partial(stack_of, task))
-        elif self._lingering.is_held(job):
+        elif self._orphans.is_held(job):
             self._attempts.abandon(job)
         self._give_up_threads(job)
 
     def _give_up_threads(self, job: JobRecord) -> None:
         """An open pool lets a thread keep its worker for as long as it runs."""
-        threads = self._lingering.threads.get(job)
+        threads = self._orphans.threads.get(job)
         if threads and job.phase >= SUCCEEDED:
             event = "thread has outlived its job, and keeps its worker"
             if self._status.closing:
                 event = "pool closes while a thread is stuck"
-                self._lingering.free_worker(job)
+                self._orphans.free_worker(job)
             self._report(event, job, threads[0].stack)
 
     def _report(self, event: str, job: JobRecord, stack: Callable[[], str]) -> None:

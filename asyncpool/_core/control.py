@@ -13,7 +13,7 @@ from asyncpool._base.waiting import wake
 from asyncpool._core.attempts import CallGraph
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
-from asyncpool._core.cleanup import Lingering
+from asyncpool._core.cleanup import OrphanThreads
 from asyncpool._core.clock import Clock
 from asyncpool._core.nesting import Nesting, Parking, Waiter, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
@@ -38,14 +38,14 @@ class JobControl:
         nesting: Nesting,
         checkpoints: Checkpoints,
         canceller: Canceller,
-        lingering: Lingering,
+        orphans: OrphanThreads,
         borrowers: Borrowers,
         call_graph: CallGraph,
         stack_of: Callable[[JobRecord], str],
         ignores_cost: bool,
     ) -> None:
         self.callbacks = DoneCallbacks(clock, watchers, nesting)
-        self.lingering = lingering
+        self.orphans = orphans
         self.borrowers = borrowers
         self.stack_of = stack_of
         self._call_graph = call_graph

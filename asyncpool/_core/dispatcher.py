@@ -8,7 +8,7 @@ from contextvars import Context
 from math import inf
 from typing import Any, Final
 
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.tasks import detach
@@ -18,11 +18,11 @@ from asyncpool._core.attempts import Attempts
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.clock import Clock
-from asyncpool._core.gc import Pacer
+from asyncpool._core.gc import GcPacer
 from asyncpool._core.nesting import Nesting
 from asyncpool._core.record import Cancellation, JobRecord
 from asyncpool._core.status import PoolStatus
-from asyncpool._core.worker import Inbox, dismiss, hire, run_rounds
+from asyncpool._core.worker import Inbox, run_rounds, spawn_worker, stop_workers
 from asyncpool._scheduling.entry import Entry
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.limits import Capacity
@@ -44,7 +44,7 @@ class Dispatcher:
         canceller: Canceller,
         checkpoints: Checkpoints,
         nesting: Nesting,
-        vacancies: Vacancies,
+        free_workers: FreeWorkerWatch,
     ) -> None:
         self._pool_name = pool_name
         self._clock = clock
@@ -55,27 +55,27 @@ class Dispatcher:
         self._canceller = canceller
         self._checkpoints = checkpoints
         self._nesting = nesting
-        self._vacancies = vacancies
-        self._pacer = Pacer()
-        self._standby = Standby(clock, scheduler, status, self._run, self._ended)
+        self._free_workers = free_workers
+        self._pacer = GcPacer()
+        self._task = DispatcherTask(clock, scheduler, status, self._run, self._ended)
 
     def has_task(self) -> bool:
-        return self._standby.task is not None
+        return self._task.task is not None
 
     def stop(self) -> None:
-        self._standby.stop()
+        self._task.stop()
 
     def _run(self) -> Coroutine[Any, Any, None]:
-        return run_rounds(self._do_round, self._clock, self._standby)
+        return run_rounds(self._do_round, self._clock, self._task)
 
     def _do_round(self, now: float) -> bool:
         """This and its steps return True if there is more to do after the loop has had a turn."""
         scheduler = self._scheduler
         self._admission.end_burst()
-        if (scheduler.deadlines.live and self._ring_deadlines(now)) or self._hand_out(now):
+        if (scheduler.timers.live and self._fire_timers(now)) or self._hand_out(now):
             return True
-        if self._vacancies.wanted and not scheduler.capacity.is_full():
-            self._vacancies.announce()
+        if self._free_workers.wanted and not scheduler.capacity.is_full():
+            self._free_workers.announce()
         if scheduler.preemption.candidates:
             self._canceller.preempt_for_urgent_jobs(now)
         if scheduler.capacity.parked and self._nesting.break_deadlocks(now):
@@ -98,24 +98,24 @@ class Dispatcher:
                 break
             now = self._clock.now()
         for lane in scheduler.lanes:
-            if lane.room.blocked:
+            if lane.bound.blocked:
                 scheduler.admit_blocked(lane)
         self._pacer.report(scheduler.capacity.running)
         return started >= BATCH
 
-    def _ring_deadlines(self, now: float) -> bool:
+    def _fire_timers(self, now: float) -> bool:
         for _ in range(BATCH):
-            due = self._scheduler.deadlines.pop_due(now)
+            due = self._scheduler.timers.pop_due(now)
             if due is None:
                 return False
-            job = self._scheduler.ring(due[0], due[1], now)
+            job = self._scheduler.fire(due[0], due[1], now)
             if isinstance(job, JobRecord):
                 self._canceller.time_is_up(job, now)
         return True
 
     def _ended(self, stopped_by: BaseException | None) -> None:
         self._pacer.report(0)
-        self._idle.dismiss_all()
+        self._idle.stop_all()
         if stopped_by is not None:
             why = Cancellation("its pool's dispatcher stopped, as it does when the loop ends")
             self._canceller.cancel_all(why)
@@ -124,10 +124,10 @@ class Dispatcher:
 
 
 # An idle pool gives up its task after this long, so one that is never closed leaks nothing.
-LINGER: Final = 1.0
+IDLE_TIMEOUT: Final = 1.0
 
 
-class Standby:
+class DispatcherTask:
     """`run` is the task's body. `on_end` is told when that has ended, and what stopped it."""
 
     def __init__(
@@ -144,7 +144,7 @@ class Standby:
         self._status = status
         self._run = run
         self._on_end = on_end
-        self._bell: asyncio.Future[None] | None = None
+        self._wakeup: asyncio.Future[None] | None = None
         self._retire_at = inf
         self._ending_loop: asyncio.AbstractEventLoop | None = None  # the one that stopped the task
         self._timer = Timer(scheduler.wake)
@@ -155,7 +155,7 @@ class Standby:
 
     def fall_asleep(self, now: float) -> asyncio.Future[None] | None:
         """Set the timer, and return what to wait on. None means that it is time to retire."""
-        wake_at = self._scheduler.deadlines.earliest()
+        wake_at = self._scheduler.timers.earliest()
         if self._scheduler.unfinished:
             self._retire_at = inf
         elif not self._may_idle():
@@ -163,21 +163,21 @@ class Standby:
         elif wake_at == inf:
             if now + EPSILON >= self._retire_at:
                 return None
-            wake_at = self._retire_at = min(self._retire_at, now + LINGER)
+            wake_at = self._retire_at = min(self._retire_at, now + IDLE_TIMEOUT)
         if wake_at < inf:
             self._timer.ring_by(self._clock.loop, wake_at)
         self._scheduler.expect_wake()
-        self._bell = self._clock.loop.create_future()
-        return self._bell
+        self._wakeup = self._clock.loop.create_future()
+        return self._wakeup
 
     def stop(self) -> None:
         if self.task is not None:
             self.task.cancel()
 
     def _wake(self) -> None:
-        if self._bell is not None:
-            if not self._bell.done():
-                self._bell.set_result(None)
+        if self._wakeup is not None:
+            if not self._wakeup.done():
+                self._wakeup.set_result(None)
         elif self.task is None and self._is_needed():
             loop = self._clock.loop
             self.task = loop.create_task(self._run(), name="asyncpool", context=Context())
@@ -186,7 +186,7 @@ class Standby:
             self._scheduler.expect_wake()
 
     def _is_needed(self) -> bool:
-        return not self._is_idle() or (self._scheduler.deadlines.live > 0 and self._may_idle())
+        return not self._is_idle() or (self._scheduler.timers.live > 0 and self._may_idle())
 
     def _may_idle(self) -> bool:
         is_ending = self._status.closing or self._clock.loop is self._ending_loop
@@ -203,7 +203,7 @@ class Standby:
     def _leave_loop(self) -> None:
         if self.task is not None:  # the loop was closed without cancelling it
             detach(self.task)
-        self.task = self._bell = None
+        self.task = self._wakeup = None
         self._retire_at, self._ending_loop = inf, None
         self._scheduler.expect_wake()
 
@@ -216,8 +216,8 @@ class Standby:
         if task.cancelled() and self._is_idle():
             stopped_by = None  # no job is harmed, so the pool may go on, under the next loop too
         if stopped_by is not None:
-            self._scheduler.on_wake = nobody  # for good: nothing may start another
-        self.task = self._bell = None
+            self._scheduler.on_wake = noop  # for good: nothing may start another
+        self.task = self._wakeup = None
         self._retire_at = inf
         self._status.changed.notify()
         self._on_end(stopped_by)
@@ -226,21 +226,21 @@ class Standby:
 
 
 SPARE_WORKERS: Final = 1024  # idle ones that are kept, beyond as many as are busy
-DISMISS_AT_ONCE: Final = 1024
+STOP_AT_ONCE: Final = 1024
 
 
 class IdleWorkers:
     def __init__(self, attempts: Attempts) -> None:
         self._queue: asyncio.Queue[Inbox] = asyncio.Queue()
         self._attempts = attempts
-        self._hired = 0
+        self._spawned = 0
 
     def give(self, jobs: list[Entry]) -> None:
         """Send each job to a worker."""
         missing = len(jobs) - self._queue.qsize()
         while missing > 0:
-            hire(self._queue, self._attempts)
-            self._hired += 1
+            spawn_worker(self._queue, self._attempts)
+            self._spawned += 1
             missing -= 1
         next_idle = self._queue.get_nowait
         for job in jobs:
@@ -249,22 +249,22 @@ class IdleWorkers:
 
     def trim(self, busy: int) -> bool:
         """Dismiss some of the surplus. Returns whether there is more."""
-        if self._hired <= SPARE_WORKERS:
+        if self._spawned <= SPARE_WORKERS:
             return False
         surplus = self._queue.qsize() - busy - SPARE_WORKERS
         if surplus > 0:
-            self._dismiss(min(surplus, DISMISS_AT_ONCE))
-        return surplus > DISMISS_AT_ONCE
+            self._stop(min(surplus, STOP_AT_ONCE))
+        return surplus > STOP_AT_ONCE
 
-    def dismiss_all(self) -> None:
-        self._dismiss(self._queue.qsize())
+    def stop_all(self) -> None:
+        self._stop(self._queue.qsize())
 
-    def _dismiss(self, count: int) -> None:
-        self._hired -= count
-        dismiss(self._queue, count)
+    def _stop(self, count: int) -> None:
+        self._spawned -= count
+        stop_workers(self._queue, count)
 
 
-class Vacancies:
+class FreeWorkerWatch:
     def __init__(self, capacity: Capacity) -> None:
         self.wanted: dict[LaneState, dict[Callable[[], None], None]] = {}
         self.capacity = capacity

@@ -69,7 +69,7 @@ class LaneSpecs:
         return self._latest
 
 
-class JobMaker:
+class JobFactory:
     """Makes the jobs of a pool or, given `only_lane`, of one of its lanes."""
 
     def __init__(self, clock: Clock, lanes: dict[str, LaneSpecs], only_lane: str | None) -> None:

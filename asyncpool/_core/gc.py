@@ -150,7 +150,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_collector.reset_in_child)
 
 
-class Pacer:
+class GcPacer:
     """Keeps one pool's share of the count of running jobs, roughly."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeAlias
 
-from asyncpool._base.durable import carried_by
+from asyncpool._base.durable import durable_call_of
 from asyncpool._base.hooks import (
     Attempt,
     AttemptEnd,
@@ -67,8 +67,8 @@ class Hooks:
 
     def note_retry(self, job: JobRecord, error: BaseException, wait: float) -> None:
         fields = {"job": job.spec.name, "pool": self._pool_name, "lane": job.spec.lane_name}
-        if (carried := carried_by(job.fn)) is not None:
-            fields["job_id"] = carried.id
+        if (durable := durable_call_of(job.fn)) is not None:
+            fields["job_id"] = durable.id
         self._settler.afterwards(partial(log_retry, error, job.attempts, wait, **fields))
 
     def _add(self, hooks: dict[object, Any], hook: object) -> Callable[[], None]:

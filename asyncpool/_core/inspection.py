@@ -12,7 +12,7 @@ from asyncpool._base.introspection import stack_of
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.stats import LaneStats, PoolStats
 from asyncpool._core.attempts import Attempts
-from asyncpool._core.cleanup import Lingering
+from asyncpool._core.cleanup import OrphanThreads
 from asyncpool._core.clock import Clock
 from asyncpool._core.meter import Meter, Period, window_start
 from asyncpool._core.record import JobRecord
@@ -45,10 +45,10 @@ def take_snapshot(clock: Clock, capacity: Capacity, meters: list[Meter]) -> Pool
     for lane in capacity.lanes:
         meter = meters[lane.index]
         counts: dict[str, Any] = {
-            "running": lane.running - lane.lingering,
-            "queued": lane.room.waiting,
-            "blocked": len(lane.room.blocked),
-            "submitted": lane.room.accepted,
+            "running": lane.running - lane.orphans,
+            "queued": lane.bound.waiting,
+            "blocked": len(lane.bound.blocked),
+            "submitted": lane.bound.accepted,
             "succeeded": meter.ended[SUCCEEDED],
             "failed": meter.ended[FAILED],
             "cancelled": meter.ended[CANCELLED],
@@ -92,20 +92,20 @@ MOST_SHOWN: Final = 10
 _INTERRUPTED: Final = {PREEMPTED: "preempted", TIMED_OUT: "timed out", CANCELLING: "cancelled"}
 
 
-class Dump:
+class Inspector:
     def __init__(
         self,
         name: str,
         clock: Clock,
         scheduler: Scheduler,
         attempts: Attempts,
-        lingering: Lingering,
+        orphans: OrphanThreads,
     ) -> None:
         self._name = name
         self._clock = clock
         self._scheduler = scheduler
         self._attempts = attempts
-        self._lingering = lingering
+        self._orphans = orphans
 
     def stack(self, job: JobRecord) -> str:
         task = self._attempts.tasks.get(job)
@@ -113,11 +113,11 @@ class Dump:
             task = current_task(self._clock.loop)
         if task is not None and not task.done():
             return stack_of(task)
-        return "\n".join(thread.stack() for thread in self._lingering.threads.get(job, [])[:1])
+        return "\n".join(thread.stack() for thread in self._orphans.threads.get(job, [])[:1])
 
     def text(self) -> str:
         scheduler, now = self._scheduler, self._clock.now_from_any_thread()
-        with_worker = self._attempts.tasks.copy().keys() | self._lingering.threads.copy().keys()
+        with_worker = self._attempts.tasks.copy().keys() | self._orphans.threads.copy().keys()
         running = [job for job in with_worker if job.phase >= RUNNING]
         waiting = Counter(
             (waits_for(scheduler, job, now), job.spec.lane) for job in scheduler.waiting()

@@ -14,7 +14,7 @@ from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.scheduler import Scheduler
 
 
-class Limits:
+class LimitControl:
     """A `lane` of None stands for the whole pool. Only a timed pause needs a loop."""
 
     def __init__(
@@ -30,9 +30,9 @@ class Limits:
         if seconds is not None:
             seconds = checks.not_negative("seconds", seconds)
             # A job is passing on a server's Retry-After, which the end of a batch must not lift.
-            firm = self._nesting.caller() is not None
+            survives_close = self._nesting.caller() is not None
             now = self._clock.bind().time()
-            self._scheduler.pause(lane, key, now + seconds, firm, now)
+            self._scheduler.pause(lane, key, now + seconds, survives_close, now)
         elif not self._status.closing:  # or the pool would never finish draining
             self._scheduler.pause(lane, key, inf, False, self._clock.now_if_bound())
 

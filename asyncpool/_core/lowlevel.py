@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
-from asyncpool._base.durable import carried_by
+from asyncpool._base.durable import durable_call_of
 from asyncpool._base.rates import RateLimiter
-from asyncpool._core.cleanup import Straggler
+from asyncpool._core.cleanup import OrphanThread
 from asyncpool._core.clock import Clock
 from asyncpool._core.control import control_of
 from asyncpool._core.record import CURRENT, JobRecord
@@ -21,13 +21,13 @@ from asyncpool._scheduling.heap import Handle, Heap
 from asyncpool._scheduling.scheduler import Scheduler
 
 
-class Loans:
+class Usage:
     """Its timeout clock stops while some of its calls wait and none runs.
 
     Were one that waits enough, a call that hangs could keep the rest waiting for ever.
     """
 
-    def __init__(self, on_change: Callable[[Loans], None]) -> None:
+    def __init__(self, on_change: Callable[[Usage], None]) -> None:
         self._on_change = on_change
         self._waiting = self._running = 0
 
@@ -36,7 +36,7 @@ class Loans:
         return self._waiting > 0 and self._running == 0
 
     @property
-    def are_over(self) -> bool:
+    def is_over(self) -> bool:
         return self._waiting == self._running == 0
 
     def count(self, waiting: int, running: int) -> None:
@@ -45,7 +45,7 @@ class Loans:
         self._on_change(self)
 
 
-class Gates(NamedTuple):
+class JobRates(NamedTuple):
     """The rates that a job passed at its start, to pass again when its work really begins."""
 
     limiters: list[RateLimiter]
@@ -57,31 +57,31 @@ class Borrowers:
         self.cleanup = cleanup
         self._clock = clock
         self._scheduler = scheduler
-        self._loans: dict[JobRecord, Loans] = {}
-        self._gated: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # a handle's attempt
-        self._in_line: dict[JobRecord, dict[object, Callable[[], None]]] = {}
+        self._usage: dict[JobRecord, Usage] = {}
+        self._rated: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # a handle's attempt
+        self._queued: dict[JobRecord, dict[object, Callable[[], None]]] = {}
 
     def runs_here(self, job: JobRecord) -> bool:
         """A thread of the job's may have a loop of its own, and must not touch the scheduler."""
         return SUSPENDED <= job.phase < SUCCEEDED and self._clock.loop is get_running_loop()
 
-    def loans_of(self, job: JobRecord) -> Loans:
+    def usage_of(self, job: JobRecord) -> Usage:
         """Count on it at once: it is forgotten when its last loan is over."""
-        if job not in self._loans:
-            self._loans[job] = Loans(partial(self._set_clock, job))
-        return self._loans[job]
+        if job not in self._usage:
+            self._usage[job] = Usage(partial(self._set_clock, job))
+        return self._usage[job]
 
-    def gates_for(self, job: JobRecord) -> Gates | None:
+    def rates_for(self, job: JobRecord) -> JobRates | None:
         """Only for an attempt's first loan, since a rate counts attempts."""
-        limiters = self._second_gates(job)
-        if not limiters or self._gated.get(job.handle) == job.attempts:
+        limiters = self._call_limiters(job)
+        if not limiters or self._rated.get(job.handle) == job.attempts:
             return None
-        self._gated[job.handle] = job.attempts
-        return Gates(limiters, job.spec.cost)
+        self._rated[job.handle] = job.attempts
+        return JobRates(limiters, job.spec.cost)
 
     def cost_changed(self, job: JobRecord, extra: float, now: float) -> None:
-        if RUNNING <= job.phase < SUCCEEDED and self._gated.get(job.handle) == job.attempts:
-            for limiter in self._second_gates(job):
+        if RUNNING <= job.phase < SUCCEEDED and self._rated.get(job.handle) == job.attempts:
+            for limiter in self._call_limiters(job):
                 limiter.correct(extra, 0, now)
 
     def count_holding(self, job: JobRecord, change: int) -> None:
@@ -91,34 +91,34 @@ class Borrowers:
         return self._scheduler.lanes[job.spec.lane].aging
 
     def follow_priority(self, job: JobRecord, waiter: object, rerank: Callable[[], None]) -> None:
-        self._in_line.setdefault(job, {})[waiter] = rerank
+        self._queued.setdefault(job, {})[waiter] = rerank
 
     def stop_following(self, job: JobRecord, waiter: object) -> None:
-        del self._in_line[job][waiter]
-        if not self._in_line[job]:
-            del self._in_line[job]
+        del self._queued[job][waiter]
+        if not self._queued[job]:
+            del self._queued[job]
 
     def priority_changed(self, job: JobRecord) -> None:
-        for rerank in list(self._in_line.get(job, {}).values()):
+        for rerank in list(self._queued.get(job, {}).values()):
             rerank()
 
-    def _second_gates(self, job: JobRecord) -> list[RateLimiter]:
+    def _call_limiters(self, job: JobRecord) -> list[RateLimiter]:
         capacity, lane = self._scheduler.capacity, self._scheduler.lanes[job.spec.lane]
         if not (capacity.restricts or lane.restricts or job.key is not None):
             return []
         throttles = capacity, lane, *(() if job.key is None else (lane.keys.named(job.key),))
-        return [limiter for each in throttles if (limiter := each.second_gate()) is not None]
+        return [limiter for each in throttles if (limiter := each.call_limiter()) is not None]
 
-    def _set_clock(self, job: JobRecord, loans: Loans) -> None:
-        self._scheduler.hold_timeout(job, loans, loans.only_waits, self._clock.now())
-        if loans.are_over and self._loans.get(job) is loans:
-            del self._loans[job]
+    def _set_clock(self, job: JobRecord, usage: Usage) -> None:
+        self._scheduler.hold_timeout(job, usage, usage.only_waits, self._clock.now())
+        if usage.is_over and self._usage.get(job) is usage:
+            del self._usage[job]
 
 
 Waiter = TypeVar("Waiter")
 
 
-class Line(Generic[Waiter]):
+class BorrowerQueue(Generic[Waiter]):
     """It follows aging and changes of priority. A waiter that has no job has priority 0."""
 
     def __init__(self) -> None:
@@ -164,7 +164,7 @@ def is_the_whole_job(fn: object) -> bool:
     job = CURRENT.get()
     if job is None or not control_of(job).is_in_task_of(job):
         return False
-    called = job.fn if (carried := carried_by(job.fn)) is None else carried.function
+    called = job.fn if (durable := durable_call_of(job.fn)) is None else durable.function
     while isinstance(called, partial):
         called = called.func
     return getattr(called, "__func__", called) is fn
@@ -179,9 +179,9 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     if job is None or not RUNNING < job.phase < SUCCEEDED:
         return False
     is_whole_job = is_the_whole_job(fn)
-    if (carried := carried_by(job.fn)) is not None:
-        carried.threads += ((outcome, is_whole_job),)
-    control_of(job).lingering.add(job, Straggler(outcome, is_whole_job, stack))
+    if (durable := durable_call_of(job.fn)) is not None:
+        durable.threads += ((outcome, is_whole_job),)
+    control_of(job).orphans.add(job, OrphanThread(outcome, is_whole_job, stack))
     return True
 
 
@@ -191,15 +191,15 @@ def borrower() -> Borrower:
     return job if job is not None and control_of(job).borrowers.runs_here(job) else None
 
 
-def loans_of(job: Borrower) -> Loans | None:
+def usage_of(job: Borrower) -> Usage | None:
     """What stops its timeout clock, if it has one. Ask in the job's context."""
     if job is None or job.spec.timeout is None:
         return None
-    return control_of(job).borrowers.loans_of(job)
+    return control_of(job).borrowers.usage_of(job)
 
 
-def gates_of(job: Borrower) -> Gates | None:
-    return None if job is None else control_of(job).borrowers.gates_for(job)
+def rates_of(job: Borrower) -> JobRates | None:
+    return None if job is None else control_of(job).borrowers.rates_for(job)
 
 
 def count_holding(job: Borrower, change: int) -> None:

@@ -67,15 +67,15 @@ class Nesting:
         self._attempts = attempts
         self._watchers = watchers
         self._checkpoints = checkpoints
-        self._lingering = scheduler.nesting.lingering
-        self._cycles = Cycles(clock, attempts)
+        self._orphans = scheduler.nesting.orphans
+        self._deadlocks = DeadlockDetector(clock, attempts)
 
     # Who is calling
 
     def caller(self) -> JobRecord | None:
         """The job that the current code belongs to, if that holds a worker of this pool."""
         job = CURRENT.get()
-        if job is None or not (job in self._attempts.tasks or job in self._lingering):
+        if job is None or not (job in self._attempts.tasks or job in self._orphans):
             return None
         return job
 
@@ -139,7 +139,7 @@ class Nesting:
         if awaited is not None:
             self._watchers.add(awaited, parking)
             if (waiter := waiter or current_waiter()) is not None:
-                parking.wait = self._cycles.add(parent, awaited, waiter)
+                parking.wait = self._deadlocks.add(parent, awaited, waiter)
         return parking
 
     def unpark(self, parking: Parking, parent: JobRecord, awaited: JobRecord | None) -> None:
@@ -148,7 +148,7 @@ class Nesting:
         if awaited is not None:
             self._watchers.discard(awaited, parking)
         if parking.wait is not None:
-            self._cycles.discard(parking.wait)
+            self._deadlocks.discard(parking.wait)
             parking.wait = None
 
     def park_for_room(self, blocked: JobRecord, parent: JobRecord) -> Parking | None:
@@ -157,13 +157,13 @@ class Nesting:
 
     def is_blocking_a_job(self, blocked: JobRecord) -> bool:
         """Whether a running job is among those that submitted it."""
-        return blocked in self._scheduler.lanes[blocked.spec.lane].room.from_jobs
+        return blocked in self._scheduler.lanes[blocked.spec.lane].bound.from_jobs
 
     def is_held_up(self, awaited: JobRecord) -> bool:
         """Whether its lane is stuck, and awaiting this job lets none start."""
         scheduler = self._scheduler
-        is_stuck = scheduler.nesting.is_stuck(scheduler.lanes[awaited.spec.lane])
-        return is_stuck and scheduler.next_job(self._clock.now()) is None
+        is_deadlocked = scheduler.nesting.is_deadlocked(scheduler.lanes[awaited.spec.lane])
+        return is_deadlocked and scheduler.next_job(self._clock.now()) is None
 
     def break_deadlocks(self, now: float) -> bool:
         """Returns whether there may be more to do, once the loop has had a turn."""
@@ -210,7 +210,7 @@ class Wait(NamedTuple):
 Graph: TypeAlias = dict[JobRecord, list[Wait]]
 
 
-class Cycles:
+class DeadlockDetector:
     def __init__(self, clock: Clock, attempts: Attempts) -> None:
         self._clock = clock
         self._attempts = attempts
@@ -238,13 +238,13 @@ class Cycles:
 
     def _search(self) -> None:
         graph = _reachable(self._suspects, self._waits_of)
-        suspects = stuck = _leading_to_rings(graph)
+        suspects = cyclic = _leading_to_cycles(graph)
         work, before = _size(graph), -1
-        while _size(stuck) != before:  # a way out for one job can be one for those that await it
-            before = _size(stuck)
+        while _size(cyclic) != before:  # a way out for one job can be one for those that await it
+            before = _size(cyclic)
             work += 10 * before
-            stuck = _leading_to_rings({job: self._holding_up(job, stuck[job]) for job in stuck})
-        for wait in _closing_rings(stuck):
+            cyclic = _leading_to_cycles({job: self._holding_up(job, cyclic[job]) for job in cyclic})
+        for wait in _closing_cycles(cyclic):
             raise_in(wait.waiter.future, _error_for(wait))
         self._suspects = dict.fromkeys(suspects)
         self._rest_ends = self._clock.now() + work * REST_PER_WAIT
@@ -278,7 +278,7 @@ def _reachable(roots: Iterable[JobRecord], waits_of: Callable[[JobRecord], list[
     return graph
 
 
-def _leading_to_rings(graph: Graph) -> Graph:
+def _leading_to_cycles(graph: Graph) -> Graph:
     """What is left when jobs that wait for nothing are taken away, again and again."""
     left = {job: len(waits) for job, waits in graph.items()}
     parents: dict[JobRecord, list[JobRecord]] = {job: [] for job in graph}
@@ -294,7 +294,7 @@ def _leading_to_rings(graph: Graph) -> Graph:
     return {job: [w for w in graph[job] if left[w.awaited]] for job in graph if left[job]}
 
 
-def _closing_rings(graph: Graph) -> Iterator[Wait]:
+def _closing_cycles(graph: Graph) -> Iterator[Wait]:
     """Waits without which there is no ring. For a lone ring, that is its newest."""
     seen: set[JobRecord] = set()
     waits = [wait for of_job in graph.values() for wait in of_job]

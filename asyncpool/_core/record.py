@@ -19,7 +19,7 @@ class Cancellation:
     def __init__(self, reason: str | None, cause: Failure | None = None) -> None:
         self.reason = reason
         self.cause = cause  # the error that it was to be retried for
-        self.is_read = False  # `Unread` looks at this, in a copy that is one job's alone
+        self.is_read = False  # `UnreadErrors` looks at this, in a copy that is one job's alone
 
 
 BY_CALLER: Final = Cancellation(None)

@@ -13,7 +13,7 @@ from asyncpool._core.clock import Clock
 from asyncpool._core.meter import Meter
 from asyncpool._core.record import Cancellation, JobRecord
 from asyncpool._core.status import POOL_CLOSED, PoolStatus
-from asyncpool._core.unread import Unread
+from asyncpool._core.unread import UnreadErrors
 from asyncpool._scheduling.entry import CANCELLED, FAILED
 from asyncpool._scheduling.scheduler import Scheduler
 
@@ -74,7 +74,7 @@ class Settler:
         meters: list[Meter],
         watchers: Watchers,
         shared: SharedJobs,
-        unread: Unread,
+        unread: UnreadErrors,
         on_done: Callable[[Any], object] | None,
     ) -> None:
         # Of the jobs that wait for a retry.

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
 from asyncpool._core.attempts import Attempts
-from asyncpool._core.cleanup import CleanupClock, Lingering
+from asyncpool._core.cleanup import CleanupClock, OrphanThreads
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import Cancellation, JobRecord
 from asyncpool._core.settling import Watchers
 from asyncpool._core.status import POOL_CLOSED, PoolStatus
-from asyncpool._core.unread import Unread
+from asyncpool._core.unread import UnreadErrors
 from asyncpool._scheduling.entry import NEW, SUCCEEDED, Entry
 from asyncpool._scheduling.scheduler import Scheduler
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _STAMPS: Final = "_asyncpool_grace_began"
 
 
-class Grace:
+class GracePeriod:
     def __init__(self, clock: Clock, seconds: float | None) -> None:
         self._clock = clock
         self._seconds = seconds
@@ -50,9 +50,9 @@ class Shutdown:
         status: PoolStatus,
         blocked: BlockedSubmitters,
         canceller: Canceller,
-        lingering: Lingering,
+        orphans: OrphanThreads,
         cleanup: CleanupClock[JobRecord],
-        unread: Unread,
+        unread: UnreadErrors,
         idle: IdleWorkers,
         dispatcher: Dispatcher,
     ) -> None:
@@ -61,17 +61,19 @@ class Shutdown:
         self._status = status
         self._blocked = blocked
         self._canceller = canceller
-        self._lingering = lingering
+        self._orphans = orphans
         self._cleanup = cleanup
         self._unread = unread
         self._idle = idle
         self._dispatcher = dispatcher
         self._grace_timer = Timer(self._abort)
 
-    async def close(self, grace: float | None, drain: bool, if_cancelled: Grace | None) -> None:
+    async def close(
+        self, grace: float | None, drain: bool, if_cancelled: GracePeriod | None
+    ) -> None:
         """A cancellation cancels every job, but the first one grants them `if_cancelled`."""
 
-        def hurry(error: BaseException) -> None:
+        def on_cancel(error: BaseException) -> None:
             nonlocal if_cancelled
             if isinstance(error, Deadlock):
                 raise error  # a job waits for this call, and the rest can go on draining
@@ -80,7 +82,7 @@ class Shutdown:
 
         self._begin(grace, drain)
         try:
-            await self._status.changed.wait_out(self._is_over, hurry)
+            await self._status.changed.wait_through_cancellation(self._is_over, on_cancel)
         finally:
             if self._is_over():  # not if this coroutine was merely thrown away
                 self._tidy_up()
@@ -94,7 +96,7 @@ class Shutdown:
             self._canceller.cancel_waiting(POOL_CLOSED)
         if grace:
             self._grace_timer.ring_by(self._clock.loop, now + grace)
-        self._lingering.begin_closing(now)
+        self._orphans.begin_closing(now)
         if was_open:
             self._scheduler.lift_pauses(now)
             self._blocked.refuse_all(spare_nested=True)
@@ -103,13 +105,13 @@ class Shutdown:
         self._canceller.cancel_all(POOL_CLOSED)
 
     def _is_over(self) -> bool:
-        is_busy = self._scheduler.unfinished or self._lingering.threads
+        is_busy = self._scheduler.unfinished or self._orphans.threads
         return self._status.is_over or not (is_busy or self._dispatcher.has_task())
 
     def _tidy_up(self) -> None:
         self._grace_timer.cancel()
         self._cleanup.close()
-        self._idle.dismiss_all()
+        self._idle.stop_all()
         self._scheduler.forget_keys()
         self._unread.report_all()
 
@@ -118,23 +120,23 @@ FIRST_LOOK: Final = 0.05
 DAMAGED: Final = Cancellation("its pool's own code was interrupted, as by a signal handler")
 
 
-class Salvage:
+class SignalRecovery:
     def __init__(
         self,
         clock: Clock,
         scheduler: Scheduler,
         status: PoolStatus,
         attempts: Attempts,
-        lingering: Lingering,
+        orphans: OrphanThreads,
         watchers: Watchers,
-        unread: Unread,
+        unread: UnreadErrors,
     ) -> None:
-        self.on_over: Callable[[], object] = nobody
+        self.on_over: Callable[[], object] = noop
         self._clock = clock
         self._scheduler = scheduler
         self._status = status
         self._attempts = attempts
-        self._lingering = lingering
+        self._orphans = orphans
         self._watchers = watchers
         self._unread = unread
         self._timer = Timer(self._look)
@@ -148,7 +150,7 @@ class Salvage:
 
     def _look(self) -> None:
         now, tasks = self._clock.now(), self._attempts.tasks.values()
-        if self._lingering.threads or any(task is not None and not task.done() for task in tasks):
+        if self._orphans.threads or any(task is not None and not task.done() for task in tasks):
             self._timer.ring_by(self._clock.loop, now + FIRST_LOOK + (now - self._began) / 4)
         elif not self._was_quiet:  # the last tasks' callbacks may be yet to run
             self._was_quiet = True

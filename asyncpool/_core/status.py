@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Final
 
 from asyncpool._base.functions import never
-from asyncpool._base.waiting import Signal
+from asyncpool._base.waiting import Notifier
 from asyncpool._core.record import Cancellation
 
 POOL_CLOSED: Final = Cancellation("its pool closed")
@@ -17,8 +17,8 @@ class PoolStatus:
         self.is_over = False  # nothing runs or ever will, whatever any count says
         # A loop that ends cancels every task itself. The sign of that is the dispatcher's.
         self.is_loop_ending: Callable[[], bool] = never
-        self.changed = Signal()  # the pool may have fallen idle, or finished closing
-        self.leaving: set[Signal] = set()  # of the blocks that wait for their jobs' end
+        self.changed = Notifier()  # the pool may have fallen idle, or finished closing
+        self.leaving: set[Notifier] = set()  # of the blocks that wait for their jobs' end
 
     def begin_closing(self) -> None:
         self.closing = True

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from asyncpool._core.record import Cancellation, JobRecord
 
 
-class Reader:
+class ErrorReader:
     """A block, such as a group, that will come to its jobs' failures while it is open."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Failure:
         self.error = error
         self.traceback = error.__traceback__  # each raise would lengthen the error's own
         self._fields = fields
-        self.reader: Reader | None = None
+        self.reader: ErrorReader | None = None
         self.is_unread = True
 
     def read(self) -> BaseException:
@@ -54,7 +54,7 @@ TIME_TO_READ: Final = 54.0
 LOOK_EVERY: Final = 5.0
 
 
-class Unread:
+class UnreadErrors:
     def __init__(self, pool_name: str, clock: Clock, scheduler: Scheduler) -> None:
         self._pool_name = pool_name
         self._clock = clock
@@ -127,7 +127,7 @@ class Unread:
             log.warning(event, jobs=count, reason=reason, pool=self._pool_name)
 
 
-_of_every_pool: Final[WeakSet[Unread]] = WeakSet()
+_of_every_pool: Final[WeakSet[UnreadErrors]] = WeakSet()
 
 
 @atexit.register

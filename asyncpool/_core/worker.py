@@ -17,7 +17,7 @@ from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
 
 if TYPE_CHECKING:
-    from asyncpool._core.dispatcher import Standby
+    from asyncpool._core.dispatcher import DispatcherTask
 
 
 Inbox: TypeAlias = Callable[[object], object]
@@ -47,15 +47,17 @@ class _Woken(itertools.repeat):  # type: ignore[type-arg]
 WOKEN: Final = cast(Awaitable[None], _Woken(None))
 
 
-async def run_rounds(do_round: Callable[[float], bool], clock: Clock, standby: Standby) -> None:
-    if standby.task is None:
+async def run_rounds(
+    do_round: Callable[[float], bool], clock: Clock, task_state: DispatcherTask
+) -> None:
+    if task_state.task is None:
         await asyncio.sleep(0)  # an eager task factory started us inside `submit`
     while True:
         now = clock.now()
         if do_round(now):
             await asyncio.sleep(0)
-        elif (bell := standby.fall_asleep(now)) is not None:
-            await bell
+        elif (wakeup := task_state.fall_asleep(now)) is not None:
+            await wakeup
         else:
             return
 
@@ -74,14 +76,14 @@ async def worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
         del job  # an idle worker must keep no result alive
 
 
-def hire(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
+def spawn_worker(idle: asyncio.Queue[Inbox], attempts: Attempts) -> None:
     """Start a worker, which registers on `idle`."""
     inbox: Inbox = worker(idle, attempts).send
     inbox(None)
     inbox(inbox)
 
 
-def dismiss(idle: asyncio.Queue[Inbox], count: int) -> None:
+def stop_workers(idle: asyncio.Queue[Inbox], count: int) -> None:
     for _ in range(count):
         try:
             idle.get_nowait()(None)

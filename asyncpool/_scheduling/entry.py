@@ -8,8 +8,8 @@ from typing import Final
 
 from asyncpool._base.numbers import Number, i32
 from asyncpool._base.settings import Retry
-from asyncpool._scheduling.deadlines import Alarmed
 from asyncpool._scheduling.heap import Handle
+from asyncpool._scheduling.timers import Timed
 
 NEW: Final = 0  # not in the scheduler: not yet submitted, or withdrawn while it was blocked
 DELAYED: Final = 1  # or backing off
@@ -76,7 +76,7 @@ class JobSpec:
         return spec
 
 
-class Entry(Alarmed):
+class Entry(Timed):
     """Only what every job needs. A feature keeps its own table of the jobs that use it.
 
     Its alarm is the end of its delay, its expiry or its timeout, by phase.
@@ -85,7 +85,7 @@ class Entry(Alarmed):
     __slots__ = ("spec", "rank", "key", "sequence", "place", "submitted_at", "started_at", "phase")
 
     def __init__(self, spec: JobSpec, rank: Number, now: float) -> None:
-        self.alarm = None
+        self.timer = None
         self.spec = spec
         self.rank = rank  # the priority negated, because heaps put the least first
         self.key: Hashable = None
@@ -105,11 +105,11 @@ class Entry(Alarmed):
         return self.rank + (self.submitted_at + self.spec.delay) / aging
 
 
-class Cutoff(Alarmed):
+class Deadline(Timed):
     """The alarm for a job's `deadline`, which stays set through all its phases."""
 
     __slots__ = ("entry",)
 
     def __init__(self, entry: Entry) -> None:
-        self.alarm = None
+        self.timer = None
         self.entry = entry

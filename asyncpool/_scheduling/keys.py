@@ -6,9 +6,9 @@ from typing import Final
 
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.settings import Lane, Rate, rate_list
-from asyncpool._scheduling.deadlines import Deadlines
 from asyncpool._scheduling.heap import Handle, Heap
 from asyncpool._scheduling.limits import Throttle
+from asyncpool._scheduling.timers import TimerHeap
 
 # The order of a job that goes ahead of every rank, and past a stuck key's limit.
 PROMOTED: Final = -inf
@@ -45,17 +45,17 @@ class Key(Throttle):
 class Keys:
     """The keys of one lane. `named` creates a key, and `refresh` forgets an idle one."""
 
-    __slots__ = ("known", "limit", "surplus", "stuck", "_lane", "_rates", "_offers", "_deadlines")
+    __slots__ = ("known", "limit", "surplus", "deadlocked", "_lane", "_rates", "_offers", "_timers")
 
-    def __init__(self, lane: int, settings: Lane, offers: Heap, deadlines: Deadlines) -> None:
+    def __init__(self, lane: int, settings: Lane, offers: Heap, timers: TimerHeap) -> None:
         self.known: dict[Hashable, Key] = {}
         self.limit = float(settings.key_limit or inf)
         self.surplus = 0.0  # summed over the keys
-        self.stuck: set[Key] = set()  # at their limit, with every holder parked
+        self.deadlocked: set[Key] = set()  # at their limit, with every holder parked
         self._lane = lane
         self._rates = rate_list("key_rate", settings.key_rate)
         self._offers = offers
-        self._deadlines = deadlines
+        self._timers = timers
 
     def named(self, name: Hashable) -> Key:
         key = self.known.get(name)
@@ -73,8 +73,8 @@ class Keys:
     def refresh(self, key: Key, now: float) -> None:
         """Bring the key's offer up to date. Call this after any change to the key."""
         free = self.limit - key.running
-        if key.parked or self.stuck:
-            free = self._review_stuck(key, free)
+        if key.parked or self.deadlocked:
+            free = self._review_deadlock(key, free)
 
         best = key.ready.handles[0] if free > 0 and key.ready.live else None
         if best is not None and key.restricts:
@@ -101,8 +101,8 @@ class Keys:
         if key.restricts and key.rested_at() > now + EPSILON:
             self._refresh_at(key, key.rested_at())
             return
-        if key.alarm is not None:
-            self._deadlines.unset(key)
+        if key.timer is not None:
+            self._timers.unset(key)
         del self.known[key.name]
         if not self.known:
             self.known.clear()  # a dict keeps its table otherwise
@@ -110,17 +110,17 @@ class Keys:
     def forget_all(self) -> None:
         """For a closed pool, whose idle keys need not wait until their rates have rested."""
         for key in self.known.values():
-            self._deadlines.unset(key)
+            self._timers.unset(key)
         self.known.clear()
 
-    def _review_stuck(self, key: Key, free: float) -> float:
+    def _review_deadlock(self, key: Key, free: float) -> float:
         """Returns the places that are free, with the one that a stuck key lends."""
         if free > 0 or key.parked != key.running:
-            self.stuck.discard(key)
+            self.deadlocked.discard(key)
             return free
-        self.stuck.add(key)
+        self.deadlocked.add(key)
         return 1.0 if key.ready.live and key.ready.handles[0][0] == PROMOTED else free
 
     def _refresh_at(self, key: Key, when: float) -> None:
         if when < inf:
-            self._deadlines.set(key, when)
+            self._timers.set(key, when)

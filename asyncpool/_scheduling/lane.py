@@ -10,12 +10,12 @@ from typing import Final
 
 from asyncpool._base.numbers import Number
 from asyncpool._base.settings import Adaptive, Lane, rate_list
-from asyncpool._scheduling.deadlines import Deadlines
 from asyncpool._scheduling.entry import READY, SUSPENDED, Entry
 from asyncpool._scheduling.heap import Handle, Heap
 from asyncpool._scheduling.keys import PROMOTED, Keys
 from asyncpool._scheduling.limits import AdaptiveLimit, Throttle
-from asyncpool._scheduling.queue_bound import UNBOUNDED, WaitingRoom
+from asyncpool._scheduling.queue_bound import UNBOUNDED, QueueBound
+from asyncpool._scheduling.timers import TimerHeap
 
 IN_FIFO: Final[Handle] = []
 
@@ -102,35 +102,35 @@ class LaneState(Throttle):
         "adaptive",
         "ready",
         "keys",
-        "room",
+        "bound",
         "running",
         "parked",
-        "lingering",
+        "orphans",
         "turn",
-        "owed",
+        "earmarked",
         "promoted",
         "ready_at",
-        "_cohorts",
+        "_ready_counts",
     )
 
-    def __init__(self, index: int, name: str, settings: Lane, deadlines: Deadlines) -> None:
+    def __init__(self, index: int, name: str, settings: Lane, timers: TimerHeap) -> None:
         Throttle.__init__(self, rate_list("rate", settings.rate))
         self.index = index
         self.name = name
         self.aging = settings.aging
         self.adaptive: AdaptiveLimit | None = None
         self.ready = ReadyQueue()
-        self.keys = Keys(index, settings, self.ready.heap, deadlines)
-        self.room = WaitingRoom(settings, self.keys)
+        self.keys = Keys(index, settings, self.ready.heap, timers)
+        self.bound = QueueBound(settings, self.keys)
         self.running = 0
         self.parked = 0  # of the running
-        self.lingering = 0  # of the running: those whose job has ended before its thread
+        self.orphans = 0  # of the running: those whose job has ended before its thread
         self.turn = 0.0  # virtual time, which breaks ties between lanes by weight
-        self.owed = 0  # workers freed for this lane's waiters, which no other lane may take
+        self.earmarked = 0  # workers freed for this lane's waiters, which no other lane may take
         self.promoted: dict[Entry, int] = {}  # ahead of every rank; the highest number first
         self.ready_at: dict[Entry, float] = {}  # for jobs that became ready after submission
         # Ready jobs outside the FIFO, counted by the millisecond in which they became ready.
-        self._cohorts: dict[int, int] = {}
+        self._ready_counts: dict[int, int] = {}
         self.configure(settings)
 
     def configure(self, settings: Lane) -> None:
@@ -139,7 +139,7 @@ class LaneState(Throttle):
         self.reserved = settings.reserved
         self.weight = settings.weight
         size = settings.queue_size
-        self.room.size = min(size, UNBOUNDED) if isinstance(size, int) else UNBOUNDED
+        self.bound.size = min(size, UNBOUNDED) if isinstance(size, int) else UNBOUNDED
         if isinstance(settings.limit, Adaptive):
             if self.adaptive is None or self.adaptive.settings != settings.limit:
                 self.adaptive = AdaptiveLimit(settings.limit)
@@ -162,8 +162,8 @@ class LaneState(Throttle):
             key = self.keys.named(entry.key)
             entry.place = key.ready.add(order, tie, entry)
             self.keys.refresh(key, now)
-        cohort = int(self.ready_since(entry) * 1000)
-        self._cohorts[cohort] = self._cohorts.get(cohort, 0) + 1
+        millisecond = int(self.ready_since(entry) * 1000)
+        self._ready_counts[millisecond] = self._ready_counts.get(millisecond, 0) + 1
 
     def dequeue(self, entry: Entry) -> None:
         """Take a job out of its queue. If it has a key, the caller refreshes that."""
@@ -177,11 +177,11 @@ class LaneState(Throttle):
             self.ready.heap.discard(place)
         else:
             self.keys.named(entry.key).ready.discard(place)
-        cohort = int(self.ready_since(entry) * 1000)
-        if (left := self._cohorts[cohort] - 1) > 0:
-            self._cohorts[cohort] = left
+        millisecond = int(self.ready_since(entry) * 1000)
+        if (left := self._ready_counts[millisecond] - 1) > 0:
+            self._ready_counts[millisecond] = left
         else:
-            del self._cohorts[cohort]
+            del self._ready_counts[millisecond]
 
     def dequeue_run(self, first: Entry, most: int) -> list[Entry]:
         """Take the lane's first job, and the newcomers of the same rank that directly follow it."""
@@ -214,7 +214,7 @@ class LaneState(Throttle):
 
     def oldest_wait(self, now: float) -> float:
         """Safe from any thread: each read of a container is one atomic step."""
-        since = min(self._cohorts.copy(), default=inf) / 1000
+        since = min(self._ready_counts.copy(), default=inf) / 1000
         try:
             since = min(since, self.ready.fifo[0].submitted_at)
         except IndexError:

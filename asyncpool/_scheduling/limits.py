@@ -8,45 +8,45 @@ from typing import TYPE_CHECKING, Final
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.rates import RateLimiter
 from asyncpool._base.settings import Adaptive, Rate
-from asyncpool._scheduling.deadlines import Alarmed, Deadlines
 from asyncpool._scheduling.entry import SUSPENDED, Entry
+from asyncpool._scheduling.timers import Timed, TimerHeap
 
 if TYPE_CHECKING:
     from asyncpool._scheduling.lane import LaneState
 
 
-class Throttle(Alarmed):
+class Throttle(Timed):
     """The pause and the rates of a pool, a lane or a key."""
 
-    __slots__ = ("restricts", "paused_until", "_firm_until", "_rates", "_second_gate")
+    __slots__ = ("restricts", "paused_until", "_lasting_until", "_rates", "_call_limiter")
 
     def __init__(self, rates: tuple[Rate, ...]) -> None:
-        self.alarm = None
+        self.timer = None
         self.restricts = bool(rates)  # False lets callers skip the throttle
         self.paused_until = -inf
-        self._firm_until = -inf  # the part of the pause that closing does not lift
+        self._lasting_until = -inf  # the part of the pause that closing does not lift
         self._rates = RateLimiter(rates) if rates else None
-        self._second_gate: RateLimiter | None = None
+        self._call_limiter: RateLimiter | None = None
 
-    def second_gate(self) -> RateLimiter | None:
+    def call_limiter(self) -> RateLimiter | None:
         """The same rates, for jobs that have started but whose work begins only after a wait."""
-        if self._second_gate is None and self._rates is not None:
-            self._second_gate = self._rates.fresh()
-        return self._second_gate
+        if self._call_limiter is None and self._rates is not None:
+            self._call_limiter = self._rates.fresh()
+        return self._call_limiter
 
-    def pause(self, until: float, firm: bool) -> None:
-        if firm:
-            self._firm_until = max(self._firm_until, until)
+    def pause(self, until: float, survives_close: bool) -> None:
+        if survives_close:
+            self._lasting_until = max(self._lasting_until, until)
         self.paused_until = max(self.paused_until, until)
         self.restricts = True
 
     def resume(self) -> None:
-        self._firm_until = -inf
+        self._lasting_until = -inf
         self.lift()
 
     def lift(self) -> None:
-        self.paused_until = self._firm_until
-        self.restricts = self._rates is not None or self._firm_until > -inf
+        self.paused_until = self._lasting_until
+        self.restricts = self._rates is not None or self._lasting_until > -inf
 
     def is_paused(self, now: float) -> bool:
         return self.paused_until > now + EPSILON
@@ -70,7 +70,7 @@ class Throttle(Alarmed):
         if self._rates is not None:
             self._rates.correct(extra, age, now)
 
-    def ring(self, due: float, now: float) -> None:
+    def fire(self, due: float, now: float) -> None:
         """Note that the alarm set for `due` went off at `now`."""
         if self._rates is None:
             if not self.is_paused(now):
@@ -149,20 +149,20 @@ class Capacity(Throttle):
         "parked",
         "unused_reserve",
         "lanes",
-        "_deadlines",
+        "_timers",
         "_turn",
         "_rate_bound",
     )
 
     def __init__(
-        self, workers: int, lanes: list[LaneState], rates: tuple[Rate, ...], deadlines: Deadlines
+        self, workers: int, lanes: list[LaneState], rates: tuple[Rate, ...], timers: TimerHeap
     ) -> None:
         Throttle.__init__(self, rates)
         self.workers = workers
         self.running = 0  # above `workers` only after a resize, or for nested jobs
         self.parked = 0  # of the running
         self.lanes = lanes
-        self._deadlines = deadlines
+        self._timers = timers
         self._turn = 0.0
         self._rate_bound = False  # the shared rate, not a lack of workers, last held a job back
         self.count_reserve()
@@ -235,15 +235,15 @@ class Capacity(Throttle):
         if when <= now + EPSILON:
             return True
         if when < inf:
-            self._deadlines.set(throttle, when)
+            self._timers.set(throttle, when)
         return False
 
     def count_turn(self, lane: LaneState) -> None:
         if lane.turn > self._turn:
             self._turn = lane.turn
         lane.turn = self._turn + 1 / lane.weight
-        if lane.owed:
-            lane.owed -= 1
+        if lane.earmarked:
+            lane.earmarked -= 1
 
     def _head(self, lane: LaneState, now: float) -> Entry | None:
         entry = lane.ready.first()
@@ -257,11 +257,11 @@ class Capacity(Throttle):
         """Lanes that are owed a worker first, then the fewest workers for the weight."""
         best, least, earliest = None, inf, inf
         for lane in self.lanes:
-            if lane.owed:
+            if lane.earmarked:
                 entry = self._head(lane, now)
                 if entry is not None:
                     return entry
-                lane.owed = 0
+                lane.earmarked = 0
             share = self.share_of(lane)
             if share <= least:
                 turn = self.turn_of(lane)

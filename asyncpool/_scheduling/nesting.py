@@ -16,9 +16,11 @@ class NestingRule:
     def __init__(self, capacity: Capacity) -> None:
         self.in_use = False  # until a job waits on its pool, or uses a pass
         self.waits: dict[Entry, int] = {}  # how many waits on its pool each job is in
-        self.lingering: set[Entry] = set()  # finished, but their threads hold workers and may wait
+        self.orphans: set[Entry] = set()  # finished, but their threads hold workers and may wait
         self._holders: dict[Entry, int] = {}  # of resources, which parked jobs may wait for
-        self._passes: dict[Entry, int] = {}  # submissions of this attempt that passed a full queue
+        self._overfilled: dict[
+            Entry, int
+        ] = {}  # submissions of this attempt that passed a full queue
         self._capacity = capacity
         self._lanes = capacity.lanes
         self._parked: set[Entry] = set()  # the jobs in `waits` that hold a worker
@@ -31,7 +33,7 @@ class NestingRule:
         """A wait has begun (+1) or ended (-1). With no `awaited`, it is for room."""
         self.in_use = True
         is_waiting = _count(self.waits, parent, change)
-        has_worker = RUNNING <= parent.phase < SUCCEEDED or parent in self.lingering
+        has_worker = RUNNING <= parent.phase < SUCCEEDED or parent in self.orphans
         self.set_parked(parent, is_waiting and has_worker, now)
         if awaited is None:
             return
@@ -58,18 +60,18 @@ class NestingRule:
             key.parked += change
             lane.keys.refresh(key, now)
 
-    def use_a_pass(self, parent: Entry, entry: Entry) -> bool:
+    def may_overfill(self, parent: Entry, entry: Entry) -> bool:
         """Let a running job's submission past a full queue, `queue_size` times an attempt."""
-        room, used = self._lanes[entry.spec.lane].room, self._passes.get(parent, 0)
-        if used >= (room.size if room.full_key(entry) is None else room.key_size):
+        bound, used = self._lanes[entry.spec.lane].bound, self._overfilled.get(parent, 0)
+        if used >= (bound.size if bound.full_key(entry) is None else bound.key_size):
             return False
         self.in_use = True
-        self._passes[parent] = used + 1
+        self._overfilled[parent] = used + 1
         return True
 
     def end_attempt(self, entry: Entry, now: float) -> None:
         self.set_parked(entry, False, now)
-        self._passes.pop(entry, None)
+        self._overfilled.pop(entry, None)
 
     # What must give
 
@@ -81,7 +83,7 @@ class NestingRule:
             if (
                 entry is not None
                 and lane.promoted.get(entry, 0) > newest
-                and (capacity.free_for(lane) > 0 or self.is_stuck(lane))
+                and (capacity.free_for(lane) > 0 or self.is_deadlocked(lane))
                 and (not lane.restricts or capacity.lets_through(lane, entry, now))
             ):
                 best, newest = entry, lane.promoted[entry]
@@ -92,14 +94,17 @@ class NestingRule:
         if self._capacity.is_paused(now):
             return None
         for lane in self._capacity.lanes:
-            room, stuck_keys = lane.room, lane.keys.stuck
-            if not room.from_jobs or lane.is_paused(now):
+            bound, deadlocked_keys = lane.bound, lane.keys.deadlocked
+            if not bound.from_jobs or lane.is_paused(now):
                 continue
-            if self.is_stuck(lane) or sum(key.waiting for key in stuck_keys) >= room.size:
-                return next(iter(room.from_jobs))
-            if any(key.waiting >= room.key_size for key in stuck_keys):
-                for entry in room.from_jobs:
-                    if room.full_key(entry) in stuck_keys:
+            if (
+                self.is_deadlocked(lane)
+                or sum(key.waiting for key in deadlocked_keys) >= bound.size
+            ):
+                return next(iter(bound.from_jobs))
+            if any(key.waiting >= bound.key_size for key in deadlocked_keys):
+                for entry in bound.from_jobs:
+                    if bound.full_key(entry) in deadlocked_keys:
                         return entry
         return None
 
@@ -108,15 +113,17 @@ class NestingRule:
         if self._capacity.is_paused(now):
             return None
         lanes = self._capacity.lanes
-        stuck = {lane.index for lane in lanes if self.is_stuck(lane) and not lane.is_paused(now)}
-        for entry in suspended if stuck else ():
-            if entry.phase == SUSPENDED and entry.spec.lane in stuck:
+        deadlocked = {
+            lane.index for lane in lanes if self.is_deadlocked(lane) and not lane.is_paused(now)
+        }
+        for entry in suspended if deadlocked else ():
+            if entry.phase == SUSPENDED and entry.spec.lane in deadlocked:
                 key = self._lanes[entry.spec.lane].keys.known.get(entry.key)
                 if entry in self._holders or (key is not None and key.ready.live):
                     return entry
         return None
 
-    def is_stuck(self, lane: LaneState) -> bool:
+    def is_deadlocked(self, lane: LaneState) -> bool:
         """Whether the lane has no worker, and only parked jobs hold what it lacks."""
         capacity = self._capacity
         if capacity.free_for(lane) > 0 or lane.parked < lane.running:

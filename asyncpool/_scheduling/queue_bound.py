@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 UNBOUNDED: Final = 1 << 29  # more jobs than memory holds, and quicker to compare than infinity
 
 
-class WaitingRoom:
+class QueueBound:
     """Counts accepted jobs that wait, whether ready, delayed, backing off or suspended.
 
     A blocked submitter's job is queued like any other, so it competes for the next worker.
@@ -36,8 +36,8 @@ class WaitingRoom:
         "from_jobs",
         "drops",
         "_alone",
-        "_line",
-        "_key_lines",
+        "_queue",
+        "_key_queues",
         "_keys",
         "_aging",
     )
@@ -54,8 +54,8 @@ class WaitingRoom:
         self.from_jobs: OrderedDict[Entry, None] = OrderedDict()
         self.drops = DropOrder(settings) if settings.overflow == "drop_lowest" else None
         self._alone: Entry | None = None  # the one with no place
-        self._line = Heap()
-        self._key_lines: dict[Hashable, Heap] = {}  # one whose key is full steps aside, to here
+        self._queue = Heap()
+        self._key_queues: dict[Hashable, Heap] = {}  # one whose key is full steps aside, to here
         self._keys = keys
         self._aging = settings.aging
 
@@ -81,8 +81,8 @@ class WaitingRoom:
         if entry.key is not None:
             key = self._keys.named(entry.key)
             key.waiting -= 1
-            if self._key_lines:
-                self._call_forward(entry)
+            if self._key_queues:
+                self._requeue_key(entry)
         if self.drops is not None:
             self.drops.discard(entry)
 
@@ -91,62 +91,62 @@ class WaitingRoom:
             self.blocked[entry], self._alone = None, entry
             return
         if self._alone is not None:
-            self._line_up(self._alone)
-        self._stand_in(self._line, entry)
+            self._enqueue(self._alone)
+        self._push(self._queue, entry)
 
     def note_from_job(self, entry: Entry) -> None:
         self.from_jobs[entry] = None
 
     def unblock(self, entry: Entry) -> None:
-        self._step_out(entry)
+        self._unqueue(entry)
         del self.blocked[entry]
         if self.from_jobs:
             self.from_jobs.pop(entry, None)
-        if self._key_lines:
-            self._call_forward(entry)
+        if self._key_queues:
+            self._requeue_key(entry)
 
-    def next_in_line(self) -> Entry | None:
+    def next_to_admit(self) -> Entry | None:
         """The best blocked job that there is room for."""
         if self.waiting >= self.size:
             return None
         if self._alone is not None:
             return self._alone if self.full_key(self._alone) is None else None
-        while self._line.live:
-            entry: Entry = self._line.first()
+        while self._queue.live:
+            entry: Entry = self._queue.first()
             if self.full_key(entry) is None:
                 return entry
-            self._step_out(entry)
-            self._stand_in(self._key_lines.setdefault(entry.key, Heap()), entry)
+            self._unqueue(entry)
+            self._push(self._key_queues.setdefault(entry.key, Heap()), entry)
         return None
 
     def rerank(self, entry: Entry) -> None:
         if entry in self.blocked:
-            self._line_up(entry)
+            self._enqueue(entry)
         elif self.drops is not None:
             self.drops.move(entry)
 
-    def _call_forward(self, left: Entry) -> None:
+    def _requeue_key(self, left: Entry) -> None:
         """Bring the first of a key's own line back to the lane's, now that a job has left."""
-        line = self._key_lines.get(left.key)
-        if line is not None and self.full_key(left) is None:
-            self._line_up(line.first())
+        queue = self._key_queues.get(left.key)
+        if queue is not None and self.full_key(left) is None:
+            self._enqueue(queue.first())
 
-    def _line_up(self, entry: Entry) -> None:
-        self._step_out(entry)
-        self._stand_in(self._line, entry)
+    def _enqueue(self, entry: Entry) -> None:
+        self._unqueue(entry)
+        self._push(self._queue, entry)
 
-    def _stand_in(self, line: Heap, entry: Entry) -> None:
-        self.blocked[entry] = line, line.add(entry.order(self._aging), entry.sequence, entry)
+    def _push(self, queue: Heap, entry: Entry) -> None:
+        self.blocked[entry] = queue, queue.add(entry.order(self._aging), entry.sequence, entry)
 
-    def _step_out(self, entry: Entry) -> None:
-        standing = self.blocked[entry]
-        if standing is None:
+    def _unqueue(self, entry: Entry) -> None:
+        position = self.blocked[entry]
+        if position is None:
             self._alone = None
             return
-        line, place = standing
-        line.discard(place)
-        if line is not self._line and not line.live:
-            del self._key_lines[entry.key]
+        queue, place = position
+        queue.discard(place)
+        if queue is not self._queue and not queue.live:
+            del self._key_queues[entry.key]
 
 
 def fits_once_started(capacity: Capacity, lane: LaneState, entry: Entry, now: float) -> bool:
@@ -159,28 +159,28 @@ def fits_once_started(capacity: Capacity, lane: LaneState, entry: Entry, now: fl
     starts = _starts_now(capacity, lane, entry, now)
     if starts <= 0:
         return False
-    room, startable = lane.room, lane.startable()
+    bound, startable = lane.bound, lane.startable()
     if (
         starts > startable
         and not entry.spec.delay
         and (entry.key is None or lane.keys.could_start_another(entry.key, entry.spec.cost, now))
     ):
         return True
-    if room.blocked:
+    if bound.blocked:
         return False  # the places about to open are theirs
-    key = room.full_key(entry)
+    key = bound.full_key(entry)
     if key is not None:
         leaving = 0 if key.offer is None else min(starts, key.surplus + 1)
-        if key.waiting - leaving >= room.key_size:
+        if key.waiting - leaving >= bound.key_size:
             return False
-    return room.waiting - min(starts, startable) < room.size
+    return bound.waiting - min(starts, startable) < bound.size
 
 
 def lowest_to_drop(
     capacity: Capacity, lane: LaneState, full_key: Key | None, now: float
 ) -> Entry | None:
     """The lowest job that never started and is not about to."""
-    drops = lane.room.drops
+    drops = lane.bound.drops
     assert drops is not None
     if full_key is not None:
         candidates = drops.lowest_of_key(full_key.name)

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Hashable, Mapping
 
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 from asyncpool._base.numbers import Number
 from asyncpool._base.settings import Lane, Rate
-from asyncpool._scheduling.deadlines import Alarmed, Deadlines, TimeoutClocks
 from asyncpool._scheduling.entry import (
     CANCELLED,
     DELAYED,
@@ -14,7 +13,7 @@ from asyncpool._scheduling.entry import (
     READY,
     RUNNING,
     SUSPENDED,
-    Cutoff,
+    Deadline,
     Entry,
 )
 from asyncpool._scheduling.keys import Key
@@ -23,23 +22,24 @@ from asyncpool._scheduling.limits import Capacity, Throttle
 from asyncpool._scheduling.nesting import NestingRule
 from asyncpool._scheduling.preemption import Preemption
 from asyncpool._scheduling.queue_bound import fits_once_started, lowest_to_drop
+from asyncpool._scheduling.timers import Timed, TimeoutClocks, TimerHeap
 
 
 class Scheduler:
     """A transition that could let a job start, or that sets an alarm, wakes the dispatcher."""
 
     def __init__(self, workers: int, lanes: Mapping[str, Lane], rates: tuple[Rate, ...]) -> None:
-        self.deadlines = Deadlines()
-        self.lanes = [LaneState(i, n, lanes[n], self.deadlines) for i, n in enumerate(lanes)]
-        self.capacity = Capacity(workers, self.lanes, rates, self.deadlines)
+        self.timers = TimerHeap()
+        self.lanes = [LaneState(i, n, lanes[n], self.timers) for i, n in enumerate(lanes)]
+        self.capacity = Capacity(workers, self.lanes, rates, self.timers)
         self.nesting = NestingRule(self.capacity)
         self.preemption = Preemption(self.capacity)
         self.unfinished = 0  # blocked submissions too
         self.dispatcher_awake = False  # a round is coming, so `wake` has nothing to do
-        self.on_wake: Callable[[], None] = nobody
-        self.on_admit: Callable[[Entry], None] = nobody  # a blocked submission is accepted
-        self._timeouts = TimeoutClocks(self.deadlines)
-        self._cutoffs: dict[Entry, Cutoff] = {}
+        self.on_wake: Callable[[], None] = noop
+        self.on_admit: Callable[[Entry], None] = noop  # a blocked submission is accepted
+        self._timeouts = TimeoutClocks(self.timers)
+        self._deadlines: dict[Entry, Deadline] = {}
         self._sequence = 0
 
     def wake(self) -> None:
@@ -55,13 +55,13 @@ class Scheduler:
 
     def has_room(self, entry: Entry, parent: Entry | None, now: float) -> bool:
         lane = self.lanes[entry.spec.lane]
-        room = lane.room
-        if room.blocked:
+        bound = lane.bound
+        if bound.blocked:
             self.admit_blocked(lane)  # a newcomer must not take their places
         return (
-            (room.waiting < room.size and (entry.key is None or room.full_key(entry) is None))
+            (bound.waiting < bound.size and (entry.key is None or bound.full_key(entry) is None))
             or fits_once_started(self.capacity, lane, entry, now)
-            or (parent is not None and self.nesting.use_a_pass(parent, entry))
+            or (parent is not None and self.nesting.may_overfill(parent, entry))
         )
 
     def add(self, entry: Entry, now: float, blocked: bool = False) -> None:
@@ -75,56 +75,56 @@ class Scheduler:
             key = lane.keys.named(entry.key)
             key.members += 1
         if spec.deadline is not None:
-            cutoff = self._cutoffs[entry] = Cutoff(entry)
-            self.deadlines.set(cutoff, entry.ends_by())
+            deadline = self._deadlines[entry] = Deadline(entry)
+            self.timers.set(deadline, entry.ends_by())
         if spec.delay:
             self._delay(entry, entry.submitted_at + spec.delay)
         else:
             if entry.key is not None or lane.aging is not None or not lane.ready.append(entry):
                 lane.enqueue(entry, now)
             if spec.expires is not None:
-                self.deadlines.set(entry, entry.submitted_at + spec.expires)
+                self.timers.set(entry, entry.submitted_at + spec.expires)
         if not blocked:
-            lane.room.enter(entry, is_new=True)
+            lane.bound.enter(entry, is_new=True)
             if not self.dispatcher_awake:
                 self.wake()
 
     def add_and_find_lowest(self, entry: Entry, now: float) -> Entry | None:
         """Accept a job into a full queue. Returns the job that should be dropped for it."""
         lane = self.lanes[entry.spec.lane]
-        full_key = lane.room.full_key(entry)
+        full_key = lane.bound.full_key(entry)
         self.add(entry, now)
         return lowest_to_drop(self.capacity, lane, full_key, now)
 
     def block(self, entry: Entry, now: float) -> None:
         """Queue a job whose submitter waits. It is accepted once it has room, or starts."""
         self.add(entry, now, blocked=True)
-        self.lanes[entry.spec.lane].room.block(entry)
+        self.lanes[entry.spec.lane].bound.block(entry)
         # Otherwise nothing can happen until some other job ends.
-        has_alarm = entry.alarm is not None or entry.spec.deadline is not None
-        if not self.capacity.is_full() or has_alarm or self.preemption.candidates:
+        has_timer = entry.timer is not None or entry.spec.deadline is not None
+        if not self.capacity.is_full() or has_timer or self.preemption.candidates:
             self.wake()
 
     def note_from_job(self, blocked: Entry) -> None:
         """A running job waits for this submission to be accepted."""
-        self.lanes[blocked.spec.lane].room.note_from_job(blocked)
+        self.lanes[blocked.spec.lane].bound.note_from_job(blocked)
         self.wake()
 
     def is_blocked(self, entry: Entry) -> bool:
-        return entry in self.lanes[entry.spec.lane].room.blocked
+        return entry in self.lanes[entry.spec.lane].bound.blocked
 
     def admit(self, entry: Entry) -> None:
         """Accept a blocked submission."""
-        room = self.lanes[entry.spec.lane].room
-        room.enter(entry, is_new=True)
-        room.unblock(entry)
+        bound = self.lanes[entry.spec.lane].bound
+        bound.enter(entry, is_new=True)
+        bound.unblock(entry)
         self.on_admit(entry)
 
     def admit_blocked(self, lane: LaneState) -> None:
-        entry = lane.room.next_in_line()
+        entry = lane.bound.next_to_admit()
         while entry is not None:
             self.admit(entry)
-            entry = lane.room.next_in_line()
+            entry = lane.bound.next_to_admit()
 
     # Running
 
@@ -145,7 +145,7 @@ class Scheduler:
             in_a_row = 1  # whenever one start can change which job comes next, or whether it may
             if len(self.lanes) > 1:
                 capacity.count_turn(lane)
-            elif not (capacity.restricts or lane.restricts or capacity.parked or lane.room.drops):
+            elif not (capacity.restricts or lane.restricts or capacity.parked or lane.bound.drops):
                 free = capacity.free_for(lane)
                 in_a_row = free if free < most else most
             if first.key is not None or capacity.restricts or lane.restricts:
@@ -163,10 +163,10 @@ class Scheduler:
         self.preemption.discard(lane, entry)
         self.capacity.count_running(lane, -1)
         self.nesting.set_parked(entry, False, now)
-        lane.owed += 1
+        lane.earmarked += 1
         entry.phase = SUSPENDED
         lane.ready_at[entry] = now
-        lane.room.enter(entry, is_new=False)
+        lane.bound.enter(entry, is_new=False)
         lane.enqueue(entry, now)
         self.wake()
 
@@ -187,7 +187,7 @@ class Scheduler:
             self._timeouts.keep(entry, now)
         else:
             self._timeouts.forget(entry)
-        self.deadlines.unset(entry)
+        self.timers.unset(entry)
         if entry.spec.preemptible:
             self.preemption.discard(lane, entry)
         if phase == PREEMPTED:
@@ -208,26 +208,26 @@ class Scheduler:
 
     # Going out. An attempt and its job end apart, so that either can come first.
 
-    def linger(self, entry: Entry) -> None:
+    def orphan_attempt(self, entry: Entry) -> None:
         """The job is about to end, while its attempt keeps the worker."""
-        self.lanes[entry.spec.lane].lingering += 1
-        self.nesting.lingering.add(entry)
+        self.lanes[entry.spec.lane].orphans += 1
+        self.nesting.orphans.add(entry)
 
-    def end_lingering(self, entry: Entry, now: float) -> None:
-        self.lanes[entry.spec.lane].lingering -= 1
-        self.nesting.lingering.remove(entry)
+    def end_orphan(self, entry: Entry, now: float) -> None:
+        self.lanes[entry.spec.lane].orphans -= 1
+        self.nesting.orphans.remove(entry)
         self.end_attempt(entry, now)
 
     def end_attempt(self, entry: Entry, now: float) -> None:
         """Free the worker, and all else that an attempt holds."""
         lane = self.lanes[entry.spec.lane]
         self.capacity.count_running(lane, -1)
-        if entry.alarm is not None:
-            self.deadlines.unset(entry)
+        if entry.timer is not None:
+            self.timers.unset(entry)
         elif entry.spec.timeout is not None:
             self._timeouts.forget(entry)
         if entry.spec.preemptible and self.preemption.end_attempt(lane, entry):
-            lane.owed += 1
+            lane.earmarked += 1
         if self.nesting.in_use:
             self.nesting.end_attempt(entry, now)
         if entry.key is not None:
@@ -240,7 +240,7 @@ class Scheduler:
     def requeue(self, entry: Entry, wait: float, now: float) -> None:
         """Have another attempt follow the one that ended, in `wait` seconds."""
         lane = self.lanes[entry.spec.lane]
-        lane.room.enter(entry, is_new=False)
+        lane.bound.enter(entry, is_new=False)
         if wait:
             self._delay(entry, now + wait)
         else:
@@ -255,7 +255,7 @@ class Scheduler:
         entry.phase = phase
         self.unfinished -= 1
         if entry.spec.deadline is not None:
-            self.deadlines.unset(self._cutoffs.pop(entry))
+            self.timers.unset(self._deadlines.pop(entry))
         if lane.ready_at:
             lane.ready_at.pop(entry, None)
         if entry.key is not None:
@@ -275,7 +275,7 @@ class Scheduler:
         lane = self.lanes[entry.spec.lane]
         entry.rank = lane.rank_for(priority)
         if entry.phase < RUNNING:
-            lane.room.rerank(entry)
+            lane.bound.rerank(entry)
             lane.reorder(entry, now)
         elif self.preemption.discard(lane, entry):
             self.preemption.add(lane, entry)
@@ -309,22 +309,22 @@ class Scheduler:
         """A job has taken (+1) or returned (-1) a resource."""
         self.nesting.count_holding(entry, change)
 
-    def ring(self, due: float, target: Alarmed, now: float) -> Entry | None:
+    def fire(self, due: float, target: Timed, now: float) -> Entry | None:
         """Act on an alarm. Returns the job, if its expiry, timeout or own deadline has come."""
         if isinstance(target, Entry):
             if target.phase != DELAYED:
                 return target
             self._make_ready(self.lanes[target.spec.lane], target, due, now)
-        elif isinstance(target, Cutoff):
+        elif isinstance(target, Deadline):
             return target.entry
         elif isinstance(target, Throttle):
-            target.ring(due, now)
+            target.fire(due, now)
             self._review(target, now)
         return None
 
     def waiting(self) -> list[Entry]:
         """Every unfinished job that is not running, blocked ones too. Any thread may ask."""
-        found = [e for e in self.deadlines.targets() if isinstance(e, Entry) and e.phase == DELAYED]
+        found = [e for e in self.timers.targets() if isinstance(e, Entry) and e.phase == DELAYED]
         for lane in self.lanes:
             found += lane.queued()
         return found
@@ -347,11 +347,11 @@ class Scheduler:
             self.wake()
 
     def pause(
-        self, lane: LaneState | None, key: Hashable, until: float, firm: bool, now: float
+        self, lane: LaneState | None, key: Hashable, until: float, survives_close: bool, now: float
     ) -> None:
-        """With no lane, this is for the pool. Closing does not lift a `firm` pause."""
+        """With no lane, this is for the pool. Closing does not lift a `survives_close` pause."""
         for throttle in self._throttles(lane, key):
-            throttle.pause(until, firm)
+            throttle.pause(until, survives_close)
             self._review(throttle, now)
         self.wake()
 
@@ -378,25 +378,25 @@ class Scheduler:
 
     def _delay(self, entry: Entry, until: float) -> None:
         entry.phase = DELAYED
-        self.deadlines.set(entry, until)
+        self.timers.set(entry, until)
 
     def _make_ready(self, lane: LaneState, entry: Entry, since: float, now: float) -> None:
         entry.phase = READY
         lane.ready_at[entry] = since
         lane.enqueue(entry, now)
-        if lane.room.drops is not None:
-            lane.room.drops.move(entry)
+        if lane.bound.drops is not None:
+            lane.bound.drops.move(entry)
         if entry.spec.expires is not None and entry.started_at == NOT_YET:
-            self.deadlines.set(entry, since + entry.spec.expires)
+            self.timers.set(entry, since + entry.spec.expires)
 
     def _stop_waiting(self, lane: LaneState, entry: Entry, now: float) -> None:
-        self.deadlines.unset(entry)
+        self.timers.unset(entry)
         if entry.phase == READY:
             lane.dequeue(entry)
-        if entry in lane.room.blocked:
-            lane.room.unblock(entry)
+        if entry in lane.bound.blocked:
+            lane.bound.unblock(entry)
         else:
-            lane.room.leave(entry)
+            lane.bound.leave(entry)
         if entry.key is not None:
             lane.keys.refresh(lane.keys.named(entry.key), now)
         self.wake()
@@ -418,24 +418,24 @@ class Scheduler:
 
     def _occupy(self, lane: LaneState, run: list[Entry], now: float) -> None:
         """Put dequeued jobs on workers. Only the first can have a key, or have run before."""
-        first, room = run[0], lane.room
-        has_blocked = len(room.blocked) > 0
+        first, bound = run[0], lane.bound
+        has_blocked = len(bound.blocked) > 0
         for entry in run:
-            if has_blocked and entry in room.blocked:
+            if has_blocked and entry in bound.blocked:
                 self.admit(entry)
             spec = entry.spec
             if entry.phase == SUSPENDED:
                 self._timeouts.resume(entry, SUSPENDED, now)
             elif spec.timeout is not None:
-                self.deadlines.set(entry, now + spec.timeout)
-            elif entry.alarm is not None:
-                self.deadlines.unset(entry)
+                self.timers.set(entry, now + spec.timeout)
+            elif entry.timer is not None:
+                self.timers.unset(entry)
             entry.phase = RUNNING
             if entry.started_at == NOT_YET:
                 entry.started_at = now
             if spec.preemptible:
                 self.preemption.add(lane, entry)
-        room.leave(first, len(run))
+        bound.leave(first, len(run))
         self.capacity.count_running(lane, len(run))
         if lane.adaptive is not None:
             lane.adaptive.in_use = lane.running
@@ -454,5 +454,5 @@ class Scheduler:
         if isinstance(throttle, Key):
             lane = self.lanes[throttle.lane]
             lane.keys.refresh(throttle, now)
-            if lane.room.drops is not None:
-                lane.room.drops.reconsider(throttle.name)
+            if lane.bound.drops is not None:
+                lane.bound.drops.reconsider(throttle.name)

@@ -9,7 +9,7 @@ import msgspec
 
 from asyncpool import Lane, Retry
 from asyncpool._base import checks
-from asyncpool._base.functions import name_of, nobody
+from asyncpool._base.functions import name_of, noop
 from asyncpool._base.settings import UNSET, Unset
 from asyncpool.distributed import format
 from asyncpool.distributed.codec import UNFIT
@@ -69,7 +69,7 @@ class TaskRegistry:
         self.settings = settings
         self.tasks: dict[str, Task] = {}  # by name, and by alias
         self.hooks = Hooks()
-        self.find_task: Callable[[str], object] = nobody  # it may add the task of that name
+        self.find_task: Callable[[str], object] = noop  # it may add the task of that name
         self._by_function: dict[object, Task] = {}
 
     @property

@@ -265,8 +265,8 @@ class Duel:
         model = self.model
         model.now += 0.5
         expired = set()
-        while due := self.real.deadlines.pop_due(model.now):
-            expired.add(self.work_of[self.real.ring(*due, model.now)])
+        while due := self.real.timers.pop_due(model.now):
+            expired.add(self.work_of[self.real.fire(*due, model.now)])
         unstarted = (job for job in model.having("waiting") if job.started_at is None)
         expected = {j for j in unstarted if j.ready_at + (j.terms.expires or inf) <= model.now}
         unfinished = model.having("waiting", "running", "suspended")
@@ -284,13 +284,13 @@ class Duel:
         model, real = self.model, self.real
         most = self.rng.randint(1, 4)
         while True:
-            owed = [name for name, lane in self.lanes.items() if lane.owed]
-            # With several lanes the model must see `owed` before each start.
+            earmarked = [name for name, lane in self.lanes.items() if lane.earmarked]
+            # With several lanes the model must see `earmarked` before each start.
             batch = real.start_batch(most if len(self.lanes) == 1 else 1, model.now)
             for job in map(self.work_of.get, batch):
                 heads = model.acceptable()
                 fair = heads if model.rate else model.fairest(heads)
-                assert job in ([head for head in heads if head.lane in owed] or fair)
+                assert job in ([head for head in heads if head.lane in earmarked] or fair)
                 assert model.allows(job, model.rate, None)
                 if job.state == "waiting":
                     scopes = None, job.lane, (job.lane, job.key)

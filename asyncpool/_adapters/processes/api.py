@@ -13,9 +13,9 @@ from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, overload
 
 from asyncpool._adapters.blocking import check_function, outweighs_cancellation
 from asyncpool._adapters.processes import pickling
-from asyncpool._adapters.processes.call import Call, Target
-from asyncpool._adapters.processes.process import Settings
-from asyncpool._adapters.processes.process_set import Fleet
+from asyncpool._adapters.processes.call import RemoteCall, RemoteFunction
+from asyncpool._adapters.processes.process import ProcessSettings
+from asyncpool._adapters.processes.process_set import ProcessSet
 from asyncpool._base import checks
 from asyncpool._base.functions import name_of
 
@@ -42,7 +42,7 @@ class Processes:
     ) -> None:
         if lifespan is not None:
             checks.manager_factory("lifespan", lifespan)
-        self._settings = Settings(
+        self._settings = ProcessSettings(
             _usable_cpus() if count is None else checks.count("count", count),
             lifespan,
             None if max_jobs is None else checks.count("max_jobs", max_jobs),
@@ -50,7 +50,7 @@ class Processes:
             checks.allowance("cleanup", cleanup),
         )
         self._is_entered = False
-        self._fleet: Fleet | None = None
+        self._processes: ProcessSet | None = None
         self._closer: AsyncGenerator[None, None] | None = None
 
     def __repr__(self) -> str:
@@ -65,11 +65,11 @@ class Processes:
         """Wait until every process is inside its lifespan. If cancelled, none is left."""
         if self._is_entered:
             raise RuntimeError("these Processes are entered already: share them, or make others")
-        if self._fleet is not None and self._fleet.is_closed:
-            self._fleet = None
-        fleet, self._is_entered = self._open_fleet(), True
+        if self._processes is not None and self._processes.is_closed:
+            self._processes = None
+        processes, self._is_entered = self._open_set(), True
         try:
-            await fleet.fill()
+            await processes.fill()
         except BaseException:
             await self._close(abort=True)
             raise
@@ -85,38 +85,38 @@ class Processes:
         await self._close(abort=error is not None)
 
     async def _close(self, abort: bool) -> None:
-        assert self._fleet is not None and self._closer is not None
+        assert self._processes is not None and self._closer is not None
         closer = self._closer
         try:
-            await self._fleet.close(abort)
+            await self._processes.close(abort)
         finally:
             self._is_entered = False
             if not closer.ag_running:  # type: ignore[attr-defined]  # or the loop is ending it
                 _advance(closer)
 
-    def _open_fleet(self) -> Fleet:
-        fleet = self._fleet
-        if fleet is not None and fleet.loop is asyncio.get_running_loop():
-            fleet.check_open()
-            return fleet
+    def _open_set(self) -> ProcessSet:
+        processes = self._processes
+        if processes is not None and processes.loop is asyncio.get_running_loop():
+            processes.check_open()
+            return processes
         if not self._let_go_of_closed_loop():
             raise RuntimeError("these Processes belong to another thread or event loop")
-        self._fleet = fleet = Fleet(self._settings)
-        self._closer = _close_with_loop(fleet)
+        self._processes = processes = ProcessSet(self._settings)
+        self._closer = _close_with_loop(processes)
         _advance(self._closer)
-        return fleet
+        return processes
 
     def _let_go_of_closed_loop(self) -> bool:
-        if self._fleet is not None and self._fleet.loop.is_closed():
-            self._fleet.abandon()
-            self._fleet = None
-        return self._fleet is None
+        if self._processes is not None and self._processes.loop.is_closed():
+            self._processes.abandon()
+            self._processes = None
+        return self._processes is None
 
 
 _defaults: dict[asyncio.AbstractEventLoop, Processes] = {}
 
 
-def fleet_of(cores: Processes | None) -> Fleet:
+def process_set_of(cores: Processes | None) -> ProcessSet:
     if cores is None:
         loop = asyncio.get_running_loop()
         if (cores := _defaults.get(loop)) is None:
@@ -124,10 +124,10 @@ def fleet_of(cores: Processes | None) -> Fleet:
                 if other.is_closed() and _defaults.pop(other, None) is default:
                     default._let_go_of_closed_loop()  # noqa: SLF001
             cores = _defaults[loop] = Processes()
-    return cores._open_fleet()  # noqa: SLF001
+    return cores._open_set()  # noqa: SLF001
 
 
-async def _close_with_loop(fleet: Fleet) -> AsyncGenerator[None, None]:
+async def _close_with_loop(processes: ProcessSet) -> AsyncGenerator[None, None]:
     """A loop closes its async generators last of all, once its tasks have cleaned up.
 
     It also closes one that is dropped, as this is with its `Processes`.
@@ -135,8 +135,8 @@ async def _close_with_loop(fleet: Fleet) -> AsyncGenerator[None, None]:
     try:
         yield
     finally:
-        if not fleet.is_over():
-            await fleet.close(abort=True)
+        if not processes.is_over():
+            await processes.close(abort=True)
 
 
 def _advance(generator: AsyncGenerator[None, None]) -> None:
@@ -178,15 +178,15 @@ def in_process(fn: Callable[..., Any], cores: Processes | None = None) -> Callab
     check_function("in_process", fn)
     if cores is not None:
         checks.instance("cores", cores, Processes, "a Processes")
-    target = Target(fn, name_of(fn), _is_async(fn))
+    target = RemoteFunction(fn, name_of(fn), _is_async(fn))
 
     @wraps(fn, updated=())
     async def call(*args: Any, **kwargs: Any) -> Any:
-        fleet = fleet_of(cores)
-        remote = Call(target, args, kwargs)
-        fleet.place(remote)
+        processes = process_set_of(cores)
+        remote = RemoteCall(target, args, kwargs)
+        processes.place(remote)
         try:
-            await remote.ended.wait_out(remote.has_ended, remote.cancel)
+            await remote.ended.wait_through_cancellation(remote.has_ended, remote.cancel)
         except asyncio.CancelledError:
             if remote.was_cut_short():
                 raise

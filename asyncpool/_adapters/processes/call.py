@@ -9,13 +9,13 @@ from types import FunctionType
 from typing import Any, Final
 
 from asyncpool._adapters.processes import errors, pickling
-from asyncpool._adapters.processes.pickling import ChildsMain, Made
+from asyncpool._adapters.processes.pickling import ChildsMain, Reduction
 from asyncpool._adapters.processes.transport import ASYNC, CANCELLED, ERROR, PLAIN, VALUE, Message
 from asyncpool._base.durable import AROUND_BLOCKING
 from asyncpool._base.errors import PoolClosed
-from asyncpool._base.functions import nobody
-from asyncpool._base.waiting import Signal
-from asyncpool._core.lowlevel import borrower, gates_of, loans_of
+from asyncpool._base.functions import noop
+from asyncpool._base.waiting import Notifier
+from asyncpool._core.lowlevel import borrower, rates_of, usage_of
 
 FAILED_HERE: Final = -1  # an ending that no child sends, with an exception
 
@@ -23,7 +23,7 @@ _NO_CONTEXT: Final = Context()
 _ids: Final = count()
 
 
-class Target:
+class RemoteFunction:
     """A function that `in_process` has wrapped."""
 
     __slots__ = ("fn", "name", "is_async", "keys", "_pickled")
@@ -43,21 +43,21 @@ class Target:
         except Exception:
             if (key := pickling.key_for(self.fn, self.keys, main)) is None:
                 return pickling.dumps(self.fn, main)
-            self._pickled = pickle.dumps(Made(pickling.find_shadowed, key))
+            self._pickled = pickle.dumps(Reduction(pickling.find_shadowed, key))
             return self._pickled
         if type(self.fn) is FunctionType:
             self._pickled = data
         return data
 
 
-class Call:
+class RemoteCall:
     """It is pickled only once it has a process, so that calls which wait hold no copies."""
 
     __slots__ = (
         "id",
         "target",
         "job",
-        "gates",
+        "rates",
         "context",
         "ended",
         "ending",
@@ -66,26 +66,28 @@ class Call:
         "is_cancelled",
         "on_cancel",
         "_arguments",
-        "_loans",
+        "_usage",
         "_is_running",
     )
 
-    def __init__(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, target: RemoteFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         self.id = next(_ids)
         self.target = target
         self.context = copy_context()  # in which it is pickled, and its log records are handled
-        self.ended = Signal()
+        self.ended = Notifier()
         self.ending: tuple[int, Any] | None = None  # a kind of message, and what it carried
         self.sent_at = 0  # in its channel's bytes
         self.was_returned = False  # by a process that died before it had read the call
         self.is_cancelled = False
-        self.on_cancel: Callable[[Call], None] = nobody
+        self.on_cancel: Callable[[RemoteCall], None] = noop
         self._arguments = args, kwargs
         self._is_running = False
         self.job = job = borrower()
-        self._loans, self.gates = loans_of(job), gates_of(job)
-        if self._loans is not None:
-            self._loans.count(waiting=1, running=0)
+        self._usage, self.rates = usage_of(job), rates_of(job)
+        if self._usage is not None:
+            self._usage.count(waiting=1, running=0)
 
     def request(self, main: ChildsMain) -> Message:
         target = self.target
@@ -98,14 +100,14 @@ class Call:
         except Exception as error:
             raise pickling.cannot("pickle", self._culprit(main), error) from error
         if (around := AROUND_BLOCKING.get()) is not None and not target.is_async:
-            fn = pickle.dumps(Made(partial, around, Made(pickle.loads, fn)))
+            fn = pickle.dumps(Reduction(partial, around, Reduction(pickle.loads, fn)))
         return ASYNC if target.is_async else PLAIN, self.id, target.name, fn, arguments
 
     def count_as(self, is_running: bool) -> None:
         """For its job's timeout clock."""
-        if self._loans is not None and is_running != self._is_running:
+        if self._usage is not None and is_running != self._is_running:
             change = 1 if is_running else -1
-            self._loans.count(waiting=-change, running=change)
+            self._usage.count(waiting=-change, running=change)
         self._is_running = is_running
 
     def cancel(self, _: BaseException) -> None:
@@ -115,9 +117,9 @@ class Call:
 
     def end(self, kind: int, carried: object) -> None:
         self.ending = kind, carried
-        if self._loans is not None:
-            self._loans.count(*((0, -1) if self._is_running else (-1, 0)))
-        self.job, self._loans, self.context = (
+        if self._usage is not None:
+            self._usage.count(*((0, -1) if self._is_running else (-1, 0)))
+        self.job, self._usage, self.context = (
             None,
             None,
             _NO_CONTEXT,

@@ -24,14 +24,14 @@ from typing import Any, Final, TypeVar
 
 from asyncpool._adapters.blocking import without_stop_iteration
 from asyncpool._adapters.processes import errors, pickling, transport
-from asyncpool._adapters.processes.logs import Forwarder
+from asyncpool._adapters.processes.logs import LogForwarder
 from asyncpool._adapters.processes.transport import (
     CANCELLED,
     ERROR,
     IMPORTING,
     VALUE,
+    ChildTransport,
     Message,
-    Pipe,
 )
 from asyncpool._api.run import new_event_loop
 from asyncpool._base.log import EXITS
@@ -50,8 +50,8 @@ def serve(parent: Parent, end: socket.socket, left_out: pickling.LeftOut | None)
     if left_out is not None:
         pickling.import_again(left_out)
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        pipe = Pipe(end, runner.get_loop(), PAUSE)
-        forwarder = Forwarder(
+        pipe = ChildTransport(end, runner.get_loop(), PAUSE)
+        forwarder = LogForwarder(
             lambda record: pipe.send_now((transport.RECORD, CALL_ID.get(), record))
         )
         names = frozenset(vars(sys.modules["__main__"]))
@@ -64,16 +64,18 @@ def serve(parent: Parent, end: socket.socket, left_out: pickling.LeftOut | None)
 
 
 class _Server:
-    def __init__(self, loop: asyncio.AbstractEventLoop, pipe: Pipe, forwarder: Forwarder) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, pipe: ChildTransport, forwarder: LogForwarder
+    ) -> None:
         self._loop = loop
         self._pipe = pipe
         self._forwarder = forwarder
         self._context = copy_context()
-        self._execution = Execution(loop, pipe, self._context, forwarder)
+        self._runner = CallRunner(loop, pipe, self._context, forwarder)
         self._inbox: deque[transport.Message] = deque()
 
     def run(self) -> None:
-        lifespan = Lifespan(
+        lifespan = LifespanRunner(
             self._loop, self._context, partial(self._report, transport.LIFESPAN_ENDED)
         )
         _, pickled = self._next_order(is_busy=False)
@@ -85,9 +87,9 @@ class _Server:
             return
         self._pipe.send_now((transport.READY,))
         while (order := self._next_order(is_busy=True))[0] == transport.PLAIN:
-            self._execution.run_plain(*order)
+            self._runner.run_plain(*order)
             del order  # with its arguments
-        run_to_end(self._loop.create_task(self._execution.cancel_all()))
+        run_to_end(self._loop.create_task(self._runner.cancel_all()))
         lifespan.leave()
 
     def _report(self, kind: int, error: BaseException) -> None:
@@ -121,9 +123,9 @@ class _Server:
             while inbox:
                 kind = inbox[0][0]
                 if kind == transport.ASYNC:
-                    self._execution.start(*inbox.popleft())
+                    self._runner.start(*inbox.popleft())
                 elif kind == transport.CANCEL:
-                    self._execution.cancel(inbox.popleft()[1])
+                    self._runner.cancel(inbox.popleft()[1])
                 elif kind == transport.LOGGERS:
                     self._forwarder.follow(inbox.popleft()[1])
                 elif kind == transport.PING:
@@ -151,15 +153,15 @@ def run_to_end(awaited: asyncio.Future[T]) -> T:
     return awaited.result()
 
 
-class Execution:
+class CallRunner:
     """Each call runs in a copy of `context`, which is the lifespan's."""
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        pipe: Pipe,
+        pipe: ChildTransport,
         context: Context,
-        forwarder: Forwarder,
+        forwarder: LogForwarder,
     ) -> None:
         self._loop = loop
         self._pipe = pipe
@@ -284,7 +286,7 @@ def _flush_output() -> None:
         sys.stdout.flush()
 
 
-class Lifespan:
+class LifespanRunner:
     """An async one is entered and left in one task, as cancel scopes and task groups need.
 
     `on_error` gets what it raises once it has been entered, which may be long before `leave`.

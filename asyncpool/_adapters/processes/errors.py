@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from types import MemberDescriptorType
 from typing import Any, Final, TypeAlias
 
-from asyncpool._adapters.processes.pickling import Made, dumps, or_text, survives
+from asyncpool._adapters.processes.pickling import Reduction, dumps, or_text, survives
 
 Packed: TypeAlias = tuple[bytes, str]
 
@@ -65,7 +65,7 @@ class _Copier:
     def _from_parts(self, value: Any) -> object:
         if isinstance(value, BaseException):
             bare = next(filter(survives, self._ways_to_make(value)))
-            return Made(_with_attributes, bare, self._from_parts(vars(value)))
+            return Reduction(_with_attributes, bare, self._from_parts(vars(value)))
         if type(value) is dict:
             return {or_text(key): self.copy(each) for key, each in value.items()}
         return getattr(value, "_make", type(value))(map(self.copy, value))
@@ -83,7 +83,7 @@ class _Copier:
         for base in kind.__mro__:
             if issubclass(base, BaseException):
                 slots = self._from_parts(dict(_slots(error, base)))
-                yield Made(_without_init, base, essence, args, slots)
+                yield Reduction(_without_init, base, essence, args, slots)
 
 
 class _Remnant(str):

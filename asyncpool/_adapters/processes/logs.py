@@ -52,7 +52,7 @@ def _has_handlers(logger: logging.Logger) -> bool:
     return not all(isinstance(handler, logging.NullHandler) for handler in logger.handlers)
 
 
-class Forwarder(QueueHandler):
+class LogForwarder(QueueHandler):
     """It replaces the handlers that importing the program set up again, or lines would double."""
 
     def __init__(self, send: Callable[[bytes], object]) -> None:

@@ -21,7 +21,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 
-class Made:
+class Reduction:
     """Unpickles as the result of a call."""
 
     def __init__(self, fn: Callable[..., object], *args: object) -> None:
@@ -190,7 +190,7 @@ def dumps_by_value(value: object, by_name: Callable[[object], Any], is_lifespan:
     pickler = cloudpickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
     usual, pickler.reducer_override = pickler.reducer_override, reduce
     try:
-        pickler.dump(Made(_arrive, value, copies, classes, is_lifespan))
+        pickler.dump(Reduction(_arrive, value, copies, classes, is_lifespan))
     finally:
         del pickler.reducer_override  # a cycle, which would hold on to the value
     _classes.update(classes)

@@ -13,20 +13,20 @@ from typing import Any, Final
 from anyio import BrokenWorkerProcess
 
 from asyncpool._adapters.processes import child, errors, logs, pickling, transport
-from asyncpool._adapters.processes.call import FAILED_HERE, Call
+from asyncpool._adapters.processes.call import FAILED_HERE, RemoteCall
 from asyncpool._adapters.processes.pickling import ChildsMain
-from asyncpool._adapters.processes.transport import Channel
+from asyncpool._adapters.processes.transport import ParentTransport
 from asyncpool._base.log import guarded, log
-from asyncpool._base.spawn import Child, describe
+from asyncpool._base.spawn import Subprocess, describe
 from asyncpool._base.tasks import LAST_CHANCE, detach
 from asyncpool._base.timers import Alarm
 from asyncpool._core.lowlevel import cleanup_of
 
-SETTLING_IN: Final = 1.0  # seconds; to die unused so soon after being ready is to fail to start
+MIN_UPTIME: Final = 1.0  # seconds; to die unused so soon after being ready is to fail to start
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProcessSettings:
     count: int
     lifespan: Callable[[], object] | None
     max_jobs: int | None
@@ -41,7 +41,7 @@ class State(enum.Enum):
     STOPPING = enum.auto()
 
 
-class Member:
+class ChildProcess:
     """`on_change` is called when its state changes, and `on_free` when it can take any call.
 
     `on_end` gets it once it is gone, with the calls that it never saw.
@@ -51,13 +51,13 @@ class Member:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ProcessSettings,
         on_change: Callable[[], None],
         on_free: Callable[[], None],
-        on_end: Callable[[Member, list[Call]], None],
+        on_end: Callable[[ChildProcess, list[RemoteCall]], None],
     ) -> None:
         self.state = State.STARTING
-        self.calls: dict[int, Call] = {}  # one plain call, or any number of async ones
+        self.calls: dict[int, RemoteCall] = {}  # one plain call, or any number of async ones
         self.runs_plain = False
         self._calls_taken = 0
         self.start_error: Exception | None = None
@@ -72,21 +72,21 @@ class Member:
         self._ready_at: float | None = None
         self._is_importing = False
         self._startup, self._exit = Alarm(), Alarm()
-        self._channel = channel = Channel(self._receive)
-        self.pulse = Pulse(channel.send)
-        self._cancellations = Cancellations(
-            self.calls, self.pulse, settings.cleanup, channel.send, self.retire, self.kill
+        self._channel = channel = ParentTransport(self._receive)
+        self.probe = LoopProbe(channel.send)
+        self._canceller = CallCanceller(
+            self.calls, self.probe, settings.cleanup, channel.send, self.retire, self.kill
         )
         try:
             arguments = channel.theirs, pickling.left_out()
-            self._child = Child(child.serve, *arguments, dies_with_us=True)
+            self._process = Subprocess(child.serve, *arguments, dies_with_us=True)
         except BaseException:
             channel.close()
             raise
         self._startup.set(settings.startup, self._too_slow)
         detach(asyncio.create_task(self._live(), name="asyncpool process", context=Context()))
 
-    def run(self, call: Call) -> None:
+    def run(self, call: RemoteCall) -> None:
         try:
             request = call.context.run(call.request, self._main)
         except TypeError as error:
@@ -99,8 +99,8 @@ class Member:
         call.count_as(is_running=not self._is_importing)
         if call.target.is_async:
             if len(self.calls) == 1:
-                self.pulse.start()
-            call.on_cancel = self._cancellations.cancel
+                self.probe.start()
+            call.on_cancel = self._canceller.cancel
             self._channel.send(request)
         else:
             self.runs_plain = True
@@ -125,7 +125,7 @@ class Member:
             self.kill("it was told to stop")
         else:
             self._channel.send_now((transport.STOP,))
-            self._exit.set(self._settings.cleanup, self._overstayed)
+            self._exit.set(self._settings.cleanup, self._exit_timed_out)
             self._become(State.STOPPING)
 
     def abort(self) -> None:
@@ -136,12 +136,12 @@ class Member:
 
     def kill(self, why: str) -> None:
         self._why_killed = self._why_killed or why
-        self._child.kill()
+        self._process.kill()
         self._become(State.STOPPING)
 
     def abandon(self) -> None:
         """For when its loop has closed."""
-        self._child.kill()
+        self._process.kill()
         self._channel.close()
 
     @property
@@ -158,8 +158,8 @@ class Member:
             self.state = state
             self._on_change()
 
-    def _overstayed(self) -> None:
-        fields = {"pid": self._child.pid, "cleanup": self._settings.cleanup}
+    def _exit_timed_out(self) -> None:
+        fields = {"pid": self._process.pid, "cleanup": self._settings.cleanup}
         self.kill("it did not exit in time")
         if self._ready_at is not None:
             log.error("process did not exit in time, and is killed", **fields)
@@ -175,7 +175,7 @@ class Member:
                 context = self.calls[message[1]].context if message[1] in self.calls else Context()
                 context.run(guarded, "log handler", logs.handle, message[2])
             elif kind == transport.PONG:
-                self.pulse.answered()
+                self.probe.answered()
             elif kind == transport.IMPORTING:
                 self._note_importing(message[1])
             elif kind == transport.LIFESPAN_ENDED:
@@ -199,7 +199,7 @@ class Member:
     def _lifespan_ended(self, error: Exception) -> None:
         if self._calls_taken or self._was_told_to_stop:
             self.retire()
-            log.error("lifespan failed", pid=self._child.pid, exc_info=error)
+            log.error("lifespan failed", pid=self._process.pid, exc_info=error)
         else:
             self._cannot_start(error)
 
@@ -223,11 +223,11 @@ class Member:
 
     def _call_ended(self, kind: int, call_id: int, carried: Any) -> None:
         self.calls.pop(call_id).end(kind, carried)
-        if self._cancellations.alarms:
-            self._cancellations.call_ended(call_id)
+        if self._canceller.alarms:
+            self._canceller.call_ended(call_id)
         if not self.calls:
             self.runs_plain = False
-            self.pulse.stop()
+            self.probe.stop()
             if self.state is State.RETIRED:
                 self.stop()
             else:
@@ -237,13 +237,13 @@ class Member:
 
     async def _live(self) -> None:
         await self._channel.open()
-        ending = await self._child.ended
+        ending = await self._process.ended
         was, was_idle = self.state, not self.calls
         self._become(State.STOPPING)
         read = await self._channel.drain()
         self._channel.close()
-        self._cancellations.close()
-        self.pulse.stop()
+        self._canceller.close()
+        self.probe.stop()
         self._startup.unset()
         self._exit.unset()
         if isinstance(ending, Exception):
@@ -256,10 +256,10 @@ class Member:
             self.start_error = BrokenWorkerProcess(f"a process {cause} as soon as it was ready")
         self._on_end(self, self._end_calls(read, cause))
         if was is State.READY and was_idle and self.start_error is None:
-            log.error("idle process died", pid=self._child.pid, cause=cause)
+            log.error("idle process died", pid=self._process.pid, cause=cause)
 
     def _is_new(self) -> bool:
-        return not self._calls_taken and monotonic() < (self._ready_at or 0) + SETTLING_IN
+        return not self._calls_taken and monotonic() < (self._ready_at or 0) + MIN_UPTIME
 
     def _died_starting(self, cause: str) -> BrokenWorkerProcess:
         problem = f"a process {cause} before it was ready"
@@ -270,7 +270,7 @@ class Member:
             )
         return BrokenWorkerProcess(problem)
 
-    def _end_calls(self, bytes_read: int, cause: str) -> list[Call]:
+    def _end_calls(self, bytes_read: int, cause: str) -> list[RemoteCall]:
         unseen = []
         for call in self.calls.values():
             if call.is_cancelled or self._was_told_to_stop:
@@ -288,7 +288,7 @@ class Member:
 UNTIL_STUCK: Final = LAST_CHANCE / 2
 
 
-class Cancellations:
+class CallCanceller:
     """A call is cancelled again when its time to clean up is over, as a job is. After that it is
     stuck: only a kill can end it, and that waits until it would harm no other call.
     """
@@ -296,7 +296,7 @@ class Cancellations:
     def __init__(
         self,
         calls: Sized,
-        pulse: Pulse,
+        probe: LoopProbe,
         cleanup: float | None,
         send: Callable[[transport.Message], None],
         retire: Callable[[], None],
@@ -306,14 +306,14 @@ class Cancellations:
         self._twice: set[int] = set()
         self._stuck: set[int] = set()
         self._watch = Alarm()
-        self._pulse = pulse
+        self._probe = probe
         self._calls = calls
         self._cleanup = cleanup
         self._send = send
         self._retire = retire
         self._kill = kill
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: RemoteCall) -> None:
         self._send((transport.CANCEL, call.id))
         if call.id not in self.alarms:
             alarm = self.alarms[call.id] = Alarm()
@@ -336,7 +336,7 @@ class Cancellations:
         for alarm in (*self.alarms.values(), self._watch):
             alarm.unset()
 
-    def _give_up(self, call: Call) -> None:
+    def _give_up(self, call: RemoteCall) -> None:
         self._stuck.add(call.id)
         if len(self._stuck) == 1:
             log.error("cancelled call will not end; replacing its process", call=call.target.name)
@@ -351,7 +351,7 @@ class Cancellations:
     def _kill_if_blocked(self) -> None:
         """The other calls on a loop that is blocked for good would never end."""
         assert self._cleanup is not None
-        if self._pulse.is_missing and self._pulse.silent_for() >= self._cleanup:
+        if self._probe.is_blocked and self._probe.silent_for() >= self._cleanup:
             self._kill(f"its event loop was blocked for over {self._cleanup:g} s")
         else:
             self._watch.set(INTERVAL, self._kill_if_blocked)
@@ -360,9 +360,9 @@ class Cancellations:
 INTERVAL: Final = 0.2  # seconds
 
 
-class Pulse:
+class LoopProbe:
     def __init__(self, send: Callable[[transport.Message], None]) -> None:
-        self.is_missing = False
+        self.is_blocked = False
         self._asked_at: float | None = None  # until it answers
         self._alarm = Alarm()
         self._send = send
@@ -374,7 +374,7 @@ class Pulse:
         self._alarm.unset()
 
     def answered(self) -> None:
-        self.is_missing, self._asked_at = False, None
+        self.is_blocked, self._asked_at = False, None
 
     def silent_for(self) -> float:
         return 0 if self._asked_at is None else monotonic() - self._asked_at
@@ -384,5 +384,5 @@ class Pulse:
             self._asked_at = monotonic()
             self._send((transport.PING,))
         else:
-            self.is_missing = True
+            self.is_blocked = True
         self.start()

@@ -9,15 +9,15 @@ from typing import Final
 
 import anyio
 
-from asyncpool._adapters.processes.call import FAILED_HERE, Call
-from asyncpool._adapters.processes.process import Member, Settings, State
+from asyncpool._adapters.processes.call import FAILED_HERE, RemoteCall
+from asyncpool._adapters.processes.process import ChildProcess, ProcessSettings, State
 from asyncpool._adapters.processes.transport import CANCELLED
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.log import log
 from asyncpool._base.rates import RateLimiter
 from asyncpool._base.timers import Alarm
-from asyncpool._base.waiting import Signal
-from asyncpool._core.lowlevel import Line
+from asyncpool._base.waiting import Notifier
+from asyncpool._core.lowlevel import BorrowerQueue
 
 # Seconds for which a kind of call is shut out before it gets a spare, and for which async calls
 # wait for the newcomers of a set that grows.
@@ -26,26 +26,26 @@ MOST_KILLED_STARTS: Final = 5  # in a row, before the waiting calls fail
 LONGEST_BACKOFF: Final = 30.0
 
 
-class Fleet:
-    def __init__(self, settings: Settings) -> None:
+class ProcessSet:
+    def __init__(self, settings: ProcessSettings) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_closed = False
         self._settings = settings
-        self._members: list[Member] = []
-        self._placer = Placer(settings.count, self._served)
-        self._changed = Signal()
+        self._children: list[ChildProcess] = []
+        self._scheduler = CallScheduler(settings.count, self._served)
+        self._changed = Notifier()
         self._keeps_full = False  # or else it grows with the calls
         self._is_aborted = False
         self._failures = 0  # to start, in a row
         self._start_error: Exception | None = None
         self._is_filling = False
         self._largest = 0  # that it has been
-        self._newcomers: list[Member] = []  # which have made it larger, and are still starting
-        self._backoff, self._spare, self._welcome = Alarm(), Alarm(), Alarm()
+        self._growing: list[ChildProcess] = []  # which have made it larger, and are still starting
+        self._backoff, self._spare, self._growth_timer = Alarm(), Alarm(), Alarm()
 
-    def place(self, call: Call) -> None:
-        self._placer.place(call)
-        if len(self._members) < self._settings.count:
+    def place(self, call: RemoteCall) -> None:
+        self._scheduler.place(call)
+        if len(self._children) < self._settings.count:
             self._grow()
 
     def check_open(self) -> None:
@@ -60,7 +60,7 @@ class Fleet:
         self._backoff.unset()
         self._grow()
         try:
-            while len(self._placer.ready) < self._settings.count:
+            while len(self._scheduler.ready) < self._settings.count:
                 if self._start_error is not None:
                     raise self._start_error
                 self.check_open()
@@ -75,35 +75,35 @@ class Fleet:
             self._abort()
         self._served()
         with anyio.CancelScope(shield=abort):
-            await self._changed.wait_out(self.is_over, self._hurry)
+            await self._changed.wait_through_cancellation(self.is_over, self._on_cancel)
 
     def is_over(self) -> bool:
-        return self.is_closed and not self._members and not self._placer.waiting
+        return self.is_closed and not self._children and not self._scheduler.waiting
 
     def abandon(self) -> None:
         """For when its loop has closed."""
         self.is_closed = True
-        for member in self._members:
-            member.abandon()
+        for child in self._children:
+            child.abandon()
 
     def _abort(self) -> None:
         self._is_aborted = True
-        self._placer.end_waiting(None)
-        for member in self._members:
-            member.abort()
+        self._scheduler.end_waiting(None)
+        for child in self._children:
+            child.abort()
         self._served()
 
-    def _hurry(self, _: BaseException) -> None:
+    def _on_cancel(self, _: BaseException) -> None:
         if self._is_aborted:
-            for member in self._members:
-                member.kill("closing was cancelled")
+            for child in self._children:
+                child.kill("closing was cancelled")
         self._abort()
 
     # Keeping up their number
 
     def _grow(self) -> None:
-        count, waiting = self._settings.count, self._placer.waiting
-        wanted = waiting + sum(len(member.calls) for member in self._members)
+        count, waiting = self._settings.count, self._scheduler.waiting
+        wanted = waiting + sum(len(child.calls) for child in self._children)
         if self.is_closed and not waiting:
             return
         if self._backoff.is_set and not (waiting and self._none_is(State.STARTING, State.READY)):
@@ -113,52 +113,54 @@ class Fleet:
 
     def _places_taken(self) -> int:
         """One that finishes its async calls may take any time, so it is replaced meanwhile."""
-        draining = sum(m.state is State.RETIRED and not m.runs_plain for m in self._members)
-        return len(self._members) - min(draining, self._settings.count)
+        draining = sum(m.state is State.RETIRED and not m.runs_plain for m in self._children)
+        return len(self._children) - min(draining, self._settings.count)
 
     def _start_one(self) -> None:
         try:
-            member = Member(self._settings, self._review, self._placer.serve_soon, self._ended)
+            child = ChildProcess(
+                self._settings, self._review, self._scheduler.serve_soon, self._ended
+            )
         except Exception as error:  # as when no file descriptors are left
             self._failed_to_start(error, may_be_chance=False)
         else:
-            self._members.append(member)
-            if self._largest < min(len(self._members), self._settings.count):
+            self._children.append(child)
+            if self._largest < min(len(self._children), self._settings.count):
                 self._largest += 1
-                self._newcomers.append(member)
-                self._await_newcomers()
+                self._growing.append(child)
+                self._await_growth()
 
-    def _await_newcomers(self) -> None:
-        self._newcomers = [each for each in self._newcomers if each.state is State.STARTING]
-        self._placer.expects_more = bool(self._newcomers)
-        if not self._newcomers:
-            self._welcome.unset()
-        elif self._placer.ready and not self._welcome.is_set:
-            self._welcome.set(PATIENCE, self._go_on_without_newcomers)
+    def _await_growth(self) -> None:
+        self._growing = [each for each in self._growing if each.state is State.STARTING]
+        self._scheduler.expects_more = bool(self._growing)
+        if not self._growing:
+            self._growth_timer.unset()
+        elif self._scheduler.ready and not self._growth_timer.is_set:
+            self._growth_timer.set(PATIENCE, self._stop_awaiting_growth)
 
-    def _go_on_without_newcomers(self) -> None:
-        self._newcomers.clear()
+    def _stop_awaiting_growth(self) -> None:
+        self._growing.clear()
         self._review()
 
     def _none_is(self, *states: State) -> bool:
-        return not any(member.state in states for member in self._members)
+        return not any(child.state in states for child in self._children)
 
     def _review(self) -> None:
-        self._placer.ready = [each for each in self._members if each.state is State.READY]
-        self._await_newcomers()
-        self._placer.serve_soon()
+        self._scheduler.ready = [each for each in self._children if each.state is State.READY]
+        self._await_growth()
+        self._scheduler.serve_soon()
         self._grow()
         self._changed.notify()
 
     def _served(self) -> None:
-        if self._placer.waiting:
+        if self._scheduler.waiting:
             self._grow()
         elif self.is_closed:
             self._backoff.unset()
-            for member in self._members:
-                member.retire()
+            for child in self._children:
+                child.retire()
             self._changed.notify()
-        if not (self._placer.waiting and self._placer.is_one_kind_shut_out()):
+        if not (self._scheduler.waiting and self._scheduler.is_one_kind_shut_out()):
             self._spare.unset()
         elif not self._spare.is_set:
             self._spare.set(PATIENCE, self._start_spare)
@@ -168,15 +170,15 @@ class Fleet:
             self._start_one()
         self._served()
 
-    def _ended(self, member: Member, unseen: list[Call]) -> None:
-        self._members.remove(member)
+    def _ended(self, child: ChildProcess, unseen: list[RemoteCall]) -> None:
+        self._children.remove(child)
         for call in unseen:
             call.was_returned = True
-            self._placer.enqueue(call)
+            self._scheduler.enqueue(call)
         if self._is_aborted:
-            self._placer.end_waiting(None)
-        if member.start_error is not None:
-            self._failed_to_start(member.start_error, member.died_by_signal)
+            self._scheduler.end_waiting(None)
+        if child.start_error is not None:
+            self._failed_to_start(child.start_error, child.died_by_signal)
         else:
             self._failures = 0
         self._review()
@@ -186,8 +188,8 @@ class Fleet:
         self._back_off()
         has_tried = self._none_is(State.STARTING) or self._failures >= self._settings.count
         is_hopeless = has_tried and (not may_be_chance or self._failures >= MOST_KILLED_STARTS)
-        if is_hopeless and self._placer.waiting and not self._placer.ready:
-            self._placer.end_waiting(partial(_no_process, error))
+        if is_hopeless and self._scheduler.waiting and not self._scheduler.ready:
+            self._scheduler.end_waiting(partial(_no_process, error))
             self._served()
         elif not self._is_filling and not self._is_aborted:
             log.error("process failed to start", exc_info=error)
@@ -209,33 +211,33 @@ def _no_process(cause: Exception) -> Exception:
 STEPS_TO_NEXT_JOB: Final = 5
 
 
-class Placer:
+class CallScheduler:
     """`on_served` is called whenever it has placed all that it can, or the last call has left."""
 
     def __init__(self, count: int, on_served: Callable[[], None]) -> None:
-        self.ready: list[Member] = []
+        self.ready: list[ChildProcess] = []
         self.waiting = 0
         self.expects_more = False  # processes, so the ready ones must not take all async calls
         self._count = count
         self._on_served = on_served
         self._loop = asyncio.get_running_loop()
-        self._plain: Line[Call] = Line()
-        self._async: Line[Call] = Line()
-        self._spacing = Spacing(self._offer_again)
+        self._plain: BorrowerQueue[RemoteCall] = BorrowerQueue()
+        self._async: BorrowerQueue[RemoteCall] = BorrowerQueue()
+        self._throttle = CallThrottle(self._offer_again)
         self._is_turn_coming = False  # nothing is placed before it
 
-    def place(self, call: Call) -> None:
-        if not self.waiting and (member := self._member_for(call.target.is_async)):
-            self._run(call, member)
+    def place(self, call: RemoteCall) -> None:
+        if not self.waiting and (child := self._child_for(call.target.is_async)):
+            self._run(call, child)
             return
         self.enqueue(call)
         if not self._is_turn_coming:
             self._serve()
 
-    def enqueue(self, call: Call) -> None:
+    def enqueue(self, call: RemoteCall) -> None:
         call.on_cancel = self._withdraw
         call.count_as(is_running=False)
-        self._line_of(call).join(call, call.job, call.id)
+        self._queue_of(call).join(call, call.job, call.id)
         self.waiting += 1
 
     def serve_soon(self) -> None:
@@ -245,12 +247,12 @@ class Placer:
             self._count_down(STEPS_TO_NEXT_JOB)
 
     def end_waiting(self, error_for: Callable[[], Exception] | None) -> None:
-        for call in [*self._plain.waiters, *self._async.waiters, *self._spacing.held]:
+        for call in [*self._plain.waiters, *self._async.waiters, *self._throttle.held]:
             self._leave(call)
             call.end(*((CANCELLED, None) if error_for is None else (FAILED_HERE, error_for())))
 
     def is_one_kind_shut_out(self) -> bool:
-        kinds = {member.runs_plain if member.calls else None for member in self.ready}
+        kinds = {child.runs_plain if child.calls else None for child in self.ready}
         return (kinds == {False} and bool(self._plain.waiters)) or (
             kinds == {True} and bool(self._async.waiters)
         )
@@ -264,126 +266,126 @@ class Placer:
     def _serve(self) -> None:
         self._is_turn_coming = False
         while choices := self._choices():
-            (_, _, call), member = min(choices)
-            self._line_of(call).leave(call)
-            if not self._spacing.holds(call):
+            (_, _, call), child = min(choices)
+            self._queue_of(call).leave(call)
+            if not self._throttle.holds(call):
                 self.waiting -= 1
-                self._run(call, member)
+                self._run(call, child)
         self._on_served()
 
-    def _run(self, call: Call, member: Member) -> None:
-        if call.gates is not None:
-            self._spacing.charge(call)
-        member.run(call)
+    def _run(self, call: RemoteCall, child: ChildProcess) -> None:
+        if call.rates is not None:
+            self._throttle.charge(call)
+        child.run(call)
 
-    def _offer_again(self, call: Call) -> None:
-        self._line_of(call).join(call, call.job, call.id)
+    def _offer_again(self, call: RemoteCall) -> None:
+        self._queue_of(call).join(call, call.job, call.id)
         if not self._is_turn_coming:
             self._serve()
 
-    def _choices(self) -> list[tuple[tuple[float, int, Call], Member]]:
+    def _choices(self) -> list[tuple[tuple[float, int, RemoteCall], ChildProcess]]:
         return [
-            (line.first(self._loop.time()), member)
-            for is_async, line in ((False, self._plain), (True, self._async))
-            if line.waiters and (member := self._member_for(is_async))
+            (queue.first(self._loop.time()), child)
+            for is_async, queue in ((False, self._plain), (True, self._async))
+            if queue.waiters and (child := self._child_for(is_async))
         ]
 
-    def _member_for(self, is_async: bool) -> Member | None:
-        usable = [member for member in self.ready if not member.runs_plain]
+    def _child_for(self, is_async: bool) -> ChildProcess | None:
+        usable = [child for child in self.ready if not child.runs_plain]
         running_plain = len(self.ready) - len(usable)
         if is_async and not self.expects_more:
-            usable = [member for member in usable if not member.pulse.is_missing] or usable
+            usable = [child for child in usable if not child.probe.is_blocked] or usable
             # The least busy ones are left to empty, for the plain calls that wait.
             most = max(1, self._count - running_plain - len(self._plain.waiters))
             if len(usable) > most:
                 usable = sorted(usable, key=_load)[-most:]
             return min(usable, key=_load) if usable else None
         if running_plain < self._count:
-            for member in usable:
-                if not member.calls:
-                    return member
+            for child in usable:
+                if not child.calls:
+                    return child
         return None
 
-    def _line_of(self, call: Call) -> Line[Call]:
+    def _queue_of(self, call: RemoteCall) -> BorrowerQueue[RemoteCall]:
         return self._async if call.target.is_async else self._plain
 
-    def _leave(self, call: Call) -> None:
-        if call not in self._spacing.held:
-            self._line_of(call).leave(call)
-        self._spacing.drop(call)
+    def _leave(self, call: RemoteCall) -> None:
+        if call not in self._throttle.held:
+            self._queue_of(call).leave(call)
+        self._throttle.drop(call)
         self.waiting -= 1
 
-    def _withdraw(self, call: Call) -> None:
+    def _withdraw(self, call: RemoteCall) -> None:
         self._leave(call)
         call.end(CANCELLED, None)
         if not self.waiting:
             self._on_served()
 
 
-def _load(member: Member) -> int:
-    return len(member.calls)
+def _load(child: ChildProcess) -> int:
+    return len(child.calls)
 
 
 EARLY: Final = 0.01  # seconds that a call may be ahead of its turn, so that late timers cost none
 
 
-class Spacing:
+class CallThrottle:
     """Each rate has its own line, so that one key's calls hold up no other's."""
 
-    def __init__(self, release: Callable[[Call], None]) -> None:
-        self.held: dict[Call, RateLimiter] = {}
+    def __init__(self, release: Callable[[RemoteCall], None]) -> None:
+        self.held: dict[RemoteCall, RateLimiter] = {}
         self._release = release
         self._loop = asyncio.get_running_loop()
-        self._lines: dict[RateLimiter, tuple[Line[Call], Alarm]] = {}
-        self._released_by: dict[Call, RateLimiter] = {}
+        self._queues: dict[RateLimiter, tuple[BorrowerQueue[RemoteCall], Alarm]] = {}
+        self._released_by: dict[RemoteCall, RateLimiter] = {}
 
-    def holds(self, call: Call) -> bool:
+    def holds(self, call: RemoteCall) -> bool:
         """If so, it goes to `release` when its time has come."""
-        if call.gates is None:
+        if call.rates is None:
             return False
         had_its_turn = self._released_by.pop(call, None)
-        for limiter in call.gates.limiters:
-            must_queue = limiter in self._lines and limiter is not had_its_turn
+        for limiter in call.rates.limiters:
+            must_queue = limiter in self._queues and limiter is not had_its_turn
             if must_queue or self._wait_for(limiter, call) > 0:
                 self._hold(call, limiter)
                 return True
         return False
 
-    def charge(self, call: Call) -> None:
-        assert call.gates is not None
-        for limiter in call.gates.limiters:
-            limiter.take(call.gates.cost, self._loop.time())
+    def charge(self, call: RemoteCall) -> None:
+        assert call.rates is not None
+        for limiter in call.rates.limiters:
+            limiter.take(call.rates.cost, self._loop.time())
 
-    def drop(self, call: Call) -> None:
+    def drop(self, call: RemoteCall) -> None:
         self._released_by.pop(call, None)
         if (limiter := self.held.pop(call, None)) is not None:
-            line, alarm = self._lines[limiter]
-            line.leave(call)
-            if not line.waiters:
+            queue, alarm = self._queues[limiter]
+            queue.leave(call)
+            if not queue.waiters:
                 alarm.unset()
-                del self._lines[limiter]
+                del self._queues[limiter]
 
-    def _wait_for(self, limiter: RateLimiter, call: Call) -> float:
-        assert call.gates is not None
-        return limiter.opens_at(call.gates.cost) - EARLY - self._loop.time()
+    def _wait_for(self, limiter: RateLimiter, call: RemoteCall) -> float:
+        assert call.rates is not None
+        return limiter.opens_at(call.rates.cost) - EARLY - self._loop.time()
 
-    def _hold(self, call: Call, limiter: RateLimiter) -> None:
-        if limiter not in self._lines:
-            self._lines[limiter] = Line(), Alarm()
-        line, alarm = self._lines[limiter]
-        line.join(call, call.job, call.id)
+    def _hold(self, call: RemoteCall, limiter: RateLimiter) -> None:
+        if limiter not in self._queues:
+            self._queues[limiter] = BorrowerQueue(), Alarm()
+        queue, alarm = self._queues[limiter]
+        queue.join(call, call.job, call.id)
         self.held[call] = limiter
         if not alarm.is_set:
             alarm.set(max(0, self._wait_for(limiter, call)), self._open, limiter)
 
     def _open(self, limiter: RateLimiter) -> None:
-        while limiter in self._lines:
-            line, alarm = self._lines[limiter]
-            *_, call = line.first(self._loop.time())
+        while limiter in self._queues:
+            queue, alarm = self._queues[limiter]
+            *_, call = queue.first(self._loop.time())
             if (wait := self._wait_for(limiter, call)) > 0:
                 return alarm.set(wait, self._open, limiter)
             self.drop(call)
             self._released_by[call] = limiter
             self._release(call)
-            if call in self._released_by and limiter in self._lines:  # no process has taken it yet
-                return self._lines[limiter][1].set(EARLY / 10, self._open, limiter)
+            if call in self._released_by and limiter in self._queues:  # no process has taken it yet
+                return self._queues[limiter][1].set(EARLY / 10, self._open, limiter)

@@ -53,7 +53,7 @@ def frame(batch: list[Message]) -> list[bytes]:
     return [head + body] if len(body) < LARGE else [head, body]
 
 
-class Reader:
+class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
@@ -70,7 +70,7 @@ class Reader:
         return messages
 
 
-class Channel(asyncio.Protocol):
+class ParentTransport(asyncio.Protocol):
     """It keeps the child's end open too, to learn what a dead child had not yet read."""
 
     _transport: asyncio.Transport
@@ -80,7 +80,7 @@ class Channel(asyncio.Protocol):
         self.written = 0  # bytes, and so where the next batch will start
         self._receive = receive
         self._loop = asyncio.get_running_loop()
-        self._reader = Reader()
+        self._reader = FrameReader()
         self._batch: list[Message] = []
         self._is_open = False
         self._lost: asyncio.Future[None] = self._loop.create_future()
@@ -144,7 +144,7 @@ LONGEST_HOLD: Final = 0.002  # seconds for which a reply waits for others to go 
 FOR_EVER: Final = 2_000_000  # seconds; the most that a socket takes
 
 
-class Pipe:
+class ChildTransport:
     """Any thread may send."""
 
     def __init__(self, end: socket.socket, loop: asyncio.AbstractEventLoop, pause: float) -> None:
@@ -155,7 +155,7 @@ class Pipe:
         self._for_reading.settimeout(pause)
         self._for_writing.settimeout(FOR_EVER)
         self._loop = loop
-        self._reader = Reader()
+        self._reader = FrameReader()
         self._batch: list[Message] = []
         self._held_since = 0.0
         self._lock = threading.RLock()

@@ -17,7 +17,7 @@ from structlog.typing import EventDict
 
 from asyncpool import add_job_fields
 from asyncpool._base.durable import JOB_ID
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 from asyncpool._base.log import as_text, escape_traceback, log
 from asyncpool.distributed._cli.loading import LOG_LINE
 
@@ -40,7 +40,7 @@ def set_up(form: str | None, level: str | None, is_shared: bool = True) -> None:
     elif not ours.level:
         ours.setLevel(logging.INFO)
     # A dictConfig disables every logger that it omits, and the app may run one at any time.
-    always_on = {"disabled": property(lambda _: False, nobody)}
+    always_on = {"disabled": property(lambda _: False, noop)}
     ours.__class__ = type("Logger", (type(ours),), always_on)
     set_up_handlers(form)
     logging.captureWarnings(True)

@@ -11,8 +11,8 @@ from typing import Final
 
 from asyncpool import PoolError
 from asyncpool._base.log import log
-from asyncpool._base.spawn import Child, Parent
-from asyncpool._base.waiting import Signal
+from asyncpool._base.spawn import Parent, Subprocess
+from asyncpool._base.waiting import Notifier
 from asyncpool.distributed._cli.health import HealthRegistry, Heartbeat
 from asyncpool.distributed._worker.worker import Retirement
 from asyncpool.distributed.waiting import wait_at_most
@@ -25,7 +25,7 @@ LAST_WORDS: Final = 1.0  # seconds; a process that it started may hold its pipe 
 
 @dataclass(eq=False)
 class _Process:
-    child: Child
+    child: Subprocess
     slot: int
     retirement: Retirement | None = None
     is_stopping: bool = False
@@ -47,13 +47,13 @@ class Supervisor:
         self._slots = processes
         self._health = health
         self._processes: set[_Process] = set()
-        self._changed = Signal()
+        self._changed = Notifier()
         self._stopping = self._has_failed = False
 
     def stop(self, kill_after: float) -> None:
         self._stopping = True
         for process in self._processes:
-            process.child.tug()
+            process.child.request_stop()
         asyncio.get_running_loop().call_later(kill_after, self._kill_the_deaf)
 
     async def serve(self) -> None:
@@ -75,7 +75,7 @@ class Supervisor:
         while not self._stopping:
             reader, writer = Pipe(duplex=False)
             process = _Process(
-                Child(self._work, writer, self._stretch(slot), dies_with_us=False), slot
+                Subprocess(self._work, writer, self._stretch(slot), dies_with_us=False), slot
             )
             self._processes.add(process)
             group.create_task(self._see_out(process, reader, writer))

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Final, NamedTuple, Protocol
 
-from asyncpool._base.waiting import Signal
+from asyncpool._base.waiting import Notifier
 from asyncpool.distributed._store.interface import NewJob, Store
 from asyncpool.distributed.errors import JobNotFound
 
@@ -23,7 +23,7 @@ class Children:
     def __init__(self, queue_size: int) -> None:
         self._passes = queue_size
         self._handles: deque[str] = deque(maxlen=queue_size)
-        self._added = Signal()
+        self._added = Notifier()
         self._line = asyncio.Lock()
 
     def take_a_pass(self) -> bool:

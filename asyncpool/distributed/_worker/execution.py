@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from asyncpool import Job, JobState, JobTimeout, Pool
-from asyncpool._base.durable import JOB_ID, CarriedCall
+from asyncpool._base.durable import JOB_ID, DurableCall
 from asyncpool._base.log import EXITS, log
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import CALLER, Children
@@ -73,7 +73,7 @@ class WorkerState:
         return self.pool.options(name=task.name, lane=lane, **options).submit_nowait
 
 
-class JobExecution(CarriedCall):
+class JobExecution(DurableCall):
     __slots__ = (
         *("job", "slot", "headers", "progress", "state", "_task", "_task_name", "_args"),
         *(

@@ -9,7 +9,7 @@ from typing import Final
 import anyio
 
 from asyncpool._base.log import log
-from asyncpool._base.waiting import Signal
+from asyncpool._base.waiting import Notifier
 from asyncpool.distributed._store.interface import Store
 from asyncpool.distributed._store.sql.store import SqlStore
 from asyncpool.distributed._worker.worker import Worker
@@ -25,7 +25,7 @@ async def hosted(
     app: TaskRegistry, worker: Worker, store: Store, is_volatile: bool, is_patient: bool
 ) -> AsyncIterator[None]:
     """Leaving the block stops the worker. An exception skips the grace, unless `is_patient`."""
-    working, ended = asyncio.create_task(worker.work()), Signal()
+    working, ended = asyncio.create_task(worker.work()), Notifier()
     began_in_a_test = bool(app.hooks.recordings)
 
     def on_end(_: object) -> None:
@@ -52,7 +52,7 @@ async def hosted(
     finally:
         # The scope that cancelled the block would otherwise cancel the grace too.
         with anyio.CancelScope(shield=is_patient):
-            await ended.wait_out(working.done, lambda _: worker.stop())
+            await ended.wait_through_cancellation(working.done, lambda _: worker.stop())
     working.result()
 
 

@@ -9,10 +9,10 @@ from typing import Final
 from asyncpool import Lane
 from asyncpool._base.log import guarded
 from asyncpool._base.settings import check_together, matches
-from asyncpool._base.waiting import Signal
-from asyncpool._scheduling.deadlines import Deadlines
+from asyncpool._base.waiting import Notifier
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.limits import Capacity
+from asyncpool._scheduling.timers import TimerHeap
 
 OVERDRAW_AFTER: Final = 1.0
 
@@ -29,12 +29,12 @@ class Slots:
     ) -> None:
         check_together(workers, lanes)
         self.workers = workers
-        deadlines = Deadlines()
+        timers = TimerHeap()
         self.lanes = {
-            name: LaneState(index, name, settings, deadlines)
+            name: LaneState(index, name, settings, timers)
             for index, (name, settings) in enumerate(lanes.items())
         }
-        self._capacity = Capacity(workers, list(self.lanes.values()), (), deadlines)
+        self._capacity = Capacity(workers, list(self.lanes.values()), (), timers)
         self._on_free = on_free
         self._returning: dict[LaneState, dict[WorkerSlot, None]] = {}
         self._overdrawn: set[WorkerSlot] = set()
@@ -145,7 +145,7 @@ class WorkerSlot:
         self.is_held = True
         self.waits = 0
         self.is_over = False
-        self.answered: Signal | None = None
+        self.answered: Notifier | None = None
         self._slots = slots
 
     def leave(self) -> None:
@@ -167,7 +167,7 @@ class WorkerSlot:
             self.waits -= 1
             timer.cancel()
             if not (self.waits or self.is_held or self.is_over):
-                self.answered = self.answered or Signal()
+                self.answered = self.answered or Notifier()
                 self._slots.request(self)
                 if not (self.is_held or is_cancelled):
                     await self.answered.wait()

@@ -42,11 +42,11 @@ class RollCall:
     ) -> list[bytes]:
         """The answers, once they suffice and `at_least` seconds have passed, or the time is up."""
         answers: list[bytes] = []
-        enough, nobody = asyncio.Event(), asyncio.Event()
+        enough, noop = asyncio.Event(), asyncio.Event()
 
         def hear(message: Msg) -> None:
             if message.headers:  # a status: the server says that nobody listens
-                nobody.set()
+                noop.set()
             else:
                 answers.append(message.data)
             if message.headers or suffice(answers):
@@ -58,7 +58,7 @@ class RollCall:
         try:
             await self._connection.send(subject, question.encode(), reply)
             if at_least:
-                await wait_at_most(nobody, at_least)
+                await wait_at_most(noop, at_least)
             if not (at_least and suffice(answers)):
                 await wait_at_most(enough, at_most - at_least)
         finally:

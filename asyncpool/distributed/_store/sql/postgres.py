@@ -18,7 +18,7 @@ import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
 
-from asyncpool._base.functions import nobody
+from asyncpool._base.functions import noop
 from asyncpool._base.threads import run_in_loop
 from asyncpool._base.waiting import wake
 from asyncpool.distributed._store.retries import RETRY_EVERY, TransientError
@@ -315,12 +315,12 @@ class _Connection:
     def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
         self._connection, self._libpq = connection, connection.pgconn
         self.server_version, self.backend_pid = self._libpq.server_version, self._libpq.backend_pid
-        self.on_notification: Callable[[str], None] = nobody
+        self.on_notification: Callable[[str], None] = noop
         self.is_closed = False
         self._loop = asyncio.get_running_loop()
         self.lost: asyncio.Future[None] = self._loop.create_future()
         self._escaping, self._transformer = pq.Escaping(self._libpq), Transformer(connection)
-        self._answered, self._on_progress = self.lost, nobody
+        self._answered, self._on_progress = self.lost, noop
         self._results: list[pq.abc.PGresult] = []
         self._error: psycopg.Error = psycopg.OperationalError("the connection is closed")
         self._socket = os.dup(self._libpq.socket)  # libpq closes its own without a word
@@ -330,7 +330,7 @@ class _Connection:
     async def open(cls, conninfo: str) -> Self:
         return cls(await psycopg.AsyncConnection.connect(conninfo, client_encoding="utf8"))
 
-    async def query(self, sql: bytes, on_progress: Callable[..., None] = nobody) -> list[Rows]:
+    async def query(self, sql: bytes, on_progress: Callable[..., None] = noop) -> list[Rows]:
         """The rows of each statement. After an error or a cancellation, it must be closed."""
         self._libpq.send_query(sql)
         self._answered, self._on_progress = self._loop.create_future(), on_progress

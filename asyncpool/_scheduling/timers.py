@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 MAX_SHARING: Final = 256  # finding a dict's first item costs a step for each one deleted before it
 
 
-class Alarmed:
-    """What can be in the heap: a job, its `Cutoff` or a throttle. `Deadlines` owns `alarm`."""
+class Timed:
+    """What can be in the heap: a job, its `Deadline` or a throttle. `TimerHeap` owns `timer`."""
 
-    __slots__ = ("alarm",)
+    __slots__ = ("timer",)
 
-    alarm: Handle | None
+    timer: Handle | None
 
 
-class Deadlines(Heap):
-    """Each target has at most one deadline, whose handle it keeps in `alarm`.
+class TimerHeap(Heap):
+    """Each target has at most one deadline, whose handle it keeps in `timer`.
 
     A handle's item is a dict of targets: jobs that start together share one place in the heap.
     """
@@ -36,9 +36,9 @@ class Deadlines(Heap):
         self._added = 0
         self._latest: Handle = []
 
-    def set(self, target: Alarmed, when: float) -> None:
-        if target.alarm is not None:
-            if target.alarm[0] == when:
+    def set(self, target: Timed, when: float) -> None:
+        if target.timer is not None:
+            if target.timer[0] == when:
                 return
             self.unset(target)
         handle = self._latest
@@ -47,12 +47,12 @@ class Deadlines(Heap):
         else:
             self._added += 1
             handle = self._latest = self.add(when, self._added, {target: None})
-        target.alarm = handle
+        target.timer = handle
 
-    def unset(self, target: Alarmed) -> None:
-        handle = target.alarm
+    def unset(self, target: Timed) -> None:
+        handle = target.timer
         if handle is not None:
-            target.alarm = None
+            target.timer = None
             del handle[2][target]
             if not handle[2]:
                 self.discard(handle)
@@ -60,7 +60,7 @@ class Deadlines(Heap):
     def earliest(self) -> float:
         return self.handles[0][0] if self.live else inf
 
-    def pop_due(self, now: float) -> tuple[float, Alarmed] | None:
+    def pop_due(self, now: float) -> tuple[float, Timed] | None:
         if not self.live or self.handles[0][0] > now + EPSILON:
             return None
         when, _, targets = self.handles[0]
@@ -68,7 +68,7 @@ class Deadlines(Heap):
         self.unset(target)
         return when, target
 
-    def targets(self) -> list[Alarmed]:
+    def targets(self) -> list[Timed]:
         return [target for targets in self.items() for target in targets.copy()]
 
 
@@ -78,17 +78,17 @@ class TimeoutClocks:
     It runs again once every reason for which it was stopped is over.
     """
 
-    def __init__(self, deadlines: Deadlines) -> None:
-        self._deadlines = deadlines
+    def __init__(self, timers: TimerHeap) -> None:
+        self._timers = timers
         self._stopped: dict[Entry, tuple[float, set[object]]] = {}  # time left, and reasons
         self._kept: dict[Entry, float] = {}  # the deadlines of preempted attempts
 
     def stop(self, entry: Entry, reason: object, now: float) -> None:
         if entry in self._stopped:
             self._stopped[entry][1].add(reason)
-        elif entry.alarm is not None:
-            self._stopped[entry] = entry.alarm[0] - now, {reason}
-            self._deadlines.unset(entry)
+        elif entry.timer is not None:
+            self._stopped[entry] = entry.timer[0] - now, {reason}
+            self._timers.unset(entry)
 
     def resume(self, entry: Entry, reason: object, now: float) -> None:
         if entry in self._stopped:
@@ -96,18 +96,18 @@ class TimeoutClocks:
             reasons.discard(reason)
             if not reasons:
                 del self._stopped[entry]
-                self._deadlines.set(entry, now + time_left)
+                self._timers.set(entry, now + time_left)
 
     def keep(self, entry: Entry, now: float) -> None:
         """Note when its time will be up, for `restore`."""
         if entry in self._stopped:
             self._kept[entry] = now + self._stopped.pop(entry)[0]
-        elif entry.alarm is not None:
-            self._kept[entry] = entry.alarm[0]
+        elif entry.timer is not None:
+            self._kept[entry] = entry.timer[0]
 
     def restore(self, entry: Entry) -> None:
         if entry in self._kept:
-            self._deadlines.set(entry, self._kept.pop(entry))
+            self._timers.set(entry, self._kept.pop(entry))
 
     def forget(self, entry: Entry) -> None:
         self._kept.pop(entry, None)

@@ -11,9 +11,9 @@ from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.functions import check_not_declared
 from asyncpool._base.iterables import as_input
 from asyncpool._base.log import log
-from asyncpool._base.waiting import Signal
-from asyncpool._core.dispatcher import Vacancies
-from asyncpool._core.factory import JobMaker
+from asyncpool._base.waiting import Notifier
+from asyncpool._core.dispatcher import FreeWorkerWatch
+from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import SUCCEEDED
@@ -25,27 +25,27 @@ SPELLINGS: Final = (
 )
 
 
-class Source:
+class StreamInput:
     def __init__(
         self,
-        maker: JobMaker,
+        factory: JobFactory,
         fn: Callable[..., object],
         items: Iterable[Any] | AsyncIterable[Any],
         options: Any,
         own_keywords: list[str],
     ) -> None:
-        """`own_keywords` are those that the stream itself was given, such as `buffer`."""
+        """`own_keywords` are those that the stream itself was given, such as `size`."""
         if options.get("unique") is not None and not callable(options["unique"]):
             raise TypeError("unique must be a function of the item here, such as unique=str")
         if options or own_keywords:
             check_not_declared(fn, 1, [*options, *own_keywords], SPELLINGS)
-        self._maker = maker
+        self._factory = factory
         self._fn = fn
         self._per_item = [
             (name, options.pop(name)) for name in PER_ITEM if callable(options.get(name))
         ]
         self._options: dict[str, Any] = options
-        self.lane = maker.make_with(fn, (), options.copy()).spec.lane  # bad options raise here
+        self.lane = factory.make_with(fn, (), options.copy()).spec.lane  # bad options raise here
         self.items = as_input(items)
 
     def job_for(self, item: object) -> JobRecord:
@@ -54,7 +54,7 @@ class Source:
             options = options.copy()
             for name, of_item in self._per_item:
                 options[name] = of_item(item)
-        return self._maker.make_with(self._fn, (item,), options)
+        return self._factory.make_with(self._fn, (item,), options)
 
 
 AHEAD_IF_UNBOUNDED: Final = 1_000  # stands in for a `queue_size` of None
@@ -63,22 +63,27 @@ SHARE_OF_QUEUE: Final = 0.9
 SHARE_OF_QUEUE_THAT_SHEDS: Final = 0.5
 
 
-class Feed:
+class StreamBuffer:
     def __init__(
-        self, vacancies: Vacancies, source: Source, scope: Scope, buffer: int | None, ordered: bool
+        self,
+        free_workers: FreeWorkerWatch,
+        source: StreamInput,
+        scope: Scope,
+        size: int | None,
+        ordered: bool,
     ) -> None:
-        self.wants_more = Signal()
+        self.wants_more = Notifier()
         self.waiting_readers = 0
-        self._vacancies = vacancies
-        self._capacity = vacancies.capacity
-        self._lane = vacancies.capacity.lanes[source.lane]
+        self._free_workers = free_workers
+        self._capacity = free_workers.capacity
+        self._lane = free_workers.capacity.lanes[source.lane]
         self._source = source
         self._scope = scope
-        self._buffer = buffer
+        self._size = size
         self._ordered = ordered
         self._out: deque[Job[Any]] = deque()  # in input order, or else in order of finishing
         self._unconsumed = 0
-        self._awaits_vacancy = False
+        self._awaits_free_worker = False
         self._fed = False
         self._error: BaseException | None = None  # of the input, until it is read
 
@@ -102,34 +107,34 @@ class Feed:
 
     def is_full(self) -> bool:
         """By default it reads further ahead for an idle worker, but never for a slow reader."""
-        if self._buffer is not None:
-            return self._unconsumed >= self._buffer
+        if self._size is not None:
+            return self._unconsumed >= self._size
         extra = self._unconsumed - 2 * self._capacity.workers
         if extra < 0:
             return False
         if not self.waiting_readers or self._has_result():
             return True
-        room = self._lane.room
-        if extra >= (AHEAD_IF_UNBOUNDED if room.size == UNBOUNDED else room.size):
+        bound = self._lane.bound
+        if extra >= (AHEAD_IF_UNBOUNDED if bound.size == UNBOUNDED else bound.size):
             return True
-        share = SHARE_OF_QUEUE if room.overflow == "wait" else SHARE_OF_QUEUE_THAT_SHEDS
-        if room.waiting < room.size * share and self._vacancies.exists_in(self._lane):
+        share = SHARE_OF_QUEUE if bound.overflow == "wait" else SHARE_OF_QUEUE_THAT_SHEDS
+        if bound.waiting < bound.size * share and self._free_workers.exists_in(self._lane):
             return False
-        if not self._awaits_vacancy:
-            self._awaits_vacancy = True
-            self._vacancies.tell_of_next(self._lane, self._on_vacancy)
+        if not self._awaits_free_worker:
+            self._awaits_free_worker = True
+            self._free_workers.tell_of_next(self._lane, self._on_free_worker)
         return True
 
     def end_input(self, error: BaseException | None) -> None:
         self._fed, self._error = True, error
         self._scope.changed.notify()
 
-    def close(self, is_moot: bool) -> None:
-        """If what is left `is_moot`, its failures are not logged."""
-        if is_moot:
+    def close(self, discards_errors: bool) -> None:
+        """If what is left `discards_errors`, its failures are not logged."""
+        if discards_errors:
             errors_of(list(self._out))
         self._out.clear()
-        self._vacancies.forget(self._lane, self._on_vacancy)
+        self._free_workers.forget(self._lane, self._on_free_worker)
         error, self._error = self._error, None
         if error is not None and not isinstance(error, PoolClosed | JobCancelled):
             log.error("map's input failed and nobody read it", exc_info=error)
@@ -168,12 +173,12 @@ class Feed:
         if not self.is_full():
             self.wants_more.notify()
 
-    def _on_vacancy(self) -> None:
-        self._awaits_vacancy = False
+    def _on_free_worker(self) -> None:
+        self._awaits_free_worker = False
         self._wake_input()
 
     def _collect(self, job: Job[Any], times: int) -> None:
         self._out.extend([job] * times)
 
 
-FeedMaker: TypeAlias = Callable[[Source, Scope, int | None, bool], Feed]
+BufferMaker: TypeAlias = Callable[[StreamInput, Scope, int | None, bool], StreamBuffer]
