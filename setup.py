@@ -15,7 +15,7 @@ from setuptools import setup
 HOT = {
     "_base": "checks functions",
     "_scheduling": "entry heap keys lane limits nesting preemption queue_bound scheduler timers",
-    "_core": "admission attempts clock dispatcher factory hooks meter record settling status",
+    "_core": "admission attempts clock dispatcher factory hooks meter record settling pool",
     "_api": "buffer scope",
 }
 COMPILER = "mypy~=2.5.0"  # the one that the tests have run on

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._api.scope import Scope, errors_of
 from asyncpool._base.errors import JobCancelled, PoolClosed
@@ -12,12 +12,14 @@ from asyncpool._base.functions import check_not_declared
 from asyncpool._base.iterables import as_input
 from asyncpool._base.log import log
 from asyncpool._base.waiting import Notifier
-from asyncpool._core.dispatcher import FreeWorkerWatch
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import SUCCEEDED
 from asyncpool._scheduling.queue_bound import UNBOUNDED
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 PER_ITEM: Final = ("priority", "key", "cost", "unique", "name")
 SPELLINGS: Final = (
@@ -66,7 +68,7 @@ SHARE_OF_QUEUE_THAT_SHEDS: Final = 0.5
 class StreamBuffer:
     def __init__(
         self,
-        free_workers: FreeWorkerWatch,
+        core: PoolCore,
         source: StreamInput,
         scope: Scope,
         size: int | None,
@@ -74,9 +76,9 @@ class StreamBuffer:
     ) -> None:
         self.wants_more = Notifier()
         self.waiting_readers = 0
-        self._free_workers = free_workers
-        self._capacity = free_workers.capacity
-        self._lane = free_workers.capacity.lanes[source.lane]
+        self._free_workers = core.free_workers
+        self._capacity = core.scheduler.capacity
+        self._lane = core.scheduler.lanes[source.lane]
         self._source = source
         self._scope = scope
         self._size = size
@@ -179,6 +181,3 @@ class StreamBuffer:
 
     def _collect(self, job: Job[Any], times: int) -> None:
         self._out.extend([job] * times)
-
-
-BufferMaker: TypeAlias = Callable[[StreamInput, Scope, int | None, bool], StreamBuffer]

@@ -7,9 +7,8 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from asyncpool._base.durable import JOB_ID
-from asyncpool._core.control import control_of
 from asyncpool._core.job import Job
-from asyncpool._core.record import CURRENT
+from asyncpool._core.record import CURRENT, core_of
 from asyncpool._scheduling.entry import SUCCEEDED, SUSPENDED
 
 
@@ -30,7 +29,7 @@ async def checkpoint() -> None:
     """
     await asyncio.sleep(0)
     if (job := CURRENT.get()) is not None:
-        await control_of(job).checkpoint(job)
+        await core_of(job).control.checkpoint(job)
 
 
 def add_job_fields(

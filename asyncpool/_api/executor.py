@@ -24,10 +24,9 @@ from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.settings import JobOptions
 from asyncpool._core.admission import Submitted, WhenFull
 from asyncpool._core.clock import Clock
-from asyncpool._core.control import control_of
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, JobState, record_of
-from asyncpool._core.record import JobRecord, failure_of
+from asyncpool._core.record import JobRecord, core_of, failure_of
 from asyncpool._core.unread import ErrorReader
 
 T = TypeVar("T")
@@ -369,8 +368,8 @@ class ExecutorBridge:
     def _future_for(self, job: Job[Any]) -> JobFuture[Any]:
         future, record = JobFuture(self.loop, job, self._reader), record_of(job)
         self._unfinished.add(future)
-        control_of(record).hold(record)
-        control_of(record).park_on(record)
+        core_of(record).control.hold(record)
+        core_of(record).control.park_on(record)
         job.add_done_callback(partial(self._resolve, future))
         future.add_done_callback(self._leave_if_cancelled)
         return future
@@ -384,7 +383,7 @@ class ExecutorBridge:
 
     def _leave(self, future: JobFuture[Any]) -> None:
         record = record_of(future.job)
-        if not control_of(record).release(record):  # others share it through `unique`
+        if not core_of(record).control.release(record):  # others share it through `unique`
             self._resolve(future)
 
     def _resolve(self, future: JobFuture[Any], *_: object) -> None:

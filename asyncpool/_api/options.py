@@ -10,10 +10,9 @@ from asyncpool._base import checks
 from asyncpool._base.durable import durable_call_of
 from asyncpool._base.settings import JobOptions
 from asyncpool._core.admission import Submitted
-from asyncpool._core.control import control_of
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
-from asyncpool._core.record import JobRecord
+from asyncpool._core.record import JobRecord, core_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -67,7 +66,7 @@ class BoundOptions:
 async def result_or_leave(job: Job[T]) -> T:
     """Await a job as one of its callers, which leaves if it is cancelled."""
     record = record_of(job)
-    control = control_of(record)
+    control = core_of(record).control
     control.hold(record)
     try:
         return await job

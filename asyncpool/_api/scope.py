@@ -10,22 +10,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from asyncpool._base.log import EXITS
 from asyncpool._base.numbers import Number
 from asyncpool._base.waiting import Notifier
-from asyncpool._core.admission import Admission, Submitted, WhenFull
+from asyncpool._core.admission import Submitted, WhenFull
 from asyncpool._core.blocked import SubmitGate
-from asyncpool._core.cleanup import CleanupClock
-from asyncpool._core.clock import Clock
-from asyncpool._core.control import JobControl
 from asyncpool._core.job import Job, handle_of, record_of
-from asyncpool._core.nesting import Nesting, Parking, Waiter, current_waiter, waits_for_itself
+from asyncpool._core.nesting import Parking, Waiter, current_waiter, waits_for_itself
 from asyncpool._core.record import Cancellation, JobRecord, failure_of
-from asyncpool._core.settling import Watcher, Watchers
-from asyncpool._core.shutdown import GracePeriod
-from asyncpool._core.status import PoolStatus
+from asyncpool._core.settling import Watcher
 from asyncpool._core.unread import ErrorReader
 from asyncpool._scheduling.entry import CANCELLED, RUNNING, SUCCEEDED, SUSPENDED
 
 if TYPE_CHECKING:
     from asyncpool._api.progress import ProgressBar
+    from asyncpool._core.pool import PoolCore
 
 # Told of each job that ends, and how many times it was submitted: above once through `unique`.
 OnAnyEnd: TypeAlias = Callable[[Job[Any], int], None]
@@ -33,18 +29,8 @@ OnBadEnd: TypeAlias = Callable[[Job[Any]], None]  # told of those that `has_fail
 
 
 class Scope:
-    def __init__(
-        self,
-        clock: Clock,
-        status: PoolStatus,
-        grace: GracePeriod,
-        cleanup: float | None,
-        admission: Admission,
-        control: JobControl,
-        nesting: Nesting,
-        watchers: Watchers,
-        progress: ProgressBar | None,
-    ) -> None:
+    def __init__(self, core: PoolCore, progress: ProgressBar | None) -> None:
+        self._core = core
         self.pending: dict[JobRecord, int] = {}  # and how many times each was submitted
         self.owner: JobRecord | None = None  # the job of this pool that runs the block, if any
         self.changed = Notifier()
@@ -52,14 +38,8 @@ class Scope:
         self.is_open = False  # between entering and having left
         self.abandoned = False
         self.submitting = 0  # submissions that still wait
-        self._clock = clock
-        self._status = status
-        self._grace = grace
-        self._cleanup = cleanup
-        self._admission = admission
-        self._control = control
-        self._nesting = nesting
-        self._watchers = watchers
+        self._clock = core.clock
+        self._status = core.status
         self._gate = SubmitGate()
         self._parkings: dict[JobRecord, Parking | None] = {}
         self._waiter: Waiter | None = None  # how the owner waits
@@ -78,7 +58,7 @@ class Scope:
         self._clock.bind()
         self._entered = self.is_open = True
         self._watcher, self._on_any_end, self._on_bad_end = self._on_settled, on_any_end, on_bad_end
-        self.owner = self._nesting.caller()
+        self.owner = self._core.nesting.caller()
         if self.owner is not None:
             self.pending = OrderedDict()  # whose oldest is quick to find
         if self._progress is not None:
@@ -111,7 +91,7 @@ class Scope:
     def submit(self, job: JobRecord, when_full: WhenFull) -> Submitted:
         """Submit a job and make it ours. If it has to wait, go on with `until_accepted`."""
         self._check_taking_jobs()
-        submitted = self._admission.submit(job, when_full, self._gate)
+        submitted = self._core.admission.submit(job, when_full, self._gate)
         return self.take_in(submitted) if isinstance(submitted, Job) else submitted
 
     def begin_waiting_submission(self) -> None:
@@ -136,17 +116,11 @@ class Scope:
 
     def submit_nowait(self, job: JobRecord) -> Job[Any]:
         self._check_taking_jobs()
-        return self.take_in(self._admission.submit_nowait(job))
+        return self.take_in(self._core.admission.submit_nowait(job))
 
     def hand_over(self, handle: Job[Any]) -> None:
         """The user has this finished job now, and may or may not read it."""
         _set_reader(record_of(handle), None)
-
-    def new_cleanup_clock(self) -> CleanupClock[Any]:
-        return CleanupClock(self._clock, self._cleanup)
-
-    def is_loop_ending(self) -> bool:
-        return self._status.is_loop_ending()
 
     def abandon(self) -> None:
         """Cancel our jobs. One that others share lives on, and is no longer waited for."""
@@ -161,13 +135,13 @@ class Scope:
         if self.abandoned:
             self._end_grace()
         else:
-            self._stop(self._grace.left_after(error) if is_graceful else 0.0)
+            self._stop(self._core.grace.left_after(error) if is_graceful else 0.0)
 
     def park_on_next(self, job: JobRecord, any_will_do: bool) -> None:
         """Await only this job, since awaiting all would put a long map ahead of urgent work."""
         self._waiter = current_waiter(self.pending if any_will_do else ())
         self._park_on(job)
-        if self._nesting.is_held_up(job):
+        if self._core.nesting.is_held_up(job):
             self._park_on_all()  # something else holds that one back, and no other could start
 
     def unpark(self) -> None:
@@ -183,7 +157,7 @@ class Scope:
             if job.phase >= SUCCEEDED:
                 self.pending.pop(job, None)  # a signal may have kept us from being told
             elif grace != 0 and job.phase >= SUSPENDED:
-                self._control.forbid_retry(job, times)
+                self._core.control.forbid_retry(job, times)
                 self._in_grace[job] = times
             else:
                 self._give_up(job, times)
@@ -207,9 +181,9 @@ class Scope:
             self._progress.count_submission()
         if job.spec.unique is not None:
             if job is self.owner:
-                self._control.leave(job)
+                self._core.control.leave(job)
                 raise waits_for_itself("a block that it is a job of")
-            self._control.hold(job)
+            self._core.control.hold(job)
             if job in self.pending:
                 self.pending[job] += 1
                 return handle
@@ -217,7 +191,7 @@ class Scope:
             self._finished(job, handle, 1)
             return handle
         assert self._watcher is not None
-        self._watchers.add(job, self._watcher)  # first, in case a signal comes between the two
+        self._core.watchers.add(job, self._watcher)  # first, in case a signal comes between the two
         self.pending[job] = 1
         if self._leaving:
             self._park_on(job)
@@ -225,10 +199,10 @@ class Scope:
 
     def _give_up(self, job: JobRecord, times: int) -> None:
         for _ in range(times):
-            if self._control.release(job):
+            if self._core.control.release(job):
                 return
         assert self._watcher is not None
-        self._watchers.discard(job, self._watcher)
+        self._core.watchers.discard(job, self._watcher)
         del self.pending[job]
         parking = self._parkings.pop(job, None)
         if parking is not None:
@@ -256,16 +230,13 @@ class Scope:
 
     def _park_on(self, job: JobRecord) -> None:
         if self.owner is not None and job not in self._parkings:
-            self._parkings[job] = self._nesting.park(job, self.owner, self._waiter)
+            self._parkings[job] = self._core.nesting.park(job, self.owner, self._waiter)
 
     def _park_on_all(self) -> None:
         if self.owner is not None:
             # The newest wait is served first, so the most urgent job is awaited last.
             for job in sorted(self.pending, key=_urgency, reverse=True):
                 self._park_on(job)
-
-
-ScopeMaker: TypeAlias = Callable[["ProgressBar | None"], Scope]
 
 
 def is_cancellation(error: BaseException | None) -> bool:

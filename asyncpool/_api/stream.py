@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Generator
 from contextlib import aclosing, suppress
 from types import TracebackType
 from typing import Any, Final, Generic, Literal, Self, TypeAlias, TypeVar
@@ -20,6 +20,7 @@ from asyncpool._base.log import EXITS, log
 from asyncpool._core import cleanup
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.job import Job, JobState
+from asyncpool._core.pool import PoolCore
 
 T = TypeVar("T")
 
@@ -110,9 +111,8 @@ class Stream(Generic[T]):
 class InputReader:
     """Once stopped, the input gets as long to end as a cancelled job does."""
 
-    def __init__(
-        self, items: Iterator[Any] | AsyncIterable[Any], buffer: StreamBuffer, scope: Scope
-    ) -> None:
+    def __init__(self, core: PoolCore, items: Input, buffer: StreamBuffer, scope: Scope) -> None:
+        self._core = core
         self._items = items
         self._buffer = buffer
         self._scope = scope
@@ -131,8 +131,10 @@ class InputReader:
         self._is_stopped = True
         if self._is_reading:  # otherwise it has yet to close the input, or is closing it
             self._task.cancel()
-        self._cleanup = self._scope.new_cleanup_clock()
-        self._cleanup.report_to(self._cancel_again, self._abandon)
+        core = self._core
+        self._cleanup = CleanupClock(
+            core.clock, core.cleanup_seconds, self._cancel_again, self._abandon
+        )
         self._cleanup.start(self._task, self._task.get_loop().time())
 
     def is_over(self) -> bool:
@@ -184,12 +186,12 @@ class InputReader:
 
     def _cancel_again(self, task: asyncio.Task[None]) -> None:
         if not task.done():
-            cleanup.cancel_again(task, self._scope.is_loop_ending())
+            cleanup.cancel_again(task, self._core.dispatcher_task.is_loop_ending())
             log.error("map's input is stuck after its cancellation", stack=stack_of(task))
 
     def _abandon(self, task: asyncio.Task[None]) -> None:
         if not task.done():
-            cleanup.abandon(task, "map's input", self._scope.is_loop_ending())
+            cleanup.abandon(task, "map's input", self._core.dispatcher_task.is_loop_ending())
             self._finish(None)
             log.error("map's input was abandoned", stack=stack_of(task))
 

@@ -6,18 +6,17 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterab
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
-from asyncpool._api.buffer import SPELLINGS, BufferMaker, StreamInput
+from asyncpool._api.buffer import SPELLINGS, StreamBuffer, StreamInput
 from asyncpool._api.group import Group
 from asyncpool._api.options import BoundOptions, result_or_leave
-from asyncpool._api.scope import Scope, ScopeMaker
+from asyncpool._api.scope import Scope
 from asyncpool._api.stream import FailureBudget, InputReader, Method, Race, Stream, failures_among
 from asyncpool._base import checks
 from asyncpool._base.functions import check_not_declared, name_of
 from asyncpool._base.settings import JobOptions, MapOptions
-from asyncpool._core.admission import Admission
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job
-from asyncpool._core.limits import LimitControl
+from asyncpool._core.pool import PoolCore
 from asyncpool._scheduling.lane import LaneState
 
 T = TypeVar("T")
@@ -26,21 +25,11 @@ Args = TypeVarTuple("Args")
 
 
 class Submitter:
-    def __init__(
-        self,
-        lane: LaneState | None,
-        factory: JobFactory,
-        admission: Admission,
-        limits: LimitControl,
-        new_scope: ScopeMaker,
-        new_buffer: BufferMaker,
-    ) -> None:
+    def __init__(self, core: PoolCore, lane: LaneState | None) -> None:
+        self._core = core
         self._lane = lane
-        self._factory = factory
-        self._admission = admission
-        self._limits = limits
-        self._new_scope = new_scope
-        self._new_buffer = new_buffer
+        self._factory = JobFactory(core, None if lane is None else lane.name)
+        self._admission = core.admission
 
     async def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
@@ -139,9 +128,9 @@ class Submitter:
         source = StreamInput(
             self._factory, fn, items, options, [] if stagger is None else ["stagger"]
         )
-        scope = self._new_scope(None)
-        ahead = self._new_buffer(source, scope, None, False)
-        reader = InputReader(race.paced(source.items), ahead, scope)
+        scope = Scope(self._core, None)
+        ahead = StreamBuffer(self._core, source, scope, None, False)
+        reader = InputReader(self._core, race.paced(source.items), ahead, scope)
         return await race.winner_of(Stream("first", reader, ahead, scope))
 
     def group(self, *, fail_fast: bool = True, progress: bool = False) -> Group:
@@ -153,11 +142,11 @@ class Submitter:
 
     def pause(self, seconds: float | None = None, *, key: Hashable = None) -> None:
         """Start no jobs, or none of one key, for `seconds` or until `resume`."""
-        self._limits.pause(self._lane, key, seconds)
+        self._core.limits.pause(self._lane, key, seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
         """End the pause that `pause` began on this same pool, lane or key."""
-        self._limits.resume(self._lane, key)
+        self._core.limits.resume(self._lane, key)
 
     def _stream(
         self,
@@ -176,12 +165,12 @@ class Submitter:
         source = StreamInput(
             self._factory, fn, items, options, [name for name in given if given[name]]
         )
-        ahead = self._new_buffer(source, scope, buffer, bool(ordered))
-        return Stream(method, InputReader(source.items, ahead, scope), ahead, scope)
+        ahead = StreamBuffer(self._core, source, scope, buffer, bool(ordered))
+        return Stream(method, InputReader(self._core, source.items, ahead, scope), ahead, scope)
 
     def _scope(self, progress: bool, label: str, items: object) -> Scope:
         if not progress:
-            return self._new_scope(None)
+            return Scope(self._core, None)
         from asyncpool._api.progress import ProgressBar  # it needs an extra
 
-        return self._new_scope(ProgressBar(label, items))
+        return Scope(self._core, ProgressBar(label, items))

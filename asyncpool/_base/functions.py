@@ -13,10 +13,6 @@ def noop(*_: object) -> None:
     pass
 
 
-def never() -> bool:
-    return False
-
-
 def name_of(fn: object) -> str:
     """Never the repr, which could show a partial's arguments."""
     name = getattr(fn, "__qualname__", None)

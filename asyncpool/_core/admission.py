@@ -5,20 +5,16 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Final, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
 
 from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
 from asyncpool._core.blocked import BlockedSubmit, SubmitGate, after_yielding
-from asyncpool._core.cancelling import Canceller
-from asyncpool._core.clock import Clock
 from asyncpool._core.job import Job, handle_of
-from asyncpool._core.meter import Meter
-from asyncpool._core.nesting import Nesting
 from asyncpool._core.record import CURRENT, JobRecord
-from asyncpool._core.settling import Settler
-from asyncpool._core.status import PoolStatus
 from asyncpool._scheduling.entry import DROPPED, NEW, Entry
-from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 # Follow the lane's `overflow`; follow it but refuse where it would wait; wait whatever it says.
 WhenFull: TypeAlias = Literal["obey", "nowait", "wait"]
@@ -35,27 +31,11 @@ _current: Final = CURRENT.get
 
 
 class Admission:
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        meters: list[Meter],
-        shared: SharedJobs,
-        nesting: Nesting,
-        blocked: BlockedSubmitters,
-        canceller: Canceller,
-        settler: Settler,
-    ) -> None:
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._meters = meters
-        self._shared = shared
-        self._nesting = nesting
-        self._blocked = blocked
-        self._leave = canceller.leave
-        self._settler = settler
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
         self._burst = 0  # submissions since the dispatcher's last round
         self._burst_ends = 0.0
 
@@ -80,18 +60,18 @@ class Admission:
     def _accept(self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None) -> Submitted:
         """The handle is another job's, if this one duplicates that through `unique`."""
         scheduler, now = self._scheduler, self._clock.latest
-        parent = None if _current() is None else self._nesting.submitter()
+        parent = None if _current() is None else self._core.nesting.submitter()
         if self._status.closing and (parent is None or not self._status.draining):
             raise PoolClosed("the pool is closed, and takes no more jobs")
         if job.spec.unique is not None:
-            existing = self._shared.duplicated_by(job)
+            existing = self._core.shared.duplicated_by(job)
             if existing is not None:
                 return self._share(existing, job, parent, when_full, gate)
 
         overflow = None if scheduler.has_room(job, parent, now) else self._overflow(job, when_full)
         handle = job.handle = _new_handle(job)
         if job.spec.unique is not None:
-            self._shared.add(job)
+            self._core.shared.add(job)
         if overflow is None:
             scheduler.add(job, now)
         elif overflow == "wait":
@@ -114,7 +94,7 @@ class Admission:
         lane = self._scheduler.lanes[job.spec.lane]
         policy = "wait" if when_full == "wait" else lane.bound.overflow
         if policy == "reject" or (policy == "wait" and when_full == "nowait"):
-            self._meters[lane.index].rejected += 1
+            self._core.meters[lane.index].rejected += 1
             bound = "queue_size" if lane.bound.full_key(job) is None else "key_queue_size"
             raise QueueFull(f"lane {lane.name!r} has reached its {bound}")
         return policy
@@ -122,7 +102,7 @@ class Admission:
     def _wait_for_room(
         self, job: JobRecord, parent: JobRecord | None, gate: SubmitGate | None
     ) -> Submitted:
-        submit = self._blocked.add(job, parent, gate, self._leave)
+        submit = self._core.blocked.add(job, parent, gate)
         if not self._scheduler.dispatcher_awake:
             self.end_burst()  # no round will, and the submitter is about to yield anyway
         return submit
@@ -131,7 +111,7 @@ class Admission:
         lowest = self._scheduler.add_and_find_lowest(job, now)
         if isinstance(lowest, JobRecord):
             error = JobDropped(f"job {lowest.spec.name!r} ranked lowest in a full queue")
-            self._settler.fail(lowest, DROPPED, error, now)
+            self._core.settler.fail(lowest, DROPPED, error, now)
 
     def _share(
         self,
@@ -147,7 +127,7 @@ class Admission:
             if when_full == "nowait" and lane.bound.overflow == "drop_lowest":
                 raise QueueFull(f"lane {lane.name!r} has reached its queue_size")
             self._overflow(existing, when_full)
-        self._shared.join(existing)
+        self._core.shared.join(existing)
         if job.rank < existing.rank:
             scheduler.reprioritise(existing, -job.rank, self._clock.latest)
         return self._wait_for_room(existing, parent, gate) if is_blocked else handle_of(existing)
@@ -157,35 +137,24 @@ _BlockedSubmit: Final = BlockedSubmit
 
 
 class BlockedSubmitters:
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        shared: SharedJobs,
-        nesting: Nesting,
-    ) -> None:
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
         self._by_job: dict[JobRecord, dict[BlockedSubmit, None]] = {}
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._shared = shared
-        self._nesting = nesting
-        scheduler.on_admit = self._let_in
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
 
     def add(
         self,
         job: JobRecord,
         parent: JobRecord | None,
         gate: SubmitGate | None,
-        leave: Callable[[JobRecord], object],
     ) -> BlockedSubmit:
-        """Returns what the submitter awaits. If that gives up, `leave(job)` is called."""
+        """Returns what the submitter awaits."""
         submit = _BlockedSubmit(loop=self._clock.loop)
         submit.job = job
-        submit.parking = None if parent is None else self._nesting.park_for_room(job, parent)
+        submit.parking = None if parent is None else self._core.nesting.park_for_room(job, parent)
         submit.gate = gate
-        submit.leave = leave
         peers = submit.peers = self._by_job.setdefault(job, {})
         peers[submit] = None
         if gate is not None:
@@ -197,17 +166,17 @@ class BlockedSubmitters:
         self._scheduler.remove(job, NEW, self._clock.now())
         job.handle = None
         if job.spec.unique is not None:
-            self._shared.forget(job)
+            self._core.shared.forget(job)
         for submit in list(self._by_job.pop(job)):
             submit.refuse(PoolClosed("the pool closed while this job waited for room"))
         self._status.changed.notify()
 
     def refuse_all(self, spare_nested: bool) -> None:
         for job in list(self._by_job):
-            if not (spare_nested and self._nesting.is_blocking_a_job(job)):
+            if not (spare_nested and self._core.nesting.is_blocking_a_job(job)):
                 self.withdraw(job)
 
-    def _let_in(self, job: Entry) -> None:
+    def let_in(self, job: Entry) -> None:
         assert isinstance(job, JobRecord)
         peers = self._by_job.pop(job)
         for submit in peers:

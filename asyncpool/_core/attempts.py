@@ -9,20 +9,14 @@ from contextvars import Context
 from functools import partial
 from inspect import CO_COROUTINE
 from types import FunctionType, MethodType
-from typing import Any, Final, cast
+from typing import TYPE_CHECKING, Any, Final, cast
 
 from asyncpool._base.durable import NotRetried, durable_call_of
 from asyncpool._base.log import EXITS, guarded, report_hook_failure
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.settings import matches
 from asyncpool._core.calling import call, interruption_of
-from asyncpool._core.cleanup import CleanupClock, OrphanThreads
-from asyncpool._core.clock import Clock
-from asyncpool._core.hooks import Hooks
-from asyncpool._core.meter import Meter
 from asyncpool._core.record import CURRENT, PAST_DEADLINE, Cancellation, JobRecord
-from asyncpool._core.settling import Settler
-from asyncpool._core.status import PoolStatus
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -33,7 +27,9 @@ from asyncpool._scheduling.entry import (
     TIMED_OUT,
 )
 from asyncpool._scheduling.lane import LaneState
-from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 _TASK_CANCELLED: Final = Cancellation("its task was cancelled")
 _EXITED: Final = Cancellation("it told the program to exit")
@@ -46,17 +42,8 @@ _set_current: Final = CURRENT.set
 
 
 class Attempts:
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        meters: list[Meter],
-        hooks: Hooks,
-        settler: Settler,
-        cleanup: CleanupClock[JobRecord],
-        orphans: OrphanThreads,
-    ) -> None:
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
         self.call_graph = CallGraph(self.tasks)
@@ -65,15 +52,9 @@ class Attempts:
         self._now = 0.0  # for the batch that is being started
         self._has_factory = False
         self._callback_context = Context()  # one for all, which would each copy their own
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._meters = meters
-        self._hooks = hooks
-        self._settler = settler
-        self._cleanup = cleanup
-        self._orphans = orphans
-        orphans.on_released = self.finish
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
 
     def prepare_batch(self, now: float) -> bool:
         """Returns whether a start may run user code, as an eager task factory does."""
@@ -88,10 +69,10 @@ class Attempts:
         job.attempts += 1
         if job.started_at != self._now:
             self._restarted_at[job] = self._now
-        if self._settler.last_errors:
-            self._settler.last_errors.pop(job, None)
+        if self._core.settler.last_errors:
+            self._core.settler.last_errors.pop(job, None)
         wait = self._now - self._scheduler.lanes[spec.lane].ready_since(job)
-        self._meters[spec.lane].record_wait(wait, self._now)
+        self._core.meters[spec.lane].record_wait(wait, self._now)
         context = _Context() if job.context is None else job.context.copy()
         context.run(_set_current, job)
 
@@ -99,8 +80,8 @@ class Attempts:
         task: Future[object]
         try:
             function: Any = fn if type(fn) is _FUNCTION else _function_of_method(fn)
-            if self._hooks.in_use:
-                coroutine = self._hooks.call(job, fn, wait)
+            if self._core.hooks.in_use:
+                coroutine = self._core.hooks.call(job, fn, wait)
             elif function is not None and function.__code__.co_flags & _IS_ASYNC:
                 coroutine = fn(*job.args)  # runs no code yet, and so needs no wrapper
             else:
@@ -124,15 +105,15 @@ class Attempts:
         task = self.tasks.get(job)
         if task is None:
             return  # it was abandoned
-        if job.phase > RUNNING and (late := self._orphans.late_outcome(job)) is not None:
+        if job.phase > RUNNING and (late := self._core.orphans.late_outcome(job)) is not None:
             self._agreed_backoff.pop(job, None)
             task = late
         if task.cancelled():
             self._finish_cancelled(job, task)
         elif (error := task.exception()) is None:
-            self._settler.settle(job, SUCCEEDED, task.result(), self._end(job, None, False))
+            self._core.settler.settle(job, SUCCEEDED, task.result(), self._end(job, None, False))
         elif isinstance(error, EXITS):  # it has stopped the loop, and a reader would do so again
-            self._settler.settle(job, CANCELLED, _EXITED, self._end(job, error, True))
+            self._core.settler.settle(job, CANCELLED, _EXITED, self._end(job, error, True))
         else:
             self._retry_or_fail(job, error, True)
 
@@ -140,12 +121,14 @@ class Attempts:
         """Cancel a job's task, but only once: a second cancel would cut its clean-up short."""
         is_first, now = job.phase <= RUNNING, self._clock.now()
         self._scheduler.interrupt(job, phase, now)
-        self._cleanup.start(job, now)
+        self._core.stuck.cleanup.start(job, now)
         if is_first:
             task = self.tasks.get(job)
-            if task is not None and not (_is_ending(task) and self._status.is_loop_ending()):
+            if task is not None and not (
+                _is_ending(task) and self._core.dispatcher_task.is_loop_ending()
+            ):
                 task.cancel()
-        elif self._orphans.stop_holding(job):
+        elif self._core.orphans.stop_holding(job):
             self.finish(job)
 
     def began(self, job: JobRecord) -> float:
@@ -154,21 +137,21 @@ class Attempts:
 
     def let_run_on(self, job: JobRecord) -> None:
         """Giving up a preempted job's thread would free no worker, and lose its work."""
-        self._cleanup.stop(job)
+        self._core.stuck.cleanup.stop(job)
         self._scheduler.keep_timeout(job)
 
     def abandon(self, job: JobRecord) -> None:
         """End an interrupted job whose task or thread will not. A retry would run beside that."""
-        self._orphans.stop_holding(job)
+        self._core.orphans.stop_holding(job)
         error = interruption_of(job)
         if job.phase == TIMED_OUT:
             self._learn_from_failure(job, error)
-            self._settler.fail(job, FAILED, error, self._end(job, error, False))
+            self._core.settler.fail(job, FAILED, error, self._end(job, error, False))
         elif job.phase == PREEMPTED:
             why = Cancellation("it was preempted, and would not stop")
-            self._settler.settle(job, CANCELLED, why, self._end(job, error, False))
+            self._core.settler.settle(job, CANCELLED, why, self._end(job, error, False))
         else:
-            self._settler.settle(job, CANCELLED, job.outcome, self._end(job, error, False))
+            self._core.settler.settle(job, CANCELLED, job.outcome, self._end(job, error, False))
 
     def _task_from_factory(
         self, job: JobRecord, coroutine: Coroutine[Any, Any, object], context: Context
@@ -186,33 +169,33 @@ class Attempts:
             self._retry_or_fail(job, error, False)
         elif job.phase != PREEMPTED:
             cancellation = job.outcome if job.phase == CANCELLING else _TASK_CANCELLED
-            self._settler.settle(job, CANCELLED, cancellation, self._end(job, error, False))
-        elif not self._orphans.hold_for_threads(job):
+            self._core.settler.settle(job, CANCELLED, cancellation, self._end(job, error, False))
+        elif not self._core.orphans.hold_for_threads(job):
             error.__cause__ = _cancellation_of(task)
             job.attempts -= 1
             retry_in = 0.0 if self._status.draining else None
-            self._settler.requeue(job, 0, None, self._end(job, error, False, retry_in))
+            self._core.settler.requeue(job, 0, None, self._end(job, error, False, retry_in))
 
     def _retry_or_fail(self, job: JobRecord, error: BaseException, is_own: bool) -> None:
         was_preempted = job.phase == PREEMPTED
         wait = self._backoff(job, error)
-        if wait is not None and self._orphans.hold_for_threads(job):
+        if wait is not None and self._core.orphans.hold_for_threads(job):
             self._agreed_backoff[job] = wait
             return
         if not was_preempted:
             self._learn_from_failure(job, error)
         now = self._end(job, error, is_own, wait)
         if wait is None:
-            self._settler.fail(job, FAILED, error, now)
+            self._core.settler.fail(job, FAILED, error, now)
             return
-        self._meters[job.spec.lane].retried += 1
-        self._hooks.note_retry(job, error, wait)
+        self._core.meters[job.spec.lane].retried += 1
+        self._core.hooks.note_retry(job, error, wait)
         durable = durable_call_of(job.fn)
         if durable is None:
-            self._settler.requeue(job, wait, error, now)
+            self._core.settler.requeue(job, wait, error, now)
         else:
             durable.retry_in = wait
-            self._settler.fail(job, FAILED, error, now)
+            self._core.settler.fail(job, FAILED, error, now)
 
     def _end(
         self,
@@ -227,17 +210,17 @@ class Attempts:
         began = job.started_at
         if self._restarted_at:
             began = self._restarted_at.pop(job, began)
-        self._meters[job.spec.lane].record_run(now - began, now)
-        if self._hooks.observed:
-            self._hooks.report(job, now - began, error, is_own, retry_in)
+        self._core.meters[job.spec.lane].record_run(now - began, now)
+        if self._core.hooks.observed:
+            self._core.hooks.report(job, now - began, error, is_own, retry_in)
         lane = scheduler.lanes[job.spec.lane]
         if lane.adaptive is not None and error is None and job.phase == RUNNING:
             scheduler.adapt(lane, False, began, now)
         if job.phase > RUNNING:
             self._agreed_backoff.pop(job, None)
-            if self._orphans.keep_worker(job):
+            if self._core.orphans.keep_worker(job):
                 return now
-            self._cleanup.stop(job)
+            self._core.stuck.cleanup.stop(job)
         scheduler.end_attempt(job, now)
         return now
 
@@ -253,7 +236,7 @@ class Attempts:
             if wait is None:
                 wait = retry.wait_after(error, job.attempts)
         except BaseException as mistake:
-            self._settler.afterwards(partial(report_hook_failure, "retry", mistake))
+            self._core.settler.afterwards(partial(report_hook_failure, "retry", mistake))
             return None
         if wait is None or job.phase == CANCELLING:  # the predicate may have cancelled it
             return None
@@ -263,7 +246,9 @@ class Attempts:
         """A missed deadline is no sign of overload: the job may have spent it in the queue."""
         lane = self._scheduler.lanes[job.spec.lane]
         if lane.adaptive is not None and job.outcome is not PAST_DEADLINE:
-            self._settler.afterwards(partial(self._cut_if_overloaded, lane, error, self.began(job)))
+            self._core.settler.afterwards(
+                partial(self._cut_if_overloaded, lane, error, self.began(job))
+            )
 
     def _cut_if_overloaded(self, lane: LaneState, error: BaseException, began: float) -> None:
         if lane.adaptive is not None and guarded(

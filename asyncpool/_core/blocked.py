@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncpool._base.errors import JobCancelled
 from asyncpool._core.nesting import Parking
-from asyncpool._core.record import JobRecord
+from asyncpool._core.record import JobRecord, core_of
 from asyncpool._scheduling.entry import CANCELLING, NEW, SUCCEEDED
 
 
@@ -20,13 +20,12 @@ class BlockedSubmit(asyncio.Future[Any]):
     """
 
     # `BlockedSubmitters.add` sets these, as an `__init__` would double the cost of making one.
-    __slots__ = ("job", "peers", "parking", "gate", "leave")
+    __slots__ = ("job", "peers", "parking", "gate")
 
     job: JobRecord | None  # until its submitter gives up
     peers: dict[BlockedSubmit, None]  # all that wait for this job: several only through `unique`
     parking: Parking | None
     gate: SubmitGate | None
-    leave: Callable[[JobRecord], object]
 
     def refuse(self, error: BaseException) -> None:
         if not self.done():
@@ -58,7 +57,7 @@ class BlockedSubmit(asyncio.Future[Any]):
         self.peers.pop(self, None)
         self.stop_waiting()
         if NEW < job.phase < SUCCEEDED:
-            self.leave(job)
+            core_of(job).canceller.leave(job)
         if self.gate is not None and job.phase == CANCELLING:
             self.gate.late_starters.append(job)
 

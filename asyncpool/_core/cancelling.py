@@ -7,13 +7,8 @@ from typing import TYPE_CHECKING
 from asyncpool._base.errors import JobExpired
 from asyncpool._base.log import log
 from asyncpool._base.numbers import EPSILON
-from asyncpool._core.attempts import Attempts
 from asyncpool._core.calling import missed_deadline
-from asyncpool._core.clock import Clock
-from asyncpool._core.record import BY_CALLER, PAST_DEADLINE, Cancellation, JobRecord
-from asyncpool._core.settling import Settler
-from asyncpool._core.shutdown import DAMAGED, SignalRecovery
-from asyncpool._core.status import PoolStatus
+from asyncpool._core.record import BY_CALLER, DAMAGED, PAST_DEADLINE, Cancellation, JobRecord
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -26,37 +21,22 @@ from asyncpool._scheduling.entry import (
     SUSPENDED,
     TIMED_OUT,
 )
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from asyncpool._core.admission import BlockedSubmitters, SharedJobs
+    from asyncpool._core.pool import PoolCore
 
 
 class Canceller:
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        shared: SharedJobs,
-        blocked: BlockedSubmitters,
-        attempts: Attempts,
-        settler: Settler,
-        recovery: SignalRecovery,
-    ) -> None:
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._shared = shared
-        self._blocked = blocked
-        self._attempts = attempts
-        self._settler = settler
-        self._recovery = recovery
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
         self._is_damaged = False
 
     def leave(self, job: JobRecord) -> bool:
         """One caller no longer wants this job. It is cancelled if that was the last."""
-        was_last = job.spec.unique is None or self._shared.drop_caller(job)
+        was_last = job.spec.unique is None or self._core.shared.drop_caller(job)
         if was_last:
             self._cancel(job, BY_CALLER)
         return was_last
@@ -69,23 +49,23 @@ class Canceller:
                 if is_past_deadline and job.phase != TIMED_OUT:
                     job.outcome = PAST_DEADLINE
                 if is_past_deadline and job.spec.unique is not None:
-                    self._shared.close_to_newcomers(job)
-                self._attempts.interrupt(job, TIMED_OUT)
+                    self._core.shared.close_to_newcomers(job)
+                self._core.attempts.interrupt(job, TIMED_OUT)
         elif job.started_at != NOT_YET:
             timeout = missed_deadline(job)
-            timeout.__cause__ = self._settler.last_errors.pop(job, None)
-            self._settler.fail(job, FAILED, timeout, now)
+            timeout.__cause__ = self._core.settler.last_errors.pop(job, None)
+            self._core.settler.fail(job, FAILED, timeout, now)
         else:
             if self._scheduler.is_blocked(job):
                 self._scheduler.admit(job)  # so that its submitter gets the expired job to look at
             limit = job.spec.deadline if is_past_deadline else job.spec.expires
             error = JobExpired(f"job {job.spec.name!r} did not start within {limit:g} s")
-            self._settler.fail(job, EXPIRED, error, now)
+            self._core.settler.fail(job, EXPIRED, error, now)
 
     def preempt_for_urgent_jobs(self, now: float) -> None:
         for victim in self._scheduler.preemption.victims(now):
             assert isinstance(victim, JobRecord)
-            self._attempts.interrupt(victim, PREEMPTED)
+            self._core.attempts.interrupt(victim, PREEMPTED)
 
     def cancel_waiting(self, why: Cancellation) -> None:
         """Close the pool to all work, and cancel the jobs that have no task."""
@@ -96,12 +76,12 @@ class Canceller:
 
     def _cancel_up_to(self, phase: int, why: Cancellation) -> None:
         self._status.stop_draining()
-        self._recovery.watch()
+        self._core.recovery.watch()
         try:
-            self._blocked.refuse_all(spare_nested=False)
+            self._core.blocked.refuse_all(spare_nested=False)
         except Exception as error:
             self._give_up_on_tables(error)
-        for job in [*self._scheduler.waiting(), *self._attempts.tasks]:
+        for job in [*self._scheduler.waiting(), *self._core.attempts.tasks]:
             if isinstance(job, JobRecord) and job.phase <= phase:
                 self._cancel(job, why)
 
@@ -110,7 +90,7 @@ class Canceller:
             if NEW < job.phase < CANCELLING:
                 self._cancel_unfinished(job, why)
         except Exception as error:
-            if (task := self._attempts.tasks.get(job)) is not None:
+            if (task := self._core.attempts.tasks.get(job)) is not None:
                 task.cancel()
             self._give_up_on_tables(error)
 
@@ -125,9 +105,9 @@ class Canceller:
         if job.phase >= SUSPENDED:
             job.outcome = why
             if job.spec.unique is not None:
-                self._shared.close_to_newcomers(job)  # nobody must be handed a doomed job
-            self._attempts.interrupt(job, CANCELLING)
+                self._core.shared.close_to_newcomers(job)  # nobody must be handed a doomed job
+            self._core.attempts.interrupt(job, CANCELLING)
         elif self._scheduler.is_blocked(job):
-            self._blocked.withdraw(job)
+            self._core.blocked.withdraw(job)
         else:
-            self._settler.settle(job, CANCELLED, why, self._clock.now())
+            self._core.settler.settle(job, CANCELLED, why, self._clock.now())

@@ -1,19 +1,23 @@
 """Jobs that step aside for urgent work without losing their progress."""
 
+from __future__ import annotations
+
 import asyncio
+from typing import TYPE_CHECKING
 
 from asyncpool._base.waiting import wake
-from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import RUNNING, SUSPENDED, Entry
-from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 
 class Checkpoints:
-    def __init__(self, clock: Clock, scheduler: Scheduler) -> None:
+    def __init__(self, core: PoolCore) -> None:
         self.suspended: dict[Entry, asyncio.Future[None]] = {}
-        self._clock = clock
-        self._scheduler = scheduler
+        self._clock = core.clock
+        self._scheduler = core.scheduler
 
     async def give_way(self, job: JobRecord) -> None:
         """Call this in the job's own task. It gives up its place if that is needed."""

@@ -9,7 +9,6 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeVar
 
-from asyncpool._base.functions import noop
 from asyncpool._base.introspection import stack_of, tasks_behind
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.numbers import EPSILON
@@ -17,12 +16,10 @@ from asyncpool._base.tasks import LAST_CHANCE, detach, log_late_error, mark_as_c
 from asyncpool._base.timers import Timer
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
-from asyncpool._core.status import PoolStatus
 from asyncpool._scheduling.entry import PREEMPTED, RUNNING, SUCCEEDED
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from asyncpool._core.attempts import Attempts
+    from asyncpool._core.pool import PoolCore
 
 
 Subject = TypeVar("Subject")
@@ -34,19 +31,20 @@ class CleanupClock(Generic[Subject]):
     Every subject gets the same time, so each table is in the order of its deadlines.
     """
 
-    def __init__(self, clock: Clock, seconds: float | None) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        seconds: float | None,
+        on_overdue: Callable[[Subject], None],
+        on_given_up: Callable[[Subject], None],
+    ) -> None:
         self.seconds = seconds
-        self._on_overdue: Callable[[Subject], None] = noop
-        self._on_given_up: Callable[[Subject], None] = noop
+        self._on_overdue = on_overdue
+        self._on_given_up = on_given_up
         self._clock = clock
         self._in_time: dict[Subject, float] = {}
         self._overdue: dict[Subject, float] = {}
         self._timer = Timer(self._ring)
-
-    def report_to(
-        self, on_overdue: Callable[[Subject], None], on_given_up: Callable[[Subject], None]
-    ) -> None:
-        self._on_overdue, self._on_given_up = on_overdue, on_given_up
 
     def start(self, subject: Subject, now: float) -> None:
         """A clock that is running goes on as it was."""
@@ -68,7 +66,6 @@ class CleanupClock(Generic[Subject]):
         self._timer.cancel()
         self._in_time.clear()
         self._overdue.clear()
-        self.report_to(noop, noop)
 
     def _ring(self) -> None:
         now = self._clock.now()
@@ -121,23 +118,15 @@ class OrphanThread(NamedTuple):
 class OrphanThreads:
     """A straggler keeps its attempt's worker. Its job ends at once, unless it is to run again."""
 
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        cleanup: CleanupClock[JobRecord],
-    ) -> None:
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
         self.threads: dict[JobRecord, list[OrphanThread]] = {}
-        self.on_released: Callable[[JobRecord], object] = noop  # a held job's threads have ended
         self._held: set[JobRecord] = set()
         self._late: dict[JobRecord, Future[object]] = {}
         self._has_begun_closing = False
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._cleanup = cleanup
-        clock.on_leaving_loop.append(self._forget_all)
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
 
     def add(self, job: JobRecord, thread: OrphanThread) -> None:
         self.threads.setdefault(job, []).append(thread)
@@ -170,7 +159,7 @@ class OrphanThreads:
     def free_worker(self, job: JobRecord) -> None:
         """Stop waiting for the threads of a job that has ended."""
         del self.threads[job]
-        self._cleanup.stop(job)
+        self._core.stuck.cleanup.stop(job)
         self._scheduler.end_orphan(job, self._clock.latest)
         self._status.changed.notify()
 
@@ -181,8 +170,8 @@ class OrphanThreads:
         self._has_begun_closing = True
         for job in self.threads:
             if job.phase >= SUCCEEDED:
-                self._cleanup.stop(job)
-                self._cleanup.start(job, now)
+                self._core.stuck.cleanup.stop(job)
+                self._core.stuck.cleanup.start(job, now)
 
     def _thread_ended(self, job: JobRecord, thread: OrphanThread, outcome: Future[object]) -> None:
         has_ended = job.phase >= SUCCEEDED
@@ -203,9 +192,9 @@ class OrphanThreads:
             return
         del self.threads[job]
         if self.stop_holding(job):
-            self.on_released(job)
+            self._core.attempts.finish(job)
 
-    def _forget_all(self) -> None:
+    def forget_all(self) -> None:
         for job in list(self.threads):  # a closed loop would never hear of their end
             self.free_worker(job)
 
@@ -219,59 +208,51 @@ MOST_STACKS: Final = 100
 
 
 class StuckJobs:
-    def __init__(
-        self,
-        pool_name: str,
-        clock: Clock,
-        status: PoolStatus,
-        attempts: Attempts,
-        orphans: OrphanThreads,
-        cleanup: CleanupClock[JobRecord],
-    ) -> None:
-        self._pool_name = pool_name
-        self._clock = clock
-        self._status = status
-        self._attempts = attempts
-        self._orphans = orphans
-        self._cleanup = cleanup
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._status = core.status
+        self.cleanup = CleanupClock(
+            core.clock, core.cleanup_seconds, self._cancel_again, self._give_up
+        )
         self._stacks = self._unreported = 0
         self._burst_ends = -inf
 
-    def cancel_again(self, job: JobRecord) -> None:
-        task = self._attempts.tasks.get(job)
+    def _cancel_again(self, job: JobRecord) -> None:
+        task = self._core.attempts.tasks.get(job)
         if task is not None and not task.done():
-            cancel_again(task, self._status.is_loop_ending())
+            cancel_again(task, self._core.dispatcher_task.is_loop_ending())
             self._report("job is stuck after its cancellation", job, partial(stack_of, task))
-        elif job.phase == PREEMPTED and self._orphans.is_held(job):
-            self._attempts.let_run_on(job)
+        elif job.phase == PREEMPTED and self._core.orphans.is_held(job):
+            self._core.attempts.let_run_on(job)
         elif self._status.closing:
             self._give_up_threads(job)
 
-    def give_up(self, job: JobRecord) -> None:
-        task = self._attempts.tasks.get(job)
-        if task is not None and task.done() and not self._orphans.is_held(job):
+    def _give_up(self, job: JobRecord) -> None:
+        task = self._core.attempts.tasks.get(job)
+        if task is not None and task.done() and not self._core.orphans.is_held(job):
             self._clock.loop.call_soon(self._abandon, job)  # after its worker has seen that
         else:
             self._abandon(job)
 
     def _abandon(self, job: JobRecord) -> None:
-        task = self._attempts.tasks.get(job)
+        task = self._core.attempts.tasks.get(job)
         if task is not None and not task.done() and job.phase > RUNNING:
-            self._attempts.abandon(job)
-            abandon(task, job.spec.name, self._status.is_loop_ending())
+            self._core.attempts.abandon(job)
+            abandon(task, job.spec.name, self._core.dispatcher_task.is_loop_ending())
             self._report("job was abandoned", job, partial(stack_of, task))
-        elif self._orphans.is_held(job):
-            self._attempts.abandon(job)
+        elif self._core.orphans.is_held(job):
+            self._core.attempts.abandon(job)
         self._give_up_threads(job)
 
     def _give_up_threads(self, job: JobRecord) -> None:
         """An open pool lets a thread keep its worker for as long as it runs."""
-        threads = self._orphans.threads.get(job)
+        threads = self._core.orphans.threads.get(job)
         if threads and job.phase >= SUCCEEDED:
             event = "thread has outlived its job, and keeps its worker"
             if self._status.closing:
                 event = "pool closes while a thread is stuck"
-                self._orphans.free_worker(job)
+                self._core.orphans.free_worker(job)
             self._report(event, job, threads[0].stack)
 
     def _report(self, event: str, job: JobRecord, stack: Callable[[], str]) -> None:
@@ -279,8 +260,8 @@ class StuckJobs:
             self._stacks, self._burst_ends = 0, self._clock.latest + LAST_CHANCE / 2
         self._stacks += 1
         if self._stacks <= MOST_STACKS:
-            names = {"job": job.spec.name, "pool": self._pool_name, "lane": job.spec.lane_name}
-            log.error(event, **names, cleanup=self._cleanup.seconds, stack=stack())
+            names = {"job": job.spec.name, "pool": self._core.name, "lane": job.spec.lane_name}
+            log.error(event, **names, cleanup=self.cleanup.seconds, stack=stack())
             return
         if not self._unreported:
             self._clock.loop.call_soon(self._report_the_rest)
@@ -288,4 +269,4 @@ class StuckJobs:
 
     def _report_the_rest(self) -> None:
         count, self._unreported = self._unreported, 0
-        log.error("more jobs are stuck", jobs=count, pool=self._pool_name)
+        log.error("more jobs are stuck", jobs=count, pool=self._core.name)

@@ -1,25 +1,26 @@
 """The loop that a pool belongs to, and its time."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from asyncio import _get_running_loop
-from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
-from asyncpool._base.functions import never
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 # Every method of it raises.
 _NO_LOOP: Final = asyncio.AbstractEventLoop()  # type: ignore[abstract]
 
 
 class Clock:
-    def __init__(self) -> None:
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
         self.loop: asyncio.AbstractEventLoop = _NO_LOOP  # until `bind`
         self.bound_at = 0.0
         self.latest = 0.0  # reading
         self._offset = 0.0  # from `time.monotonic`
-        self.is_idle: Callable[[], bool] = never  # so that it could move to another loop
-        self.on_leaving_loop: list[Callable[[], None]] = []
 
     def bind(self) -> asyncio.AbstractEventLoop:
         """Bind the pool to the running loop, or check that it is bound to it."""
@@ -66,8 +67,9 @@ class Clock:
 
     def _is_bound(self) -> bool:
         """An idle pool lets go of a loop that has closed, as happens between two tests."""
-        if self.has_loop() and self.loop.is_closed() and self.is_idle():
+        if self.has_loop() and self.loop.is_closed() and not self._core.scheduler.unfinished:
             self.loop = _NO_LOOP
-            for leave in self.on_leaving_loop:
-                leave()
+            self._core.dispatcher_task.leave_loop()
+            self._core.unread.report_all()
+            self._core.orphans.forget_all()
         return self.has_loop()

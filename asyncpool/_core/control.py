@@ -10,66 +10,34 @@ from typing import TYPE_CHECKING, Any
 
 from asyncpool._base import checks
 from asyncpool._base.waiting import wake
-from asyncpool._core.attempts import CallGraph
-from asyncpool._core.cancelling import Canceller
-from asyncpool._core.checkpoints import Checkpoints
-from asyncpool._core.cleanup import OrphanThreads
-from asyncpool._core.clock import Clock
-from asyncpool._core.nesting import Nesting, Parking, Waiter, waits_for_itself
+from asyncpool._core.nesting import Parking, Waiter, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
-from asyncpool._core.settling import Watchers
 from asyncpool._scheduling.entry import SUCCEEDED, SUSPENDED
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from asyncpool._core.admission import SharedJobs
-    from asyncpool._core.lowlevel import Borrowers
+    from asyncpool._core.pool import PoolCore
 
 
 class JobControl:
-    """Each pool has one, which `control_of` finds from any of its jobs."""
+    """Each pool has one, which `core_of` finds from any of its jobs."""
 
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        watchers: Watchers,
-        shared: SharedJobs,
-        nesting: Nesting,
-        checkpoints: Checkpoints,
-        canceller: Canceller,
-        orphans: OrphanThreads,
-        borrowers: Borrowers,
-        call_graph: CallGraph,
-        stack_of: Callable[[JobRecord], str],
-        ignores_cost: bool,
-    ) -> None:
-        self.callbacks = DoneCallbacks(clock, watchers, nesting)
-        self.orphans = orphans
-        self.borrowers = borrowers
-        self.stack_of = stack_of
-        self._call_graph = call_graph
-        self._ignores_cost = ignores_cost
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
         self._costs_on_the_way: dict[JobRecord, float] = {}  # from a thread to the loop
-        self._clock = clock
-        self._scheduler = scheduler
-        self._watchers = watchers
-        self._shared = shared
-        self._nesting = nesting
-        self._checkpoints = checkpoints
-        self._canceller = canceller
+        self._clock = core.clock
+        self._scheduler = core.scheduler
 
     def reprioritise(self, job: JobRecord, priority: object) -> None:
         self._clock.bind()
         self._scheduler.reprioritise(job, checks.number("priority", priority), self._clock.now())
-        self.borrowers.priority_changed(job)
+        self._core.borrowers.priority_changed(job)
 
     def cost_of(self, job: JobRecord) -> float:
         return self._costs_on_the_way.get(job, job.spec.cost)
 
     def set_cost(self, job: JobRecord, cost: object) -> None:
         """From any thread, as a blocking job learns its cost in one."""
-        self._costs_on_the_way[job] = checked = checks.cost(cost, self._ignores_cost)
+        self._costs_on_the_way[job] = checked = checks.cost(cost, self._core.ignores_cost)
         if asyncio._get_running_loop() is self._clock.loop or not self._clock.loop.is_running():
             self._charge(job, checked)
         else:
@@ -79,45 +47,45 @@ class JobControl:
         now = self._clock.now_from_any_thread()
         is_under_way = SUSPENDED <= job.phase < SUCCEEDED
         ended = job.finished_at if job.phase >= SUCCEEDED else job.started_at  # at the earliest
-        self.borrowers.cost_changed(job, cost - job.spec.cost, now)
+        self._core.borrowers.cost_changed(job, cost - job.spec.cost, now)
         self._scheduler.set_cost(job, cost, 0 if is_under_way else now - ended, now)
         if self._costs_on_the_way.get(job) == cost:
             del self._costs_on_the_way[job]
 
     def leave(self, job: JobRecord) -> bool:
         self._clock.bind()
-        return self._canceller.leave(job)
+        return self._core.canceller.leave(job)
 
     def wait(self, job: JobRecord) -> Generator[Any, None, None]:
         finished: asyncio.Future[None] = self._clock.bind().create_future()
         if CURRENT.get() is job:
-            yield from self._nesting.refuse_inside_job("itself").__await__()
+            yield from self._core.nesting.refuse_inside_job("itself").__await__()
         if job.phase >= SUCCEEDED:
             return
         watcher = partial(wake, finished)
-        self._watchers.add(job, watcher)
-        parking = self._nesting.park(job)
-        self._call_graph.add(job, finished)
+        self._core.watchers.add(job, watcher)
+        parking = self._core.nesting.park(job)
+        self._core.attempts.call_graph.add(job, finished)
         try:
             yield from finished
         finally:
-            self._call_graph.discard(job, finished)
-            self._watchers.discard(job, watcher)
+            self._core.attempts.call_graph.discard(job, finished)
+            self._core.watchers.discard(job, watcher)
             if parking is not None:
                 parking.end()
 
     def hold(self, job: JobRecord) -> None:
         """Become a caller whose share only `release` gives up, and never `job.cancel()`."""
-        self._shared.hold(job, 1)
+        self._core.shared.hold(job, 1)
 
     def release(self, job: JobRecord) -> bool:
         """Returns whether the job is over or ending. If not, other callers still want it."""
-        self._shared.hold(job, -1)
-        return job.phase >= SUCCEEDED or self._canceller.leave(job)
+        self._core.shared.hold(job, -1)
+        return job.phase >= SUCCEEDED or self._core.canceller.leave(job)
 
     def forbid_retry(self, job: JobRecord, callers: int) -> None:
         """Make its attempt the last, unless it has more callers than these."""
-        if job.spec.retry is not None and self._shared.callers_of(job) <= callers:
+        if job.spec.retry is not None and self._core.shared.callers_of(job) <= callers:
             job.spec = job.spec.named(job.spec.name)
             job.spec.retry = None
 
@@ -128,16 +96,16 @@ class JobControl:
         if job.phase >= SUCCEEDED:
             copy_outcome(future)
             return future
-        self._watchers.add(job, lambda _: copy_outcome(future))
-        parking = self._nesting.park(job, waiter=Waiter(future))
-        self._call_graph.add(job, future)
+        self._core.watchers.add(job, lambda _: copy_outcome(future))
+        parking = self._core.nesting.park(job, waiter=Waiter(future))
+        self._core.attempts.call_graph.add(job, future)
 
         def on_future_done(_: object) -> None:
-            self._call_graph.discard(job, future)
+            self._core.attempts.call_graph.discard(job, future)
             if parking is not None:
                 parking.end()
             if future.cancelled() and job.phase < SUCCEEDED:
-                self._canceller.leave(job)
+                self._core.canceller.leave(job)
 
         future.add_done_callback(on_future_done)
         return future
@@ -145,24 +113,18 @@ class JobControl:
     def park_on(self, job: JobRecord) -> None:
         """Until it ends, for a caller whose wait the pool cannot see."""
         if job.phase < SUCCEEDED:
-            self._nesting.park(job, waiter=Waiter(self._clock.loop.create_future()))
+            self._core.nesting.park(job, waiter=Waiter(self._clock.loop.create_future()))
 
     def park(self, job: JobRecord) -> Parking | None:
         """For a wait that another job of the pool may have to end."""
-        return self._nesting.park(None, job)
+        return self._core.nesting.park(None, job)
 
     def is_in_task_of(self, job: JobRecord) -> bool:
-        return self._nesting.is_in_task_of(job)
+        return self._core.nesting.is_in_task_of(job)
 
     async def checkpoint(self, job: JobRecord) -> None:
-        if self._nesting.is_in_task_of(job):
-            await self._checkpoints.give_way(job)
-
-
-def control_of(job: JobRecord) -> JobControl:
-    control = job.spec.owner
-    assert isinstance(control, JobControl)
-    return control
+        if self._core.nesting.is_in_task_of(job):
+            await self._core.checkpoints.give_way(job)
 
 
 class _Callback:
@@ -179,10 +141,9 @@ class _Callback:
 
 
 class DoneCallbacks:
-    def __init__(self, clock: Clock, watchers: Watchers, nesting: Nesting) -> None:
-        self._clock = clock
-        self._watchers = watchers
-        self._nesting = nesting
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
         # By the hash of their function, so that removing one does not look at all the rest.
         self._by_job: dict[JobRecord, dict[int, list[_Callback]]] = {}
 
@@ -196,12 +157,12 @@ class DoneCallbacks:
         if job.phase >= SUCCEEDED:
             callback(job)
             return
-        if waits and self._nesting.may_be_in_task_of(job):
+        if waits and self._core.nesting.may_be_in_task_of(job):
             raise waits_for_itself("itself")
         self._by_job.setdefault(job, {}).setdefault(_hash(fn), []).append(callback)
-        self._watchers.add(job, callback)
+        self._core.watchers.add(job, callback)
         if waits:
-            callback.parking = self._nesting.park(job)
+            callback.parking = self._core.nesting.park(job)
 
     def remove(self, job: JobRecord, fn: object) -> int:
         by_hash = self._by_job.get(job, {})
@@ -211,7 +172,7 @@ class DoneCallbacks:
             by_hash[_hash(fn)] = kept
         for callback in alike:
             if callback.fn == fn:
-                self._watchers.discard(job, callback)
+                self._core.watchers.discard(job, callback)
                 if callback.parking is not None:
                     callback.parking.end()
         if not by_hash:

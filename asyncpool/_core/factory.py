@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._base import checks
 from asyncpool._base.functions import check_not_declared, name_of
 from asyncpool._base.settings import JobOptions, check_retry
-from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import JobSpec
 from asyncpool._scheduling.lane import LaneState
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 MAX_NAMES: Final = 256  # of functions that a spec is remembered for
 SPELLINGS: Final = (
@@ -54,29 +56,28 @@ class SharedSpecs:
 class LaneSpecs:
     """A run of jobs with equal options shares one spec, and is checked once."""
 
-    def __init__(self, owner: object, lane: LaneState, ignores_cost: bool) -> None:
+    def __init__(self, core: PoolCore, lane: LaneState) -> None:
         self.lane = lane
-        self._ignores_cost = ignores_cost
         self.default_rank = lane.rank_for(0)
-        self.plain = self._latest = SharedSpecs(owner, lane, {})
-        self._owner = owner
+        self.plain = self._latest = SharedSpecs(core, lane, {})
+        self._core = core
 
     def with_options(self, options: dict[str, Any]) -> SharedSpecs:
         if options != self._latest.options:
             if "cost" in options:
-                checks.cost(options["cost"], self._ignores_cost)
-            self._latest = SharedSpecs(self._owner, self.lane, options)
+                checks.cost(options["cost"], self._core.ignores_cost)
+            self._latest = SharedSpecs(self._core, self.lane, options)
         return self._latest
 
 
 class JobFactory:
     """Makes the jobs of a pool or, given `only_lane`, of one of its lanes."""
 
-    def __init__(self, clock: Clock, lanes: dict[str, LaneSpecs], only_lane: str | None) -> None:
-        self._clock = clock
-        self._lanes = lanes
+    def __init__(self, core: PoolCore, only_lane: str | None) -> None:
+        self._clock = core.clock
+        self._lanes = core.specs
         self._only_lane = only_lane
-        self._default = lanes.get("default" if only_lane is None else only_lane)
+        self._default = core.specs.get("default" if only_lane is None else only_lane)
 
     def make(self, fn: Callable[..., object], args: tuple[Any, ...], options: Any) -> JobRecord:
         """For the plain form of a call, whose keywords could be meant for `fn`."""

@@ -1,34 +1,34 @@
 """A pool's observers and wrappers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncpool._base.durable import durable_call_of
 from asyncpool._base.hooks import (
     Attempt,
-    AttemptEnd,
     Wrapper,
     outcome_of,
     with_own_error,
 )
 from asyncpool._base.log import guarded, log_retry
 from asyncpool._core.calling import call_wrapped
+from asyncpool._core.job import AttemptReport, handle_of
 from asyncpool._core.record import JobRecord
-from asyncpool._core.settling import Settler
 
-Observer: TypeAlias = Callable[[Any], object]  # of what `new_report` makes
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
+
+Observer: TypeAlias = Callable[[AttemptReport], object]
 
 
 class Hooks:
-    def __init__(
-        self, pool_name: str, settler: Settler, new_report: Callable[..., AttemptEnd]
-    ) -> None:
-        self._new_report = new_report
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
         self.in_use = False
         self.observed: dict[JobRecord, Attempt] = {}  # running, and begun under an observer
-        self._pool_name = pool_name
-        self._settler = settler
         # Keyed by a token for each registration, as one hook may be added twice.
         self._observers: dict[object, Observer] = {}
         self._wrappers: dict[object, Wrapper] = {}
@@ -43,7 +43,7 @@ class Hooks:
         self, job: JobRecord, fn: Callable[..., object], wait: float
     ) -> Coroutine[Any, Any, object]:
         spec = job.spec
-        attempt = Attempt(self._pool_name, spec.name, spec.lane_name, -job.rank, job.attempts, wait)
+        attempt = Attempt(self._core.name, spec.name, spec.lane_name, -job.rank, job.attempts, wait)
         if self._observers:
             self.observed[job] = attempt
         return call_wrapped(fn, job.args, attempt, tuple(self._wrappers.values()))
@@ -60,16 +60,16 @@ class Hooks:
         if (attempt := self.observed.pop(job, None)) is not None:
             tell = partial(with_own_error, error if is_own else None)
             outcome = tell(partial(outcome_of, error))
-            report = self._new_report(attempt, duration, error, outcome, retry_in, job.handle)
+            report = AttemptReport(attempt, duration, error, outcome, retry_in, handle_of(job))
             for observer in self._observers.values():
                 call = partial(guarded, "observer", observer, report)
-                self._settler.afterwards(partial(tell, call))
+                self._core.settler.afterwards(partial(tell, call))
 
     def note_retry(self, job: JobRecord, error: BaseException, wait: float) -> None:
-        fields = {"job": job.spec.name, "pool": self._pool_name, "lane": job.spec.lane_name}
+        fields = {"job": job.spec.name, "pool": self._core.name, "lane": job.spec.lane_name}
         if (durable := durable_call_of(job.fn)) is not None:
             fields["job_id"] = durable.id
-        self._settler.afterwards(partial(log_retry, error, job.attempts, wait, **fields))
+        self._core.settler.afterwards(partial(log_retry, error, job.attempts, wait, **fields))
 
     def _add(self, hooks: dict[object, Any], hook: object) -> Callable[[], None]:
         token = object()

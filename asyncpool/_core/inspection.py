@@ -6,15 +6,12 @@ from asyncio import current_task
 from collections import Counter
 from heapq import nsmallest
 from textwrap import indent
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._base.introspection import stack_of
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.stats import LaneStats, PoolStats
-from asyncpool._core.attempts import Attempts
-from asyncpool._core.cleanup import OrphanThreads
-from asyncpool._core.clock import Clock
-from asyncpool._core.meter import Meter, Period, window_start
+from asyncpool._core.meter import Period, window_start
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import (
     CANCELLED,
@@ -31,52 +28,107 @@ from asyncpool._scheduling.entry import (
     TIMED_OUT,
     Entry,
 )
-from asyncpool._scheduling.limits import Capacity
 from asyncpool._scheduling.scheduler import Scheduler
 
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
-def take_snapshot(clock: Clock, capacity: Capacity, meters: list[Meter]) -> PoolStats:
-    now = clock.now_from_any_thread()
-    # A young pool's throughput is over its own life, not over a minute that it did not see.
-    span = max(now - max(window_start(now), clock.bound_at), 1.0)
-    lanes: dict[str, LaneStats] = {}
-    sums: dict[str, Any] = {}
-    overall = Period(now)
-    for lane in capacity.lanes:
-        meter = meters[lane.index]
-        counts: dict[str, Any] = {
-            "running": lane.running - lane.orphans,
-            "queued": lane.bound.waiting,
-            "blocked": len(lane.bound.blocked),
-            "submitted": lane.bound.accepted,
-            "succeeded": meter.ended[SUCCEEDED],
-            "failed": meter.ended[FAILED],
-            "cancelled": meter.ended[CANCELLED],
-            "expired": meter.ended[EXPIRED],
-            "dropped": meter.ended[DROPPED],
-            "rejected": meter.rejected,
-            "retried": meter.retried,
-        }
-        recent = meter.recent(now)
-        overall.merge(recent)
-        sums = {name: sums.get(name, 0) + count for name, count in counts.items()}
-        lanes[lane.name] = LaneStats(
-            workers=capacity.most_for(lane),
-            idle=max(0, capacity.free_for(lane)),
-            oldest_wait=lane.oldest_wait(now),
-            target=meter.target,
-            paused=lane.is_paused(now) or capacity.is_paused(now),
-            **counts,
-            **_timings(recent, span),
+
+MOST_SHOWN: Final = 10
+_INTERRUPTED: Final = {PREEMPTED: "preempted", TIMED_OUT: "timed out", CANCELLING: "cancelled"}
+
+
+class Inspector:
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+
+    def stats(self) -> PoolStats:
+        clock, capacity, meters = self._clock, self._scheduler.capacity, self._core.meters
+        now = clock.now_from_any_thread()
+        # A young pool's throughput is over its own life, not over a minute that it did not see.
+        span = max(now - max(window_start(now), clock.bound_at), 1.0)
+        lanes: dict[str, LaneStats] = {}
+        sums: dict[str, Any] = {}
+        overall = Period(now)
+        for lane in capacity.lanes:
+            meter = meters[lane.index]
+            counts: dict[str, Any] = {
+                "running": lane.running - lane.orphans,
+                "queued": lane.bound.waiting,
+                "blocked": len(lane.bound.blocked),
+                "submitted": lane.bound.accepted,
+                "succeeded": meter.ended[SUCCEEDED],
+                "failed": meter.ended[FAILED],
+                "cancelled": meter.ended[CANCELLED],
+                "expired": meter.ended[EXPIRED],
+                "dropped": meter.ended[DROPPED],
+                "rejected": meter.rejected,
+                "retried": meter.retried,
+            }
+            recent = meter.recent(now)
+            overall.merge(recent)
+            sums = {name: sums.get(name, 0) + count for name, count in counts.items()}
+            lanes[lane.name] = LaneStats(
+                workers=capacity.most_for(lane),
+                idle=max(0, capacity.free_for(lane)),
+                oldest_wait=lane.oldest_wait(now),
+                target=meter.target,
+                paused=lane.is_paused(now) or capacity.is_paused(now),
+                **counts,
+                **_timings(recent, span),
+            )
+        return PoolStats(
+            workers=capacity.workers,
+            idle=max(0, capacity.workers - capacity.running),
+            oldest_wait=max(lane.oldest_wait for lane in lanes.values()),
+            lanes=lanes,
+            **sums,
+            **_timings(overall, span),
         )
-    return PoolStats(
-        workers=capacity.workers,
-        idle=max(0, capacity.workers - capacity.running),
-        oldest_wait=max(lane.oldest_wait for lane in lanes.values()),
-        lanes=lanes,
-        **sums,
-        **_timings(overall, span),
-    )
+
+    def stack(self, job: JobRecord) -> str:
+        task = self._core.attempts.tasks.get(job)
+        if task is None and job in self._core.attempts.tasks:  # an eager task takes its first step
+            task = current_task(self._clock.loop)
+        if task is not None and not task.done():
+            return stack_of(task)
+        return "\n".join(thread.stack() for thread in self._core.orphans.threads.get(job, [])[:1])
+
+    def dump(self) -> str:
+        scheduler, now = self._scheduler, self._clock.now_from_any_thread()
+        with_worker = (
+            self._core.attempts.tasks.copy().keys() | self._core.orphans.threads.copy().keys()
+        )
+        running = [job for job in with_worker if job.phase >= RUNNING]
+        waiting = Counter(
+            (waits_for(scheduler, job, now), job.spec.lane) for job in scheduler.waiting()
+        )
+        lines = [
+            f"Pool {self._core.name!r}: {len(running):,} running on {scheduler.capacity.workers:,} "
+            f"workers, {waiting.total():,} waiting"
+        ]
+        for (reason, lane), count in waiting.most_common():
+            where = f" in lane {scheduler.lanes[lane].name!r}" if len(scheduler.lanes) > 1 else ""
+            lines.append(f"  {count:,} waiting for {reason}{where}")
+        oldest = nsmallest(
+            MOST_SHOWN, running, key=lambda j: (self._core.attempts.began(j), j.sequence)
+        )
+        for job in oldest:
+            lines += ["", self._headline(job, now), indent(self.stack(job), "  ")]
+        if len(running) > len(oldest):
+            lines += ["", f"... and {len(running) - len(oldest):,} more running"]
+        return "\n".join(lines)
+
+    def _headline(self, job: JobRecord, now: float) -> str:
+        facts = [f"running for {max(0, now - self._core.attempts.began(job)):.1f} s"]
+        facts += [f"lane {job.spec.lane_name!r}", f"attempt {job.attempts}"]
+        if (phase := job.phase) >= SUCCEEDED:
+            facts.append("ended, but its thread has not")
+        elif phase in _INTERRUPTED:
+            facts.append(f"{_INTERRUPTED[phase]}, and cleaning up")
+        return f"Job {job.spec.name!r}: {', '.join(facts)}"
 
 
 def _timings(period: Period, span: float) -> dict[str, Any]:
@@ -86,64 +138,6 @@ def _timings(period: Period, span: float) -> dict[str, Any]:
         "throughput": period.finished / span,
         "within_target": period.on_target / period.judged if period.judged else 1.0,
     }
-
-
-MOST_SHOWN: Final = 10
-_INTERRUPTED: Final = {PREEMPTED: "preempted", TIMED_OUT: "timed out", CANCELLING: "cancelled"}
-
-
-class Inspector:
-    def __init__(
-        self,
-        name: str,
-        clock: Clock,
-        scheduler: Scheduler,
-        attempts: Attempts,
-        orphans: OrphanThreads,
-    ) -> None:
-        self._name = name
-        self._clock = clock
-        self._scheduler = scheduler
-        self._attempts = attempts
-        self._orphans = orphans
-
-    def stack(self, job: JobRecord) -> str:
-        task = self._attempts.tasks.get(job)
-        if task is None and job in self._attempts.tasks:  # an eager task takes its first step
-            task = current_task(self._clock.loop)
-        if task is not None and not task.done():
-            return stack_of(task)
-        return "\n".join(thread.stack() for thread in self._orphans.threads.get(job, [])[:1])
-
-    def text(self) -> str:
-        scheduler, now = self._scheduler, self._clock.now_from_any_thread()
-        with_worker = self._attempts.tasks.copy().keys() | self._orphans.threads.copy().keys()
-        running = [job for job in with_worker if job.phase >= RUNNING]
-        waiting = Counter(
-            (waits_for(scheduler, job, now), job.spec.lane) for job in scheduler.waiting()
-        )
-        lines = [
-            f"Pool {self._name!r}: {len(running):,} running on {scheduler.capacity.workers:,} "
-            f"workers, {waiting.total():,} waiting"
-        ]
-        for (reason, lane), count in waiting.most_common():
-            where = f" in lane {scheduler.lanes[lane].name!r}" if len(scheduler.lanes) > 1 else ""
-            lines.append(f"  {count:,} waiting for {reason}{where}")
-        oldest = nsmallest(MOST_SHOWN, running, key=lambda j: (self._attempts.began(j), j.sequence))
-        for job in oldest:
-            lines += ["", self._headline(job, now), indent(self.stack(job), "  ")]
-        if len(running) > len(oldest):
-            lines += ["", f"... and {len(running) - len(oldest):,} more running"]
-        return "\n".join(lines)
-
-    def _headline(self, job: JobRecord, now: float) -> str:
-        facts = [f"running for {max(0, now - self._attempts.began(job)):.1f} s"]
-        facts += [f"lane {job.spec.lane_name!r}", f"attempt {job.attempts}"]
-        if (phase := job.phase) >= SUCCEEDED:
-            facts.append("ended, but its thread has not")
-        elif phase in _INTERRUPTED:
-            facts.append(f"{_INTERRUPTED[phase]}, and cleaning up")
-        return f"Job {job.spec.name!r}: {', '.join(facts)}"
 
 
 def waits_for(scheduler: Scheduler, entry: Entry, now: float) -> str:

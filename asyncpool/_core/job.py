@@ -12,8 +12,7 @@ from typing import Any, Final, Generic, TypeVar
 
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.hooks import AttemptEnd
-from asyncpool._core.control import control_of
-from asyncpool._core.record import Cancellation, JobRecord
+from asyncpool._core.record import Cancellation, JobRecord, core_of
 from asyncpool._core.unread import Failure
 from asyncpool._scheduling.entry import CANCELLED, NOT_YET, RUNNING, SUCCEEDED
 
@@ -69,7 +68,7 @@ class Job(Generic[T_co]):
 
     @priority.setter
     def priority(self, priority: float) -> None:
-        control_of(self._record).reprioritise(self._record, priority)
+        core_of(self._record).control.reprioritise(self._record, priority)
 
     @property
     def cost(self) -> float:
@@ -77,11 +76,11 @@ class Job(Generic[T_co]):
 
         Once the job has started, those rates are charged or given back the difference.
         """
-        return control_of(self._record).cost_of(self._record)
+        return core_of(self._record).control.cost_of(self._record)
 
     @cost.setter
     def cost(self, cost: float) -> None:
-        control_of(self._record).set_cost(self._record, cost)
+        core_of(self._record).control.set_cost(self._record, cost)
 
     @property
     def state(self) -> JobState:
@@ -125,7 +124,7 @@ class Job(Generic[T_co]):
 
     def stack(self) -> str:
         """Where it now runs or waits, as text, or "" if it has no attempt. Any thread may ask."""
-        return control_of(self._record).stack_of(self._record)
+        return core_of(self._record).inspector.stack(self._record)
 
     def done(self) -> bool:
         """Whether it has finished, in any way."""
@@ -154,26 +153,26 @@ class Job(Generic[T_co]):
         Returns False if it had finished, or if other callers still share it through `unique`:
         then this call stands for one caller leaving.
         """
-        return not self.done() and control_of(self._record).leave(self._record)
+        return not self.done() and core_of(self._record).control.leave(self._record)
 
     def add_done_callback(
         self, callback: Callable[[Job[T_co]], object], *, context: Context | None = None
     ) -> None:
         """Have the loop call `callback(job)` soon after the job finishes."""
         context = copy_context() if context is None else context
-        control_of(self._record).callbacks.add(self._record, callback, self, context)
+        core_of(self._record).callbacks.add(self._record, callback, self, context)
 
     def remove_done_callback(self, callback: Callable[[Job[T_co]], object]) -> int:
         """Remove every registration of `callback`, and return how many there were."""
-        return control_of(self._record).callbacks.remove(self._record, callback)
+        return core_of(self._record).callbacks.remove(self._record, callback)
 
     def as_future(self) -> asyncio.Future[T_co]:
         """A real future for the job's outcome. Cancelling it cancels the job."""
-        return control_of(self._record).as_future(self._record, self._copy_outcome)
+        return core_of(self._record).control.as_future(self._record, self._copy_outcome)
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if self._record.phase < SUCCEEDED:
-            yield from control_of(self._record).wait(self._record)
+            yield from core_of(self._record).control.wait(self._record)
         return self.result()
 
     def _error(self) -> BaseException:

@@ -1,36 +1,35 @@
 """Changing a pool's limits while it runs: pauses and sizes."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable
 from dataclasses import replace
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncpool._base import checks
 from asyncpool._base.settings import Lane, check_together
-from asyncpool._core.clock import Clock
-from asyncpool._core.nesting import Nesting
-from asyncpool._core.status import PoolStatus
 from asyncpool._scheduling.lane import LaneState
-from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 
 class LimitControl:
     """A `lane` of None stands for the whole pool. Only a timed pause needs a loop."""
 
-    def __init__(
-        self, clock: Clock, scheduler: Scheduler, status: PoolStatus, nesting: Nesting
-    ) -> None:
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._nesting = nesting
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
 
     def pause(self, lane: LaneState | None, key: Hashable, seconds: float | None) -> None:
         checks.hashable("key", key)
         if seconds is not None:
             seconds = checks.not_negative("seconds", seconds)
             # A job is passing on a server's Retry-After, which the end of a batch must not lift.
-            survives_close = self._nesting.caller() is not None
+            survives_close = self._core.nesting.caller() is not None
             now = self._clock.bind().time()
             self._scheduler.pause(lane, key, now + seconds, survives_close, now)
         elif not self._status.closing:  # or the pool would never finish draining

@@ -7,18 +7,18 @@ from asyncio import get_running_loop
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from asyncpool._base.durable import durable_call_of
 from asyncpool._base.rates import RateLimiter
 from asyncpool._core.cleanup import OrphanThread
-from asyncpool._core.clock import Clock
-from asyncpool._core.control import control_of
-from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.record import CURRENT, JobRecord, core_of
 from asyncpool._scheduling.entry import RUNNING, SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.heap import Handle, Heap
-from asyncpool._scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 
 class Usage:
@@ -53,10 +53,9 @@ class JobRates(NamedTuple):
 
 
 class Borrowers:
-    def __init__(self, clock: Clock, scheduler: Scheduler, cleanup: float | None) -> None:
-        self.cleanup = cleanup
-        self._clock = clock
-        self._scheduler = scheduler
+    def __init__(self, core: PoolCore) -> None:
+        self._clock = core.clock
+        self._scheduler = core.scheduler
         self._usage: dict[JobRecord, Usage] = {}
         self._rated: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # a handle's attempt
         self._queued: dict[JobRecord, dict[object, Callable[[], None]]] = {}
@@ -128,7 +127,7 @@ class BorrowerQueue(Generic[Waiter]):
     def join(self, waiter: Waiter, job: JobRecord | None, sequence: int) -> None:
         aging, order = None, 0.0
         if job is not None:
-            borrowers = control_of(job).borrowers
+            borrowers = core_of(job).borrowers
             borrowers.follow_priority(job, waiter, partial(self._rerank, waiter))
             aging = borrowers.aging_of(job)
             order = job.order(aging)
@@ -140,7 +139,7 @@ class BorrowerQueue(Generic[Waiter]):
         job, aging, place = self.waiters.pop(waiter)
         self._heaps[aging].discard(place)
         if job is not None:
-            control_of(job).borrowers.stop_following(job, waiter)
+            core_of(job).borrowers.stop_following(job, waiter)
 
     def first(self, now: float) -> tuple[float, int, Waiter]:
         """With its place in the order, which can be compared with that in another line."""
@@ -162,7 +161,7 @@ Borrower: TypeAlias = JobRecord | None  # adapters only pass it back
 def is_the_whole_job(fn: object) -> bool:
     """Whether this is the task of a job that consists of one call of `fn`."""
     job = CURRENT.get()
-    if job is None or not control_of(job).is_in_task_of(job):
+    if job is None or not core_of(job).control.is_in_task_of(job):
         return False
     called = job.fn if (durable := durable_call_of(job.fn)) is None else durable.function
     while isinstance(called, partial):
@@ -181,36 +180,36 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
     is_whole_job = is_the_whole_job(fn)
     if (durable := durable_call_of(job.fn)) is not None:
         durable.threads += ((outcome, is_whole_job),)
-    control_of(job).orphans.add(job, OrphanThread(outcome, is_whole_job, stack))
+    core_of(job).orphans.add(job, OrphanThread(outcome, is_whole_job, stack))
     return True
 
 
 def borrower() -> Borrower:
     """The job that asks for a process or a resource."""
     job = CURRENT.get()
-    return job if job is not None and control_of(job).borrowers.runs_here(job) else None
+    return job if job is not None and core_of(job).borrowers.runs_here(job) else None
 
 
 def usage_of(job: Borrower) -> Usage | None:
     """What stops its timeout clock, if it has one. Ask in the job's context."""
     if job is None or job.spec.timeout is None:
         return None
-    return control_of(job).borrowers.usage_of(job)
+    return core_of(job).borrowers.usage_of(job)
 
 
 def rates_of(job: Borrower) -> JobRates | None:
-    return None if job is None else control_of(job).borrowers.rates_for(job)
+    return None if job is None else core_of(job).borrowers.rates_for(job)
 
 
 def count_holding(job: Borrower, change: int) -> None:
     if job is not None:
-        control_of(job).borrowers.count_holding(job, change)
+        core_of(job).borrowers.count_holding(job, change)
 
 
 @contextmanager
 def parked(job: Borrower) -> Iterator[None]:
     """Around a wait for what another job may hold while it awaits a job that has no worker."""
-    parking = None if job is None else control_of(job).park(job)
+    parking = None if job is None else core_of(job).control.park(job)
     try:
         yield
     finally:
@@ -220,7 +219,7 @@ def parked(job: Borrower) -> Iterator[None]:
 
 def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:
     """The seconds that its pool allows cancelled work."""
-    return otherwise if job is None else control_of(job).borrowers.cleanup
+    return otherwise if job is None else core_of(job).cleanup_seconds
 
 
 def leave_job() -> None:

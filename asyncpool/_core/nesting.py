@@ -15,14 +15,10 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 from asyncpool._base.introspection import holding_up, raise_in
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
-from asyncpool._core.attempts import Attempts
-from asyncpool._core.clock import Clock
 from asyncpool._core.record import CURRENT, JobRecord
-from asyncpool._core.settling import Watchers
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from asyncpool._core.checkpoints import Checkpoints
+    from asyncpool._core.pool import PoolCore
 
 
 ADMIT_AT_ONCE: Final = 256
@@ -54,28 +50,19 @@ class Parking:
 
 
 class Nesting:
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        attempts: Attempts,
-        watchers: Watchers,
-        checkpoints: Checkpoints,
-    ) -> None:
-        self._clock = clock
-        self._scheduler = scheduler
-        self._attempts = attempts
-        self._watchers = watchers
-        self._checkpoints = checkpoints
-        self._orphans = scheduler.nesting.orphans
-        self._deadlocks = DeadlockDetector(clock, attempts)
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._orphans = core.scheduler.nesting.orphans
+        self._deadlocks = DeadlockDetector(core)
 
     # Who is calling
 
     def caller(self) -> JobRecord | None:
         """The job that the current code belongs to, if that holds a worker of this pool."""
         job = CURRENT.get()
-        if job is None or not (job in self._attempts.tasks or job in self._orphans):
+        if job is None or not (job in self._core.attempts.tasks or job in self._orphans):
             return None
         return job
 
@@ -88,19 +75,19 @@ class Nesting:
 
     def is_in_task_of(self, job: JobRecord) -> bool:
         """Whether this is the job's own task, as opposed to one that the job started."""
-        task = self._attempts.tasks.get(job)
+        task = self._core.attempts.tasks.get(job)
         return task is not None and task is asyncio.current_task()
 
     def may_be_in_task_of(self, job: JobRecord) -> bool:
         """The same, but true too while an eager task takes its first step, and is not known."""
-        tasks = self._attempts.tasks
+        tasks = self._core.attempts.tasks
         return (
             CURRENT.get() is job and job in tasks and tasks[job] in (None, asyncio.current_task())
         )
 
     async def refuse_inside_job(self, awaited: str) -> None:
         if (job := self.caller()) is not None:
-            if self._attempts.tasks.get(job) is None:
+            if self._core.attempts.tasks.get(job) is None:
                 await asyncio.sleep(0)  # by then an eager task is known
             if self.is_in_task_of(job):
                 raise waits_for_itself(awaited)
@@ -137,7 +124,7 @@ class Nesting:
             self._scheduler.spare(parent)
             self._scheduler.count_wait(parent, awaited, 1, self._clock.now())
         if awaited is not None:
-            self._watchers.add(awaited, parking)
+            self._core.watchers.add(awaited, parking)
             if (waiter := waiter or current_waiter()) is not None:
                 parking.wait = self._deadlocks.add(parent, awaited, waiter)
         return parking
@@ -146,7 +133,7 @@ class Nesting:
         if parent is not awaited:
             self._scheduler.count_wait(parent, awaited, -1, self._clock.now())
         if awaited is not None:
-            self._watchers.discard(awaited, parking)
+            self._core.watchers.discard(awaited, parking)
         if parking.wait is not None:
             self._deadlocks.discard(parking.wait)
             parking.wait = None
@@ -167,7 +154,7 @@ class Nesting:
 
     def break_deadlocks(self, now: float) -> bool:
         """Returns whether there may be more to do, once the loop has had a turn."""
-        scheduler, checkpoints = self._scheduler, self._checkpoints
+        scheduler, checkpoints = self._scheduler, self._core.checkpoints
         if checkpoints.suspended:
             job = scheduler.nesting.job_to_resume(checkpoints.suspended, now)
             if job is not None:
@@ -211,9 +198,9 @@ Graph: TypeAlias = dict[JobRecord, list[Wait]]
 
 
 class DeadlockDetector:
-    def __init__(self, clock: Clock, attempts: Attempts) -> None:
-        self._clock = clock
-        self._attempts = attempts
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
         self._waits: dict[JobRecord, dict[int, Wait]] = {}  # by parent and number
         self._count = 0
         self._suspects: dict[JobRecord, None] = {}
@@ -256,7 +243,7 @@ class DeadlockDetector:
 
     def _holding_up(self, job: JobRecord, waits: list[Wait]) -> list[Wait]:
         """Those that the job's own task cannot get past. It can, one that a stray task is in."""
-        task = self._attempts.tasks.get(job)
+        task = self._core.attempts.tasks.get(job)
         sure = [w for w in waits if all(other in self._waits for other in w.waiter.alternatives)]
         endless = Counter(wait.waiter.future for wait in sure)
         found = set() if task is None else set(holding_up(task, endless))

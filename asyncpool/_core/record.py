@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import Context, ContextVar
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final, cast
 
 from asyncpool._base.numbers import Number, i32
 from asyncpool._core.unread import Failure
 from asyncpool._scheduling.entry import NOT_YET, Entry, JobSpec
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 
 class Cancellation:
@@ -23,6 +26,9 @@ class Cancellation:
 
 
 BY_CALLER: Final = Cancellation(None)
+POOL_CLOSED: Final = Cancellation("its pool closed")
+LOOP_ENDED: Final = Cancellation("its pool's dispatcher stopped, as it does when the loop ends")
+DAMAGED: Final = Cancellation("its pool's own code was interrupted, as by a signal handler")
 PAST_DEADLINE: Final = object()  # the outcome of a job that is being interrupted for that
 
 
@@ -50,6 +56,10 @@ class JobRecord(Entry):
         self.finished_at = NOT_YET
         # The value, a Failure or a Cancellation. The last is known while the task still cleans up.
         self.outcome: object = None
+
+
+def core_of(job: JobRecord) -> PoolCore:
+    return cast("PoolCore", job.spec.owner)
 
 
 def failure_of(job: JobRecord) -> Failure | None:

@@ -9,16 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncpool._base.log import EXITS, guarded, raise_
 from asyncpool._base.numbers import EPSILON
-from asyncpool._core.clock import Clock
 from asyncpool._core.meter import Meter
-from asyncpool._core.record import Cancellation, JobRecord
-from asyncpool._core.status import POOL_CLOSED, PoolStatus
-from asyncpool._core.unread import UnreadErrors
+from asyncpool._core.record import POOL_CLOSED, Cancellation, JobRecord
 from asyncpool._scheduling.entry import CANCELLED, FAILED
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from asyncpool._core.admission import SharedJobs
+    from asyncpool._core.pool import PoolCore
 
 
 # It runs while the job is settled, so it must neither raise nor call user code.
@@ -66,27 +62,14 @@ class Watchers:
 class Settler:
     """Updates all state and wakes every waiter. Only then does it log, or call user code."""
 
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        meters: list[Meter],
-        watchers: Watchers,
-        shared: SharedJobs,
-        unread: UnreadErrors,
-        on_done: Callable[[Any], object] | None,
-    ) -> None:
+    def __init__(self, core: PoolCore, on_done: Callable[[Any], object] | None) -> None:
+        self._core = core
         # Of the jobs that wait for a retry.
         self.last_errors: dict[JobRecord, BaseException] = {}
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._meters = meters
-        self._watchers = watchers
-        self._shared = shared
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
         self._on_done = on_done
-        self._unread = unread
         self._afterwards: deque[Callable[[], object]] = deque()
         self._waking = 0  # above 1 when a watcher settles other jobs, as a group that fails does
 
@@ -99,19 +82,19 @@ class Settler:
         job.finished_at = now
         job.outcome = self._own_cancellation(job, outcome) if phase == CANCELLED else outcome
         if job.spec.unique is not None:
-            self._shared.forget(job)
-        meter = self._meters[job.spec.lane]
+            self._core.shared.forget(job)
+        meter = self._core.meters[job.spec.lane]
         meter.ended[phase] += 1
         if meter.target is not None and phase != CANCELLED:
             self._judge(job, meter, meter.target, now)
 
         if not self._scheduler.unfinished:
             self._status.changed.notify()
-            self._unread.pool_fell_idle()
-        if self._watchers.by_job:
+            self._core.unread.pool_fell_idle()
+        if self._core.watchers.by_job:
             self._waking += 1
             try:
-                self._watchers.notify(job)
+                self._core.watchers.notify(job)
             finally:
                 self._waking -= 1
 
@@ -122,7 +105,7 @@ class Settler:
             self._catch_up()
 
     def fail(self, job: JobRecord, phase: int, error: BaseException, now: float) -> None:
-        self.settle(job, phase, self._unread.failure(job, error), now)
+        self.settle(job, phase, self._core.unread.failure(job, error), now)
 
     def requeue(self, job: JobRecord, wait: float, error: BaseException | None, now: float) -> None:
         """Have the job run again in `wait` seconds, unless the pool is past running any."""
@@ -138,11 +121,13 @@ class Settler:
         """Jobs share one `Cancellation`, unless something of it could go unread."""
         assert isinstance(why, Cancellation)
         if job in self.last_errors:
-            why = Cancellation(why.reason, self._unread.failure(job, self.last_errors.pop(job)))
-        if why.reason is None or self._watchers.is_awaited(job):
+            why = Cancellation(
+                why.reason, self._core.unread.failure(job, self.last_errors.pop(job))
+            )
+        if why.reason is None or self._core.watchers.is_awaited(job):
             return why
         own = Cancellation(why.reason, why.cause)
-        self._unread.add_cancellation(own)
+        self._core.unread.add_cancellation(own)
         return own
 
     def _judge(self, job: JobRecord, meter: Meter, target: float, now: float) -> None:

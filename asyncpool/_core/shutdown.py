@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
-from asyncpool._base.functions import noop
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
-from asyncpool._core.attempts import Attempts
-from asyncpool._core.cleanup import CleanupClock, OrphanThreads
 from asyncpool._core.clock import Clock
-from asyncpool._core.record import Cancellation, JobRecord
-from asyncpool._core.settling import Watchers
-from asyncpool._core.status import POOL_CLOSED, PoolStatus
-from asyncpool._core.unread import UnreadErrors
+from asyncpool._core.record import DAMAGED, POOL_CLOSED, Cancellation, JobRecord
 from asyncpool._scheduling.entry import NEW, SUCCEEDED, Entry
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from asyncpool._core.admission import BlockedSubmitters
-    from asyncpool._core.cancelling import Canceller
-    from asyncpool._core.dispatcher import Dispatcher, IdleWorkers
+    from asyncpool._core.pool import PoolCore
 
 
 _STAMPS: Final = "_asyncpool_grace_began"
@@ -43,29 +33,11 @@ class GracePeriod:
 
 
 class Shutdown:
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        blocked: BlockedSubmitters,
-        canceller: Canceller,
-        orphans: OrphanThreads,
-        cleanup: CleanupClock[JobRecord],
-        unread: UnreadErrors,
-        idle: IdleWorkers,
-        dispatcher: Dispatcher,
-    ) -> None:
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._blocked = blocked
-        self._canceller = canceller
-        self._orphans = orphans
-        self._cleanup = cleanup
-        self._unread = unread
-        self._idle = idle
-        self._dispatcher = dispatcher
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
         self._grace_timer = Timer(self._abort)
 
     async def close(
@@ -93,52 +65,38 @@ class Shutdown:
         if grace == 0:
             self._abort()
         elif not drain:
-            self._canceller.cancel_waiting(POOL_CLOSED)
+            self._core.canceller.cancel_waiting(POOL_CLOSED)
         if grace:
             self._grace_timer.ring_by(self._clock.loop, now + grace)
-        self._orphans.begin_closing(now)
+        self._core.orphans.begin_closing(now)
         if was_open:
             self._scheduler.lift_pauses(now)
-            self._blocked.refuse_all(spare_nested=True)
+            self._core.blocked.refuse_all(spare_nested=True)
 
     def _abort(self) -> None:
-        self._canceller.cancel_all(POOL_CLOSED)
+        self._core.canceller.cancel_all(POOL_CLOSED)
 
     def _is_over(self) -> bool:
-        is_busy = self._scheduler.unfinished or self._orphans.threads
-        return self._status.is_over or not (is_busy or self._dispatcher.has_task())
+        is_busy = self._scheduler.unfinished or self._core.orphans.threads
+        return self._status.is_over or not (is_busy or self._core.dispatcher_task.task is not None)
 
     def _tidy_up(self) -> None:
         self._grace_timer.cancel()
-        self._cleanup.close()
-        self._idle.stop_all()
+        self._core.stuck.cleanup.close()
+        self._core.workers.stop_all()
         self._scheduler.forget_keys()
-        self._unread.report_all()
+        self._core.unread.report_all()
 
 
 FIRST_LOOK: Final = 0.05
-DAMAGED: Final = Cancellation("its pool's own code was interrupted, as by a signal handler")
 
 
 class SignalRecovery:
-    def __init__(
-        self,
-        clock: Clock,
-        scheduler: Scheduler,
-        status: PoolStatus,
-        attempts: Attempts,
-        orphans: OrphanThreads,
-        watchers: Watchers,
-        unread: UnreadErrors,
-    ) -> None:
-        self.on_over: Callable[[], object] = noop
-        self._clock = clock
-        self._scheduler = scheduler
-        self._status = status
-        self._attempts = attempts
-        self._orphans = orphans
-        self._watchers = watchers
-        self._unread = unread
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
+        self._status = core.status
         self._timer = Timer(self._look)
         self._began = 0.0
         self._was_quiet = False
@@ -149,8 +107,10 @@ class SignalRecovery:
         self._timer.ring_by(self._clock.loop, self._began + FIRST_LOOK)
 
     def _look(self) -> None:
-        now, tasks = self._clock.now(), self._attempts.tasks.values()
-        if self._orphans.threads or any(task is not None and not task.done() for task in tasks):
+        now, tasks = self._clock.now(), self._core.attempts.tasks.values()
+        if self._core.orphans.threads or any(
+            task is not None and not task.done() for task in tasks
+        ):
             self._timer.ring_by(self._clock.loop, now + FIRST_LOOK + (now - self._began) / 4)
         elif not self._was_quiet:  # the last tasks' callbacks may be yet to run
             self._was_quiet = True
@@ -159,19 +119,19 @@ class SignalRecovery:
             self._write_off(now)
 
     def _write_off(self, now: float) -> None:
-        found: list[Entry] = [*self._attempts.tasks, *self._watchers.by_job]
+        found: list[Entry] = [*self._core.attempts.tasks, *self._core.watchers.by_job]
         with suppress(Exception):
             found += self._scheduler.waiting()
         lost = [job for job in dict.fromkeys(found) if NEW < job.phase < SUCCEEDED]
         self._scheduler.write_off(lost)
-        self._attempts.tasks.clear()
+        self._core.attempts.tasks.clear()
         for job in lost:
             assert isinstance(job, JobRecord)
             job.finished_at, job.outcome = now, Cancellation(DAMAGED.reason)
-            self._unread.add_cancellation(job.outcome)
-        for job in list(self._watchers.by_job):
+            self._core.unread.add_cancellation(job.outcome)
+        for job in list(self._core.watchers.by_job):
             with suppress(Exception):
-                self._watchers.notify(job)
-        self.on_over()
+                self._core.watchers.notify(job)
+        self._core.dispatcher_task.stop()
         self._status.declare_over()
-        self._unread.pool_fell_idle()
+        self._core.unread.pool_fell_idle()

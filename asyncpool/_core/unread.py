@@ -11,10 +11,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from asyncpool._base.log import log
 from asyncpool._base.numbers import CLOCK_TICK
 from asyncpool._base.timers import Timer
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from asyncpool._core.clock import Clock
+    from asyncpool._core.pool import PoolCore
     from asyncpool._core.record import Cancellation, JobRecord
 
 
@@ -55,22 +54,21 @@ LOOK_EVERY: Final = 5.0
 
 
 class UnreadErrors:
-    def __init__(self, pool_name: str, clock: Clock, scheduler: Scheduler) -> None:
-        self._pool_name = pool_name
-        self._clock = clock
-        self._scheduler = scheduler
+    def __init__(self, core: PoolCore) -> None:
+        self._core = core
+        self._clock = core.clock
+        self._scheduler = core.scheduler
         # Those whose handles are still held, and when they are due.
         self._failures: WeakKeyDictionary[Failure, float] = WeakKeyDictionary()
         self._cancellations: list[Cancellation] = []
         self._failure_timer = Timer(self._report_due_failures)
         self._cancellation_timer = Timer(self._report_cancellations)
-        clock.on_leaving_loop.append(self.report_all)
         _of_every_pool.add(self)
 
     def failure(self, job: JobRecord, error: BaseException) -> Failure:
         spec, now = job.spec, self._clock.now()
         failure = Failure(
-            error, job=spec.name, pool=self._pool_name, lane=spec.lane_name, attempts=job.attempts
+            error, job=spec.name, pool=self._core.name, lane=spec.lane_name, attempts=job.attempts
         )
         self._failures[failure] = now + TIME_TO_READ
         self._failure_timer.ring_by(self._clock.loop, now + TIME_TO_READ)
@@ -124,7 +122,7 @@ class UnreadErrors:
     def _warn(self, count: int, reason: str) -> None:
         if count:
             event = "jobs were cancelled and nobody was waiting for them"
-            log.warning(event, jobs=count, reason=reason, pool=self._pool_name)
+            log.warning(event, jobs=count, reason=reason, pool=self._core.name)
 
 
 _of_every_pool: Final[WeakSet[UnreadErrors]] = WeakSet()

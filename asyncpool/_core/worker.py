@@ -13,11 +13,11 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Final, TypeAlias, cast
 
 from asyncpool._core.attempts import Attempts
-from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
+from asyncpool._scheduling.entry import Entry
 
 if TYPE_CHECKING:
-    from asyncpool._core.dispatcher import DispatcherTask
+    from asyncpool._core.pool import PoolCore
 
 
 Inbox: TypeAlias = Callable[[object], object]
@@ -47,16 +47,16 @@ class _Woken(itertools.repeat):  # type: ignore[type-arg]
 WOKEN: Final = cast(Awaitable[None], _Woken(None))
 
 
-async def run_rounds(
-    do_round: Callable[[float], bool], clock: Clock, task_state: DispatcherTask
-) -> None:
-    if task_state.task is None:
+async def dispatch(core: PoolCore) -> None:
+    """The dispatcher's task: do a round, and sleep until there is more to do."""
+    clock, dispatcher, task = core.clock, core.dispatcher, core.dispatcher_task
+    if task.task is None:
         await asyncio.sleep(0)  # an eager task factory started us inside `submit`
     while True:
         now = clock.now()
-        if do_round(now):
+        if dispatcher.do_round(now):
             await asyncio.sleep(0)
-        elif (wakeup := task_state.fall_asleep(now)) is not None:
+        elif (wakeup := task.fall_asleep(now)) is not None:
             await wakeup
         else:
             return
@@ -89,3 +89,42 @@ def stop_workers(idle: asyncio.Queue[Inbox], count: int) -> None:
             idle.get_nowait()(None)
         except (StopIteration, RuntimeError):  # the latter if a signal has ended it already
             pass
+
+
+SPARE_WORKERS: Final = 1024
+STOP_AT_ONCE: Final = 1024
+
+
+class Workers:
+    def __init__(self, attempts: Attempts) -> None:
+        self._queue: asyncio.Queue[Inbox] = asyncio.Queue()
+        self._attempts = attempts
+        self._spawned = 0
+
+    def give(self, jobs: list[Entry]) -> None:
+        """Send each job to a worker."""
+        missing = len(jobs) - self._queue.qsize()
+        while missing > 0:
+            spawn_worker(self._queue, self._attempts)
+            self._spawned += 1
+            missing -= 1
+        next_idle = self._queue.get_nowait
+        for job in jobs:
+            inbox = next_idle()
+            inbox(job)
+
+    def trim(self, busy: int) -> bool:
+        """Dismiss some of the surplus. Returns whether there is more."""
+        if self._spawned <= SPARE_WORKERS:
+            return False
+        surplus = self._queue.qsize() - busy - SPARE_WORKERS
+        if surplus > 0:
+            self._stop(min(surplus, STOP_AT_ONCE))
+        return surplus > STOP_AT_ONCE
+
+    def stop_all(self) -> None:
+        self._stop(self._queue.qsize())
+
+    def _stop(self, count: int) -> None:
+        self._spawned -= count
+        stop_workers(self._queue, count)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping
 
-from asyncpool._base.functions import noop
 from asyncpool._base.numbers import Number
 from asyncpool._base.settings import Lane, Rate
 from asyncpool._scheduling.entry import (
@@ -28,7 +27,14 @@ from asyncpool._scheduling.timers import Timed, TimeoutClocks, TimerHeap
 class Scheduler:
     """A transition that could let a job start, or that sets an alarm, wakes the dispatcher."""
 
-    def __init__(self, workers: int, lanes: Mapping[str, Lane], rates: tuple[Rate, ...]) -> None:
+    def __init__(
+        self,
+        workers: int,
+        lanes: Mapping[str, Lane],
+        rates: tuple[Rate, ...],
+        on_wake: Callable[[], None],
+        on_admit: Callable[[Entry], None],
+    ) -> None:
         self.timers = TimerHeap()
         self.lanes = [LaneState(i, n, lanes[n], self.timers) for i, n in enumerate(lanes)]
         self.capacity = Capacity(workers, self.lanes, rates, self.timers)
@@ -36,8 +42,8 @@ class Scheduler:
         self.preemption = Preemption(self.capacity)
         self.unfinished = 0  # blocked submissions too
         self.dispatcher_awake = False  # a round is coming, so `wake` has nothing to do
-        self.on_wake: Callable[[], None] = noop
-        self.on_admit: Callable[[Entry], None] = noop  # a blocked submission is accepted
+        self._on_wake = on_wake
+        self._on_admit = on_admit  # a blocked submission is accepted
         self._timeouts = TimeoutClocks(self.timers)
         self._deadlines: dict[Entry, Deadline] = {}
         self._sequence = 0
@@ -45,7 +51,7 @@ class Scheduler:
     def wake(self) -> None:
         if not self.dispatcher_awake:
             self.dispatcher_awake = True
-            self.on_wake()
+            self._on_wake()
 
     def expect_wake(self) -> None:
         """The dispatcher has seen everything so far."""
@@ -118,7 +124,7 @@ class Scheduler:
         bound = self.lanes[entry.spec.lane].bound
         bound.enter(entry, is_new=True)
         bound.unblock(entry)
-        self.on_admit(entry)
+        self._on_admit(entry)
 
     def admit_blocked(self, lane: LaneState) -> None:
         entry = lane.bound.next_to_admit()

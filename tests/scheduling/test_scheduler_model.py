@@ -154,10 +154,13 @@ class Duel:
         self.rng = random.Random(seed)
         workers, lanes, rate = random_settings(self.rng)
         self.model = BruteForce(workers, lanes, rate)
-        self.real = Scheduler(workers, lanes, (rate,) if rate else ())
+
+        def on_admit(entry):
+            self.admitted.append(self.work_of[entry])
+
+        self.real = Scheduler(workers, lanes, (rate,) if rate else (), lambda: None, on_admit)
         self.lanes = {lane.name: lane for lane in self.real.lanes}
         self.work_of, self.admitted = {None: None}, []
-        self.real.on_admit = lambda entry: self.admitted.append(self.work_of[entry])
         self.is_plain = rate is None and len(lanes) == 1
         self.waits = self.starts = self.longest_batch = 0
 
