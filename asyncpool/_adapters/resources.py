@@ -21,7 +21,7 @@ from asyncpool._base.functions import name_of
 from asyncpool._base.log import EXITS, guarded, log
 from asyncpool._base.settings import ErrorFilter, matches
 from asyncpool._base.tasks import LAST_CHANCE, detach
-from asyncpool._base.timers import Alarm
+from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.lowlevel import (
     Borrower,
@@ -239,7 +239,7 @@ class ResourceSet:
             self._idle[resource] = None
         self._serve()
         if resource in self._idle:
-            resource.idle_alarm.set(self._settings.max_idle, self._retire_idle, resource)
+            resource.idle_timer.set(self._settings.max_idle, self._retire_idle, resource)
 
     def _retire_idle(self, resource: Resource) -> None:
         self._idle.pop(resource, None)
@@ -253,7 +253,7 @@ class ResourceSet:
             if (turn := self._next_waiter()) is None:
                 self._idle[resource] = None
                 break
-            resource.idle_alarm.unset()
+            resource.idle_timer.cancel()
             self.lent[resource] = None
             turn.set_result(resource)
         waiting = len(self._queue.waiters)
@@ -312,7 +312,7 @@ class Resource:
     ) -> None:
         self.has_opened = False
         self.uses = 0
-        self.idle_alarm = Alarm()
+        self.idle_timer = Timer()
         self._settings = settings
         self._on_open = on_open
         self._retired = asyncio.Event()
@@ -328,7 +328,7 @@ class Resource:
         if self.is_usable and not self.has_opened:
             self._task.cancel()
         self._retired.set()
-        self.idle_alarm.unset()
+        self.idle_timer.cancel()
 
     def cut_short(self) -> None:
         self._retired.set()
@@ -394,7 +394,7 @@ class ResourceShutdown:
         self._cleanup = cleanup
         self._step = Step.SERVING_WAITERS
         self._was_interrupted = False
-        self._alarm = Alarm()
+        self._timer = Timer()
 
     async def wait(self, error: BaseException | None) -> None:
         self._resources.close(refuses_waiters=False)
@@ -406,7 +406,7 @@ class ResourceShutdown:
                     self._review, self._interrupted
                 )
         finally:
-            self._alarm.unset()
+            self._timer.cancel()
 
     def _review(self) -> bool:
         """Returns whether it is over."""
@@ -424,15 +424,15 @@ class ResourceShutdown:
         self._step = Step(min(self._step + 1, Step.GIVEN_UP))
         if self._step is Step.AWAITING_BORROWERS:
             resources.close(refuses_waiters=True)
-            self._alarm.set(cleanup, self._go_on)
+            self._timer.set(cleanup, self._go_on)
         elif self._step is Step.CLOSING:  # each keeper cancels its own closing after `cleanup`
             for resource in resources.members:
                 resource.retire()
-            self._alarm.set(None if cleanup is None else cleanup + LAST_CHANCE, self._go_on)
+            self._timer.set(None if cleanup is None else cleanup + LAST_CHANCE, self._go_on)
         elif self._step is Step.CANCELLING:
             for resource in resources.members:
                 resource.cut_short()
-            self._alarm.set(LAST_CHANCE, self._go_on)
+            self._timer.set(LAST_CHANCE, self._go_on)
         else:
             resources.changed.notify()
             log.error("resources would not close, and were abandoned", count=len(resources.members))

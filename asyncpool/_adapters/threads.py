@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from functools import partial, wraps
 from math import inf
-from types import FrameType
+from traceback import FrameSummary
 from typing import Any, Final, ParamSpec, TypeVar
 
 import anyio
@@ -17,9 +17,10 @@ from asyncpool._adapters.blocking import (
     outweighs_cancellation,
     without_stop_iteration,
 )
+from asyncpool._base.cpython import thread_stack
 from asyncpool._base.durable import AROUND_BLOCKING
 from asyncpool._base.functions import name_of
-from asyncpool._base.introspection import format_frames, frames_of_thread, in_threads
+from asyncpool._base.stacks import format_frames, in_threads
 from asyncpool._base.tasks import detach
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.lowlevel import leave_thread_behind
@@ -56,7 +57,7 @@ class _ThreadCall:
     def __init__(self, work: Callable[[], object], caller: object) -> None:
         self._work = partial(around, work) if (around := AROUND_BLOCKING.get()) else work
         self._caller = caller
-        self._ident = 0
+        self._thread: threading.Thread | None = None
         self._returned: tuple[object, BaseException | None] = _NOT_RUN
         self._is_left_behind = False
         self._scope = anyio.CancelScope()  # which `check_cancelled` looks at
@@ -100,7 +101,7 @@ class _ThreadCall:
 
     def _in_thread(self) -> None:
         """It raises nothing. A `SystemExit` would stop the loop twice: here, and in the caller."""
-        self._ident = threading.get_ident()
+        self._thread = threading.current_thread()
         try:
             self._returned = without_stop_iteration(self._work), None
         except BaseException as error:
@@ -119,13 +120,13 @@ class _ThreadCall:
             self._outcome.set_exception(error)
         self._ended.notify()
 
-    def _frames(self) -> list[FrameType]:
+    def _frames(self) -> list[FrameSummary]:
         """From the user's function on."""
-        frames = frames_of_thread(self._ident)
-        ours = [
-            n for n, frame in enumerate(frames) if frame.f_code is without_stop_iteration.__code__
-        ]
-        return frames[ours[0] + 1 :] if ours else []
+        frames = [] if self._thread is None else thread_stack(self._thread)
+        names = [frame.name for frame in frames]
+        return (
+            frames[names.index(n) + 1 :] if (n := without_stop_iteration.__name__) in names else []
+        )
 
     def _stack(self) -> str:
         return format_frames(self._frames())

@@ -15,19 +15,24 @@ from contextvars import Context
 from functools import partial
 from math import inf
 from types import TracebackType
-from typing import Any, Final, ParamSpec, Protocol, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Final, ParamSpec, TypeVar, Unpack, cast
 from weakref import WeakSet
 
 from asyncpool._api.run import new_event_loop
 from asyncpool._base import checks
+from asyncpool._base.cpython import before_threads_are_joined, running_loop
 from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.settings import JobOptions
+from asyncpool._base.threads import LoopThread
 from asyncpool._core.admission import Submitted, WhenFull
 from asyncpool._core.clock import Clock
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, JobState, record_of
 from asyncpool._core.record import JobRecord, core_of, failure_of
 from asyncpool._core.unread import ErrorReader
+
+if TYPE_CHECKING:
+    from asyncpool._api.pool import Pool
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -158,7 +163,7 @@ class _Results(Iterator[Any]):
 
 
 def refuse_to_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
-    if asyncio._get_running_loop() is loop:
+    if running_loop() is loop:
         raise RuntimeError(
             f"{call} would block the pool's own event loop: "
             "in async code, await pool.run(...) or asyncio.wrap_future(future)"
@@ -210,26 +215,10 @@ _binding = threading.Lock()
 _with_threads: Final[WeakSet[ExecutorBridge]] = WeakSet()
 
 
-class HostedPool(Protocol):
-    @property
-    def workers(self) -> int: ...
-
-    async def __aenter__(self) -> object: ...
-
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None: ...
-
-
 class ExecutorBridge:
-    loop: asyncio.AbstractEventLoop
-
     def __init__(
         self,
-        pool: HostedPool,
+        pool: Pool,
         clock: Clock,
         factory: JobFactory,
         accept: Callable[[JobRecord, WhenFull], Submitted],
@@ -243,12 +232,15 @@ class ExecutorBridge:
         self._waiting_for_room: set[asyncio.Task[None]] = set()
         self._reader = ErrorReader()
         self._reader.is_reading = False
-        self._thread: threading.Thread | None = None
+        self._thread: LoopThread[Pool] | None = None
         with _binding:
-            if (loop := clock.bound_loop()) is not None:
-                self.loop = loop
-            else:
-                self._start_thread()
+            if clock.bound_loop() is None:
+                self._thread = LoopThread(
+                    lambda: pool, "asyncpool executor", new_event_loop, _loop_closed
+                )
+                self._thread.value()
+                _with_threads.add(self)
+            self.loop = clock.loop
 
     def submit(
         self, make: Callable[[], JobRecord], when_full: WhenFull, timeout: float | None
@@ -259,7 +251,7 @@ class ExecutorBridge:
         try:
             if self._is_shut_down:
                 raise RuntimeError("this executor is shut down, and takes no more jobs")
-            if asyncio._get_running_loop() is self.loop:
+            if running_loop() is self.loop:
                 job = self._accept(make(), "nowait")
                 assert isinstance(job, Job)
                 return self._future_for(job)
@@ -283,7 +275,7 @@ class ExecutorBridge:
             self._call_and_wait(self._cancel_waiting)
         if self._thread is not None:
             self._reader.is_reading = True  # or closing would log what is read after the block
-            self._call_soon(self._over.set)
+            self._thread.stop(at_once=False)
         if waits:
             try:
                 self._wait_for_the_end()
@@ -295,17 +287,16 @@ class ExecutorBridge:
         """For Ctrl-C: leave the pool's block as that would, or else cancel only our own jobs."""
         self._is_shut_down = True
         if self._thread is not None:
-            self._call_soon(self._main.cancel)
+            self._thread.stop(at_once=True)
         else:
             self._call_soon(self._cancel_waiting)
             for future in self._unfinished.copy():
                 future.cancel()
-        if asyncio._get_running_loop() is not self.loop:
+        if running_loop() is not self.loop:
             self._wait_for_the_end()
 
     def _wait_for_the_end(self) -> None:
         if self._thread is not None:
-            self._has_ended.wait()  # an interrupted `join` would pass for the thread's end
             self._thread.join()
         while self._submitting or self._unfinished:
             time.sleep(0.001)  # a submission leaves its set in its own thread
@@ -315,12 +306,12 @@ class ExecutorBridge:
         ends = inf if timeout is None else time.monotonic() + timeout
         while wait(futures, min(LOOK_EVERY, max(0, ends - time.monotonic()))).not_done:
             if self.loop.is_closed():
-                raise PoolClosed("the pool's event loop has closed")
+                raise _loop_closed()
             if time.monotonic() >= ends:
                 raise TimeoutError("the time ran out while a job waited for room")
 
     def _call_and_wait(self, call: Callable[[], object]) -> None:
-        if asyncio._get_running_loop() is self.loop:
+        if running_loop() is self.loop:
             call()
         elif self.loop.is_running():
             called: Future[object] = Future()
@@ -390,37 +381,9 @@ class ExecutorBridge:
         future.resolve()
         self._unfinished.discard(future)
 
-    # A loop of its own
 
-    def _start_thread(self) -> None:
-        is_bound: Future[None] = Future()
-        self._has_ended = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run_loop, args=[is_bound], name="asyncpool executor", daemon=True
-        )
-        self._thread.start()
-        is_bound.result()
-        _with_threads.add(self)
-
-    def _run_loop(self, is_bound: Future[None]) -> None:
-        try:
-            with asyncio.Runner(loop_factory=new_event_loop) as runner:
-                runner.run(self._keep_pool_open(is_bound))
-        except BaseException as error:
-            if not is_bound.done():
-                is_bound.set_exception(error)
-            elif not isinstance(error, asyncio.CancelledError):
-                raise
-        finally:
-            self._has_ended.set()
-
-    async def _keep_pool_open(self, is_bound: Future[None]) -> None:
-        main = asyncio.current_task()
-        assert main is not None
-        self.loop, self._main, self._over = asyncio.get_running_loop(), main, asyncio.Event()
-        async with self.pool:
-            is_bound.set_result(None)
-            await self._over.wait()
+def _loop_closed() -> PoolClosed:
+    return PoolClosed("the pool's event loop has closed")
 
 
 def _refuse_if_unanswered(accepted: Future[Any], _: object) -> None:
@@ -446,4 +409,4 @@ if hasattr(os, "register_at_fork"):
 
 # As the standard executors do. In `atexit`, jobs could no longer start threads.
 with suppress(RuntimeError):  # the interpreter is exiting already
-    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]  # noqa: SLF001
+    before_threads_are_joined(_finish_at_exit)

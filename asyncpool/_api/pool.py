@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,6 +13,7 @@ import anyio
 from asyncpool._api.executor import ExecutorBridge, PoolExecutor
 from asyncpool._api.submitter import Submitter
 from asyncpool._base import checks
+from asyncpool._base.cpython import running_loop
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import (
@@ -139,7 +139,7 @@ class Pool(Submitter):
         """Finish every job. An error or a cancellation cancels them, running ones after `grace`."""
         if error is None:
             await self._close(None, drain=True, if_cancelled=self._core.grace)
-        elif kind is not GeneratorExit or asyncio._get_running_loop() is not None:
+        elif kind is not GeneratorExit or running_loop() is not None:
             # The scope that cancelled the block would otherwise cancel the grace too.
             with anyio.CancelScope(shield=True):
                 await self._close(
@@ -209,12 +209,12 @@ class Pool(Submitter):
     def add_observer(self, observer: Callable[[AttemptReport], object]) -> Callable[[], None]:
         """Call `observer(report)` as each attempt ends. Returns a function that undoes this."""
         checks.plain_function("a hook", observer)
-        return self._core.hooks.add_observer(observer)
+        return self._core.hooks.observers.add(observer)
 
     def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]:
         """Run each attempt inside `with wrapper(attempt):`. Returns a function that undoes this."""
         checks.plain_function("a hook", wrapper)
-        return self._core.hooks.add_wrapper(wrapper)
+        return self._core.hooks.wrappers.add(wrapper)
 
 
 class PoolLane(Submitter):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import signal
 import sys
 import threading
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Final, Self, TypeVar
 
+from asyncpool._base.cpython import before_threads_are_joined, run_atexit_functions, running_loop
 from asyncpool._base.log import EXITS, raise_
 from asyncpool._base.signals import OwnHandler
 from asyncpool._core.gc import paced_gc
@@ -27,7 +27,7 @@ def run(main: Coroutine[Any, Any, T], *, debug: bool | None = None) -> T:
     """
     if not asyncio.iscoroutine(main):
         raise TypeError("run() takes a coroutine: write run(main()), not run(main)")
-    if asyncio._get_running_loop() is not None:
+    if running_loop() is not None:
         main.close()
         raise RuntimeError("run() cannot be called from a running loop: await the coroutine")
     with (
@@ -115,7 +115,7 @@ class SigtermHandler:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self._was_asked:
             # Not `atexit`, which runs only once every other thread has ended.
-            threading._register_atexit(_die)  # type: ignore[attr-defined]  # noqa: SLF001
+            before_threads_are_joined(_die)
             if error is None or isinstance(error, asyncio.CancelledError):
                 raise SystemExit(STATUS) from None
 
@@ -135,7 +135,7 @@ def _die() -> None:
     import multiprocessing
 
     if multiprocessing.parent_process() is None:  # a forked child's would be its parent's
-        atexit._run_exitfuncs()  # noqa: SLF001
+        run_atexit_functions()
     for stream in sys.stdout, sys.stderr:
         with suppress(Exception):
             stream.flush()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from asyncpool._base.log import EXITS
 from asyncpool._base.numbers import Number
+from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.admission import Submitted, WhenFull
 from asyncpool._core.blocked import SubmitGate
@@ -44,7 +45,7 @@ class Scope:
         self._parkings: dict[JobRecord, Parking | None] = {}
         self._waiter: Waiter | None = None  # how the owner waits
         self._in_grace: dict[JobRecord, int] = {}  # pending, and not yet given up
-        self._grace_timer: asyncio.Handle | None = None
+        self._grace_timer = Timer()
         self._reader = ErrorReader()
         self._entered = self._leaving = self._is_exiting = False
         # Only while it is open: they are cycles, which would put off logging unread failures.
@@ -79,11 +80,10 @@ class Scope:
     def close(self) -> None:
         self.unpark()
         self._status.leaving.discard(self.changed)
-        if self._grace_timer is not None:
-            self._grace_timer.cancel()
+        self._grace_timer.cancel()
         self.is_open = self._reader.is_reading = False
         self._in_grace.clear()
-        self._waiter = self._grace_timer = None
+        self._waiter = None
         self._watcher = self._on_any_end = self._on_bad_end = None
         if self._progress is not None:
             self._progress.stop()
@@ -162,7 +162,7 @@ class Scope:
             else:
                 self._give_up(job, times)
         if grace and self._in_grace:
-            self._grace_timer = self._clock.loop.call_later(grace, self._end_grace)
+            self._grace_timer.set(grace, self._end_grace)
 
     def _end_grace(self) -> None:
         while self._in_grace:

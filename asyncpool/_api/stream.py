@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterable, Generator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, suppress
 from types import TracebackType
 from typing import Any, Final, Generic, Literal, Self, TypeAlias, TypeVar
@@ -14,10 +14,10 @@ from asyncpool._api.scope import Scope, errors_of, has_failed
 from asyncpool._api.scope_waits import leave_block, until_accepted
 from asyncpool._base import checks
 from asyncpool._base.errors import JobCancelled
-from asyncpool._base.introspection import stack_of
 from asyncpool._base.iterables import Input, close_if_generator, each_of
 from asyncpool._base.log import EXITS, log
-from asyncpool._core import cleanup
+from asyncpool._base.stacks import stack_of
+from asyncpool._base.tasks import abandon, cancel_again
 from asyncpool._core.cleanup import CleanupClock
 from asyncpool._core.job import Job, JobState
 from asyncpool._core.pool import PoolCore
@@ -143,37 +143,23 @@ class InputReader:
         return self._task is None and self._scope.is_over()
 
     async def _run(self) -> None:
-        items = aiter(self._items) if isinstance(self._items, AsyncIterable) else self._items
+        buffer, scope, items = self._buffer, self._scope, each_of(self._items)
         try:
-            self._is_reading = not self._is_stopped
-            if self._is_reading:
-                await self._read(items)
+            if self._is_stopped:
+                return await close_if_generator(self._items)
+            self._is_reading = True
+            async for item in items:
+                if scope.abandoned:
+                    break  # the input swallowed our cancellation
+                if (waiting := buffer.submit(item)) is not None:
+                    buffer.take(await until_accepted(scope, waiting))
+                while buffer.is_full():
+                    await buffer.wants_more.wait()
         except StopAsyncIteration as error:
             raise RuntimeError("map's input raised StopAsyncIteration") from error
         finally:
             self._is_reading = False
-            await close_if_generator(items)
-
-    async def _read(self, items: Any) -> None:
-        buffer, scope = self._buffer, self._scope
-        if isinstance(self._items, AsyncIterable):
-            while True:
-                try:
-                    item = await anext(items)  # `async for` would need it to have `__aiter__` too
-                except StopAsyncIteration:
-                    break
-                if scope.abandoned:
-                    break  # the source swallowed our cancellation
-                if (waiting := buffer.submit(item)) is not None:
-                    buffer.take(await until_accepted(scope, waiting))
-                while buffer.is_full():
-                    await buffer.wants_more.wait()
-        else:
-            for item in items:
-                if (waiting := buffer.submit(item)) is not None:
-                    buffer.take(await until_accepted(scope, waiting))
-                while buffer.is_full():
-                    await buffer.wants_more.wait()
+            await items.aclose()
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if self._task is None:
@@ -186,12 +172,12 @@ class InputReader:
 
     def _cancel_again(self, task: asyncio.Task[None]) -> None:
         if not task.done():
-            cleanup.cancel_again(task, self._core.dispatcher_task.is_loop_ending())
+            cancel_again(task, self._core.dispatcher_task.is_loop_ending())
             log.error("map's input is stuck after its cancellation", stack=stack_of(task))
 
     def _abandon(self, task: asyncio.Task[None]) -> None:
         if not task.done():
-            cleanup.abandon(task, "map's input", self._core.dispatcher_task.is_loop_ending())
+            abandon(task, "map's input", self._core.dispatcher_task.is_loop_ending())
             self._finish(None)
             log.error("map's input was abandoned", stack=stack_of(task))
 

@@ -1,6 +1,5 @@
 """Keeps views up to date on stderr. Import this only where rich is known to be installed."""
 
-import asyncio
 from collections.abc import Callable
 from typing import ClassVar, Final
 
@@ -8,6 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
 from asyncpool._base.log import guarded
+from asyncpool._base.timers import Timer
 
 PRINT_EVERY: Final = 10.0  # when stderr is a file or a pipe
 
@@ -24,6 +24,7 @@ class View:
 
     def __init__(self, render: Callable[[bool], RenderableType], every: float) -> None:
         self._render = render
+        self._timer = Timer()
         self._console = Console(stderr=True) if View._live is None else View._live.console
         self._on_terminal = self._console.is_interactive
         self._every = every if self._on_terminal else max(every, PRINT_EVERY)
@@ -33,7 +34,7 @@ class View:
     def open(self) -> None:
         if self._on_terminal:
             guarded("display", self._draw)
-        self._timer = asyncio.get_running_loop().call_later(self._every, self._tick)
+        self._timer.set(self._every, self._tick)
 
     def close(self) -> None:
         """Leave the view's last state in the scrollback."""
@@ -45,7 +46,7 @@ class View:
 
     def _tick(self) -> None:
         guarded("display", self._draw if self._on_terminal else self._print)
-        self._timer = asyncio.get_running_loop().call_later(self._every, self._tick)
+        self._timer.set(self._every, self._tick)
 
     def _print(self) -> None:
         console = self._console if View._live is None else View._live.console

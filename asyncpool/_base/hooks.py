@@ -1,12 +1,14 @@
 """The seam that integrations build on: observers, and wrappers that run inside an attempt."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Final, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
+from functools import partial
+from typing import Any, Final, Generic, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
+from asyncpool._base.log import guarded
 from asyncpool._base.stats import PoolStats
 
 T = TypeVar("T")
@@ -82,6 +84,63 @@ class PropagatingApp(Protocol):
         save: Callable[[], Mapping[str, str]],
         restore: Callable[[Mapping[str, str]], AbstractContextManager[object]],
     ) -> Callable[[], None]: ...
+
+
+class Registry(Generic[T]):
+    """Hooks of one kind, in the order of adding. Any thread may change it or go through it."""
+
+    def __init__(self) -> None:
+        self.by_token: dict[object, T] = {}  # as one hook may be added twice
+
+    def __bool__(self) -> bool:
+        return bool(self.by_token)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(tuple(self.by_token.values()))
+
+    def add(self, hook: T) -> Callable[[], None]:
+        """Add the hook, and return a function that removes it."""
+        self.by_token[token := object()] = hook
+        return partial(self._remove, token)
+
+    def _remove(self, token: object) -> None:
+        self.by_token.pop(token, None)
+
+
+class Wrapped:
+    """Runs a block inside `wrapper(subject)` for each wrapper, and logs what they raise.
+
+    They see the block's error, but can neither hide that nor add their own.
+    """
+
+    __slots__ = ("_role", "_entered")
+
+    def __init__(
+        self,
+        role: str,
+        wrappers: Iterable[Callable[[T], AbstractContextManager[object]]],
+        subject: T,
+    ) -> None:
+        self._role = role
+        self._entered = [guarded(role, _enter, wrapper, subject) for wrapper in wrappers]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.leave(error)
+
+    def leave(self, error: BaseException | None) -> None:
+        details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
+        while self._entered:
+            if (manager := self._entered.pop()) is not None:
+                guarded(self._role, manager.__exit__, *details)
+
+
+def _enter(wrapper: Callable[[T], AbstractContextManager[object]], subject: T) -> ExitStack:
+    stack = ExitStack()
+    stack.enter_context(wrapper(subject))
+    return stack
 
 
 def with_own_error(error: BaseException | None, call: Callable[[], T]) -> T:

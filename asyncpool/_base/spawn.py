@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import multiprocessing
-import multiprocessing.resource_tracker
-import multiprocessing.util
 import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from typing import Any, NoReturn
 
+from asyncpool._base.cpython import (
+    before_children_are_joined,
+    reap_unstarted,
+    start_resource_tracker,
+)
 from asyncpool._base.functions import noop
 from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
 
@@ -116,8 +118,7 @@ class Subprocess:
         self._is_doomed = self._is_reaped = False
         self._lock = threading.Lock()  # so that a reaped child's pid gets no signal
         self._pipe = ParentPipe(is_fatal=dies_with_us)
-        # Unlike `atexit`, this runs before `multiprocessing` waits for its children.
-        self._at_exit = multiprocessing.util.Finalize(None, self.kill, exitpriority=0)
+        self._spare_at_exit = before_children_are_joined(self.kill)
         keeper = threading.Thread(
             target=self._keep, args=(target, args), name="asyncpool child", daemon=True
         )
@@ -156,7 +157,7 @@ class Subprocess:
             with _starting, _fit_to_start():
                 process.start()
         except BrokenPipeError as error:  # it died before it had read its orders
-            return _reap_unstarted(error)
+            return reap_unstarted(error)
         assert process.pid is not None
         self.pid = process.pid
         self._pipe.child_has_started(self.pid)
@@ -170,7 +171,7 @@ class Subprocess:
             return process.exitcode
 
     def _report(self, ending: int | Exception | None) -> None:
-        self._at_exit.cancel()
+        self._spare_at_exit()
         with self._lock:
             self._pipe.close()
         with suppress(RuntimeError):  # the loop has closed
@@ -185,15 +186,6 @@ def describe(code: int | None) -> str:
         return f"exited with code {code}"
     name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
     return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
-
-
-def _reap_unstarted(error: BrokenPipeError) -> int | None:
-    """`multiprocessing` leaves it a zombie, and only the traceback still has its handle."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_name == "_launch":
-            code: int | None = frame.f_locals["self"].wait()
-            return code
-    raise error
 
 
 def _kill_group(pid: int) -> None:
@@ -214,7 +206,7 @@ def _fit_to_start() -> Iterator[None]:
         if getattr(main, "__file__", None) == "<stdin>":  # the child would try to open that
             undo.callback(setattr, main, "__file__", vars(main).pop("__file__"))
         if sys.platform != "win32":
-            multiprocessing.resource_tracker.ensure_running()  # now, as it unblocks the signals
+            start_resource_tracker()  # now, as it unblocks the signals
             # The child inherits this thread's mask, which covers it until it has its handlers.
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         yield

@@ -9,13 +9,115 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import AbstractAsyncContextManager, closing, suppress
+from contextvars import Context
+from copy import copy
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from asyncpool._base.functions import noop
+from asyncpool._base.waiting import wake
 
 T = TypeVar("T")
+Value = TypeVar("Value")
+
+
+class LoopThread(Generic[Value]):
+    """Runs an event loop in a thread, inside `async with open() as value`, until it is stopped.
+
+    `closed` makes the error for a call that comes after that.
+    """
+
+    def __init__(
+        self,
+        open: Callable[[], AbstractAsyncContextManager[Value]],
+        name: str,
+        new_loop: Callable[[], asyncio.AbstractEventLoop],
+        closed: Callable[[], Exception],
+    ) -> None:
+        self.is_over = False
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._closed = closed
+        self._lock = real_lock()  # so that no call is sent to a loop that has finished
+        self._started, self._entered = Latch(), Latch()
+        self._value: Value | BaseException = closed()
+        self.join = start_thread(partial(self._run, open, new_loop), name)
+
+    @property
+    def is_entered(self) -> bool:
+        return self._entered.is_open
+
+    def value(self) -> Value:
+        """Wait until the block has been entered, or raise what prevented that."""
+        self._entered.wait()
+        if isinstance(self._value, BaseException):
+            raise copy(self._value) from self._value.__cause__  # as raising one changes it
+        return self._value
+
+    def call(self, work: Callable[[Value], Awaitable[T]]) -> T:
+        """Await `work(value)` on the loop, in a copy of the caller's context."""
+        if (task := run_in_loop(self._call_soon, partial(work, self.value()))).cancelled():
+            raise self._closed()
+        return task.result()
+
+    def stop(self, at_once: bool) -> None:
+        """Have it leave the block, by cancellation if `at_once`. `join` waits for that."""
+        self._started.wait()
+        with suppress(type(self._closed())):
+            self._call_soon(partial(self._stop, at_once))
+
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            if self.loop is None or self.is_over:
+                raise self._closed()
+            self.loop.call_soon_threadsafe(callback)
+
+    def _stop(self, at_once: bool) -> None:
+        if at_once or not self._entered.is_open:
+            self._serving.cancel()
+        wake(self._stopping)
+
+    def _run(
+        self,
+        open: Callable[[], AbstractAsyncContextManager[Value]],
+        new_loop: Callable[[], asyncio.AbstractEventLoop],
+    ) -> None:
+        try:
+            with asyncio.Runner(loop_factory=new_loop) as runner:
+                try:
+                    runner.run(self._outlive_serving(open), context=Context())
+                finally:
+                    self._refuse_calls()  # after a `sys.exit()` too
+        except Exception as error:
+            if self._entered.is_open:
+                raise
+            self._value = error
+        finally:
+            self.is_over = True
+            self._started.open()
+            self._entered.open()
+
+    def _refuse_calls(self) -> None:
+        with self._lock:
+            self.is_over = True
+
+    async def _outlive_serving(
+        self, open: Callable[[], AbstractAsyncContextManager[Value]]
+    ) -> None:
+        self.loop = loop = asyncio.get_running_loop()
+        self._stopping: asyncio.Future[None] = loop.create_future()
+        self._serving = loop.create_task(self._serve(open))
+        self._started.open()
+        await asyncio.wait([self._serving])
+        self._refuse_calls()
+        await asyncio.sleep(0)  # the last calls become tasks, which the runner then cancels
+        if not self._serving.cancelled():
+            self._serving.result()
+
+    async def _serve(self, open: Callable[[], AbstractAsyncContextManager[Value]]) -> None:
+        async with open() as self._value:
+            self._entered.open()
+            await self._stopping
 
 
 def _gevent() -> Any:
@@ -34,11 +136,7 @@ def real_lock() -> threading.Lock:
 
 
 def start_thread(run: Callable[[], None], name: str) -> Callable[[], None]:
-    """Returns a function that waits for its end."""
-    if not (gevent := _gevent()):
-        (thread := threading.Thread(target=run, name=name, daemon=True)).start()
-        return thread.join
-    gevent.get_hub()  # two threads that make their first hubs at once would deadlock
+    """Start a real thread, and return a function that waits for its end."""
     ended = Latch()
 
     def run_and_say_so() -> None:
@@ -47,11 +145,19 @@ def start_thread(run: Callable[[], None], name: str) -> Callable[[], None]:
         finally:
             ended.open()
 
-    gevent.monkey.get_original("_thread", "start_new_thread")(run_and_say_so, ())
-    return ended.wait
+    def join() -> None:
+        ended.wait()  # first, since an interrupted `join` would pass for the thread's end
+        thread.join()
+
+    if gevent := _gevent():
+        gevent.get_hub()  # two threads that make their first hubs at once would deadlock
+        gevent.monkey.get_original("_thread", "start_new_thread")(run_and_say_so, ())
+        return ended.wait
+    (thread := threading.Thread(target=run_and_say_so, name=name, daemon=True)).start()
+    return join
 
 
-def new_event_loop() -> asyncio.AbstractEventLoop:
+def new_standard_loop() -> asyncio.AbstractEventLoop:
     """The standard loop, which a fork leaves alone."""
     loop = asyncio.new_event_loop()
     if _gevent():

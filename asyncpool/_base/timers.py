@@ -1,6 +1,4 @@
-"""One timer, which setting again replaces."""
-
-from __future__ import annotations
+"""A timer on the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,56 +8,59 @@ from math import inf
 from asyncpool._base.numbers import CLOCK_TICK, EPSILON
 
 
-class Alarm:
-    _timer: asyncio.TimerHandle | None = None
-
-    @property
-    def is_set(self) -> bool:
-        return self._timer is not None
-
-    def set(self, seconds: float | None, ring: Callable[..., None], *args: object) -> None:
-        """With None for seconds it never rings."""
-        self.unset()
-        if seconds is not None:
-            # Not in the caller's context, which would keep its job alive.
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(seconds, self._ring, ring, args, context=Context())
-
-    def unset(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
-    def _ring(self, ring: Callable[..., None], args: tuple[object, ...]) -> None:
-        self._timer = None
-        ring(*args)
-
-
 class Timer:
-    """Only ever moves earlier. Ringing once for nothing is cheaper than resetting for each job."""
+    """Holds at most one pending call, which is never made early.
 
-    def __init__(self, ring: Callable[[], None]) -> None:
-        self._ring = ring
+    The call runs in an empty context, since the caller's would keep its job alive.
+    """
+
+    def __init__(self) -> None:
         self._when = inf
         self._loop: asyncio.AbstractEventLoop | None = None
         self._handle: asyncio.Handle | None = None
 
-    def ring_by(self, loop: asyncio.AbstractEventLoop, when: float) -> None:
-        if when < self._when or loop is not self._loop:
+    @property
+    def is_set(self) -> bool:
+        return self._handle is not None
+
+    def set(self, seconds: float | None, callback: Callable[..., None], *args: object) -> None:
+        """Replace the pending call with one in so many seconds, or with none for None."""
+        self.cancel()
+        if seconds is not None:
+            loop = asyncio.get_running_loop()
+            self.set_by(loop, loop.time() + seconds, callback, *args)
+
+    def set_by(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        when: float,
+        callback: Callable[..., None],
+        *args: object,
+    ) -> None:
+        """Make the call at `when`, unless an earlier one is pending.
+
+        Firing once for nothing is cheaper than moving the timer for each job.
+        """
+        if (when < self._when or loop is not self._loop) and not loop.is_closed():
             self.cancel()
             self._when, self._loop = when, loop
-            self._handle = loop.call_at(when, self._fire, loop, context=Context())
+            self._handle = loop.call_at(when, self._fire, loop, callback, args, context=Context())
 
     def cancel(self) -> None:
         if self._handle is not None:
             self._handle.cancel()
-        self._handle, self._when = None, inf
+            self._handle, self._when = None, inf
 
-    def _fire(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _fire(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        callback: Callable[..., None],
+        args: tuple[object, ...],
+    ) -> None:
         early_by = self._when - loop.time()
         if early_by > EPSILON:
-            # uvloop rounds to a millisecond, so asking for less would spin.
-            self._handle = loop.call_later(max(early_by, CLOCK_TICK), self._fire, loop)
+            wait = max(early_by, CLOCK_TICK)  # uvloop rounds to that, so less would spin
+            self._handle = loop.call_later(wait, self._fire, loop, callback, args)
         else:
             self._handle, self._when = None, inf
-            self._ring()
+            callback(*args)

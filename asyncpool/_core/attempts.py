@@ -80,7 +80,7 @@ class Attempts:
         task: Future[object]
         try:
             function: Any = fn if type(fn) is _FUNCTION else _function_of_method(fn)
-            if self._core.hooks.in_use:
+            if self._core.hooks.in_use():
                 coroutine = self._core.hooks.call(job, fn, wait)
             elif function is not None and function.__code__.co_flags & _IS_ASYNC:
                 coroutine = fn(*job.args)  # runs no code yet, and so needs no wrapper

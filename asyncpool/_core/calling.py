@@ -6,7 +6,6 @@ logging an unread failure.
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from inspect import isawaitable
 from typing import Any
@@ -14,8 +13,7 @@ from typing import Any
 from asyncpool._base.durable import NotRetried
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.functions import name_of
-from asyncpool._base.hooks import Attempt, Wrapper, with_own_error
-from asyncpool._base.log import guarded
+from asyncpool._base.hooks import Attempt, Wrapped, Wrapper, with_own_error
 from asyncpool._core.record import CURRENT, PAST_DEADLINE, JobRecord
 from asyncpool._scheduling.entry import PREEMPTED, TIMED_OUT
 
@@ -40,7 +38,7 @@ async def call_wrapped(
     attempt: Attempt,
     wrappers: tuple[Wrapper, ...],
 ) -> object:
-    entered = [guarded("wrapper", _enter, wrapper, attempt) for wrapper in wrappers]
+    wrapped = Wrapped("wrapper", wrappers, attempt)
     own: BaseException | None = None
     seen: BaseException | None = None
     try:
@@ -52,9 +50,7 @@ async def call_wrapped(
         own = seen = error
         raise
     finally:
-        for manager in reversed(entered):
-            if manager is not None:
-                with_own_error(own, partial(guarded, "wrapper", _exit, manager, seen))
+        with_own_error(own, partial(wrapped.leave, seen))
         del own, seen
 
 
@@ -73,17 +69,3 @@ def interruption_of(job: JobRecord | None) -> Exception:
 def missed_deadline(job: JobRecord) -> JobTimeout:
     spec = job.spec
     return JobTimeout(f"job {spec.name!r} did not end within its deadline of {spec.deadline:g} s")
-
-
-def _enter(wrapper: Wrapper, attempt: Attempt) -> AbstractContextManager[object]:
-    stack = ExitStack()
-    stack.enter_context(wrapper(attempt))
-    return stack
-
-
-def _exit(manager: AbstractContextManager[object], error: BaseException | None) -> None:
-    # Its verdict is ignored: a wrapper cannot swallow an error.
-    if error is None:
-        manager.__exit__(None, None, None)
-    else:
-        manager.__exit__(type(error), error, error.__traceback__)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 from asyncio import Future
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Final, Generic, NamedTuple, TypeVar
 
-from asyncpool._base.introspection import stack_of, tasks_behind
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.numbers import EPSILON
-from asyncpool._base.tasks import LAST_CHANCE, detach, log_late_error, mark_as_cancelled
+from asyncpool._base.stacks import stack_of
+from asyncpool._base.tasks import (
+    LAST_CHANCE,
+    abandon,
+    cancel_again,
+    log_late_error,
+)
 from asyncpool._base.timers import Timer
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import JobRecord
@@ -44,7 +48,7 @@ class CleanupClock(Generic[Subject]):
         self._clock = clock
         self._in_time: dict[Subject, float] = {}
         self._overdue: dict[Subject, float] = {}
-        self._timer = Timer(self._ring)
+        self._timer = Timer()
 
     def start(self, subject: Subject, now: float) -> None:
         """A clock that is running goes on as it was."""
@@ -54,7 +58,7 @@ class CleanupClock(Generic[Subject]):
             and subject not in self._overdue
         ):
             if not self._in_time:
-                self._timer.ring_by(self._clock.loop, now + self.seconds)
+                self._timer.set_by(self._clock.loop, now + self.seconds, self._ring)
             self._in_time[subject] = now + self.seconds
 
     def stop(self, subject: Subject) -> None:
@@ -80,7 +84,7 @@ class CleanupClock(Generic[Subject]):
         finally:
             for table in self._overdue, self._in_time:
                 if (earliest := next(iter(table.values()), inf)) < inf:
-                    self._timer.ring_by(self._clock.loop, earliest)
+                    self._timer.set_by(self._clock.loop, earliest, self._ring)
 
 
 def _due(table: dict[Subject, float], now: float) -> list[Subject]:
@@ -90,23 +94,6 @@ def _due(table: dict[Subject, float], now: float) -> list[Subject]:
             break
         due.append(subject)
     return due
-
-
-def cancel_again(task: asyncio.Future[Any], is_loop_ending: bool) -> None:
-    """The fault may be in a task that it awaits, which must not hold up the exit either."""
-    for child in list(tasks_behind(task)):
-        if child.cancelling():
-            detach(child)
-            if is_loop_ending:  # before its parent is given up, which can then end by itself
-                child.get_loop().call_later(LAST_CHANCE / 2, mark_as_cancelled, child)
-    task.cancel()
-
-
-def abandon(task: asyncio.Future[Any], name: str, is_loop_ending: bool) -> None:
-    detach(task)
-    task.add_done_callback(partial(log_late_error, name))
-    if is_loop_ending:
-        mark_as_cancelled(task)
 
 
 class OrphanThread(NamedTuple):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
-from asyncio import _get_running_loop
 from typing import TYPE_CHECKING, Final
+
+from asyncpool._base.cpython import running_loop
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
@@ -18,13 +20,14 @@ class Clock:
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self.loop: asyncio.AbstractEventLoop = _NO_LOOP  # until `bind`
+        self.thread = threading.current_thread()  # that runs the loop
         self.bound_at = 0.0
         self.latest = 0.0  # reading
         self._offset = 0.0  # from `time.monotonic`
 
     def bind(self) -> asyncio.AbstractEventLoop:
         """Bind the pool to the running loop, or check that it is bound to it."""
-        loop = _get_running_loop()
+        loop = running_loop()
         if loop is self.loop:
             return self.loop
         if self._is_bound():
@@ -36,7 +39,7 @@ class Clock:
             raise RuntimeError("this needs a running event loop: call it from async code")
         self.bound_at = loop.time()
         self._offset = self.bound_at - time.monotonic()
-        self.loop = loop
+        self.loop, self.thread = loop, threading.current_thread()
         return loop
 
     def now(self) -> float:
@@ -55,7 +58,7 @@ class Clock:
         return self.now() if self.has_loop() else self.latest
 
     def now_from_any_thread(self) -> float:
-        if _get_running_loop() is self.loop:
+        if running_loop() is self.loop:
             return self.loop.time()
         return max(time.monotonic() + self._offset, self.latest)
 

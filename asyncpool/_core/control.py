@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from asyncpool._base import checks
+from asyncpool._base.cpython import is_asyncio_wait, running_loop
 from asyncpool._base.waiting import wake
 from asyncpool._core.nesting import Parking, Waiter, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
@@ -38,7 +39,7 @@ class JobControl:
     def set_cost(self, job: JobRecord, cost: object) -> None:
         """From any thread, as a blocking job learns its cost in one."""
         self._costs_on_the_way[job] = checked = checks.cost(cost, self._core.ignores_cost)
-        if asyncio._get_running_loop() is self._clock.loop or not self._clock.loop.is_running():
+        if running_loop() is self._clock.loop or not self._clock.loop.is_running():
             self._charge(job, checked)
         else:
             self._clock.loop.call_soon_threadsafe(self._charge, job, checked)
@@ -152,7 +153,7 @@ class DoneCallbacks:
     ) -> None:
         self._clock.bind()
         checks.plain_function("a done callback", fn)
-        waits = getattr(fn, "__module__", None) == "asyncio.tasks"
+        waits = is_asyncio_wait(fn)
         callback = _Callback(fn, waits, partial(self._fire, fn, handle, context))
         if job.phase >= SUCCEEDED:
             callback(job)

@@ -93,7 +93,7 @@ class DispatcherTask:
         self._wakeup: asyncio.Future[None] | None = None
         self._retire_at = inf
         self._ending_loop: asyncio.AbstractEventLoop | None = None  # the one that stopped the task
-        self._timer = Timer(core.scheduler.wake)
+        self._timer = Timer()
         self._has_stopped = False  # with jobs unfinished, so nothing may start another task
 
     def fall_asleep(self, now: float) -> asyncio.Future[None] | None:
@@ -108,7 +108,7 @@ class DispatcherTask:
                 return None
             wake_at = self._retire_at = min(self._retire_at, now + IDLE_TIMEOUT)
         if wake_at < inf:
-            self._timer.ring_by(self._clock.loop, wake_at)
+            self._timer.set_by(self._clock.loop, wake_at, self._scheduler.wake)
         self._scheduler.expect_wake()
         self._wakeup = self._clock.loop.create_future()
         return self._wakeup

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._base import checks
+from asyncpool._base.cpython import running_loop
 from asyncpool._base.functions import check_not_declared, name_of
 from asyncpool._base.settings import JobOptions, check_retry
 from asyncpool._core.record import JobRecord
@@ -23,7 +23,7 @@ SPELLINGS: Final = (
     "or options().submit({1}, ..., {0}=...) for the function"
 )
 
-_running_loop: Final = asyncio._get_running_loop
+_running_loop: Final = running_loop
 _copy_context: Final = copy_context
 
 

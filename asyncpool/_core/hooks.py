@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from asyncpool._base.durable import durable_call_of
 from asyncpool._base.hooks import (
     Attempt,
+    Registry,
     Wrapper,
     outcome_of,
     with_own_error,
@@ -26,18 +27,14 @@ Observer: TypeAlias = Callable[[AttemptReport], object]
 
 class Hooks:
     def __init__(self, core: PoolCore) -> None:
-        self._core = core
-        self.in_use = False
+        self.observers: Registry[Observer] = Registry()
+        self.wrappers: Registry[Wrapper] = Registry()
         self.observed: dict[JobRecord, Attempt] = {}  # running, and begun under an observer
-        # Keyed by a token for each registration, as one hook may be added twice.
-        self._observers: dict[object, Observer] = {}
-        self._wrappers: dict[object, Wrapper] = {}
+        self._core = core
+        self._observers, self._wrappers = self.observers.by_token, self.wrappers.by_token
 
-    def add_observer(self, observer: Observer) -> Callable[[], None]:
-        return self._add(self._observers, observer)
-
-    def add_wrapper(self, wrapper: Wrapper) -> Callable[[], None]:
-        return self._add(self._wrappers, wrapper)
+    def in_use(self) -> bool:
+        return len(self._observers) > 0 or len(self._wrappers) > 0
 
     def call(
         self, job: JobRecord, fn: Callable[..., object], wait: float
@@ -46,7 +43,7 @@ class Hooks:
         attempt = Attempt(self._core.name, spec.name, spec.lane_name, -job.rank, job.attempts, wait)
         if self._observers:
             self.observed[job] = attempt
-        return call_wrapped(fn, job.args, attempt, tuple(self._wrappers.values()))
+        return call_wrapped(fn, job.args, attempt, tuple(self.wrappers))
 
     def report(
         self,
@@ -61,7 +58,7 @@ class Hooks:
             tell = partial(with_own_error, error if is_own else None)
             outcome = tell(partial(outcome_of, error))
             report = AttemptReport(attempt, duration, error, outcome, retry_in, handle_of(job))
-            for observer in self._observers.values():
+            for observer in self.observers:
                 call = partial(guarded, "observer", observer, report)
                 self._core.settler.afterwards(partial(tell, call))
 
@@ -70,13 +67,3 @@ class Hooks:
         if (durable := durable_call_of(job.fn)) is not None:
             fields["job_id"] = durable.id
         self._core.settler.afterwards(partial(log_retry, error, job.attempts, wait, **fields))
-
-    def _add(self, hooks: dict[object, Any], hook: object) -> Callable[[], None]:
-        token = object()
-        hooks[token] = hook
-        self.in_use = True
-        return partial(self._remove, hooks, token)
-
-    def _remove(self, hooks: dict[object, Any], token: object) -> None:
-        hooks.pop(token, None)
-        self.in_use = bool(self._observers or self._wrappers)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from asyncio import current_task
+from asyncio import Future, current_task
 from collections import Counter
 from heapq import nsmallest
 from textwrap import indent
 from typing import TYPE_CHECKING, Any, Final
 
-from asyncpool._base.introspection import stack_of
 from asyncpool._base.numbers import EPSILON
+from asyncpool._base.stacks import stacks_of
 from asyncpool._base.stats import LaneStats, PoolStats
 from asyncpool._core.meter import Period, window_start
 from asyncpool._core.record import JobRecord
@@ -88,13 +88,21 @@ class Inspector:
             **_timings(overall, span),
         )
 
-    def stack(self, job: JobRecord) -> str:
-        task = self._core.attempts.tasks.get(job)
-        if task is None and job in self._core.attempts.tasks:  # an eager task takes its first step
+    def stacks(self, jobs: list[JobRecord]) -> list[str]:
+        """Where each job's task is, or else the thread that it has left behind."""
+        tasks = {job: task for job in jobs if (task := self._task_of(job)) is not None}
+        found = dict(zip(tasks, stacks_of(list(tasks.values()), self._clock.thread), strict=True))
+        for job in jobs:
+            for thread in [] if job in found else self._core.orphans.threads.get(job, [])[:1]:
+                found[job] = thread.stack()
+        return [found.get(job, "") for job in jobs]
+
+    def _task_of(self, job: JobRecord) -> Future[object] | None:
+        tasks = self._core.attempts.tasks
+        task = tasks.get(job)
+        if task is None and job in tasks:  # an eager task takes its first step
             task = current_task(self._clock.loop)
-        if task is not None and not task.done():
-            return stack_of(task)
-        return "\n".join(thread.stack() for thread in self._core.orphans.threads.get(job, [])[:1])
+        return None if task is None or task.done() else task
 
     def dump(self) -> str:
         scheduler, now = self._scheduler, self._clock.now_from_any_thread()
@@ -115,8 +123,8 @@ class Inspector:
         oldest = nsmallest(
             MOST_SHOWN, running, key=lambda j: (self._core.attempts.began(j), j.sequence)
         )
-        for job in oldest:
-            lines += ["", self._headline(job, now), indent(self.stack(job), "  ")]
+        for job, stack in zip(oldest, self.stacks(oldest), strict=True):
+            lines += ["", self._headline(job, now), indent(stack, "  ")]
         if len(running) > len(oldest):
             lines += ["", f"... and {len(running) - len(oldest):,} more running"]
         return "\n".join(lines)

@@ -124,7 +124,7 @@ class Job(Generic[T_co]):
 
     def stack(self) -> str:
         """Where it now runs or waits, as text, or "" if it has no attempt. Any thread may ask."""
-        return core_of(self._record).inspector.stack(self._record)
+        return core_of(self._record).inspector.stacks([self._record])[0]
 
     def done(self) -> bool:
         """Whether it has finished, in any way."""

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
-from asyncpool._base.introspection import holding_up, raise_in
+from asyncpool._base.tasks import holding_up, raise_in
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
 from asyncpool._core.record import CURRENT, JobRecord
@@ -205,7 +205,7 @@ class DeadlockDetector:
         self._count = 0
         self._suspects: dict[JobRecord, None] = {}
         self._rest_ends = 0.0
-        self._timer = Timer(self._search)
+        self._timer = Timer()
 
     def add(self, parent: JobRecord, awaited: JobRecord, waiter: Waiter) -> Wait:
         self._count += 1
@@ -213,7 +213,9 @@ class DeadlockDetector:
         self._waits.setdefault(parent, {})[wait.number] = wait
         if awaited in self._waits:
             self._suspects[awaited] = None
-            self._timer.ring_by(self._clock.loop, max(self._clock.now(), self._rest_ends))
+            self._timer.set_by(
+                self._clock.loop, max(self._clock.now(), self._rest_ends), self._search
+            )
         return wait
 
     def discard(self, wait: Wait) -> None:
@@ -236,7 +238,7 @@ class DeadlockDetector:
         self._suspects = dict.fromkeys(suspects)
         self._rest_ends = self._clock.now() + work * REST_PER_WAIT
         if suspects:
-            self._timer.ring_by(self._clock.loop, self._rest_ends + LOOK_AGAIN)
+            self._timer.set_by(self._clock.loop, self._rest_ends + LOOK_AGAIN, self._search)
 
     def _waits_of(self, job: JobRecord) -> list[Wait]:
         return list(self._waits[job].values()) if job in self._waits else []

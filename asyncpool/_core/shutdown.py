@@ -38,7 +38,7 @@ class Shutdown:
         self._clock = core.clock
         self._scheduler = core.scheduler
         self._status = core.status
-        self._grace_timer = Timer(self._abort)
+        self._grace_timer = Timer()
 
     async def close(
         self, grace: float | None, drain: bool, if_cancelled: GracePeriod | None
@@ -67,7 +67,7 @@ class Shutdown:
         elif not drain:
             self._core.canceller.cancel_waiting(POOL_CLOSED)
         if grace:
-            self._grace_timer.ring_by(self._clock.loop, now + grace)
+            self._grace_timer.set_by(self._clock.loop, now + grace, self._abort)
         self._core.orphans.begin_closing(now)
         if was_open:
             self._scheduler.lift_pauses(now)
@@ -97,24 +97,26 @@ class SignalRecovery:
         self._clock = core.clock
         self._scheduler = core.scheduler
         self._status = core.status
-        self._timer = Timer(self._look)
+        self._timer = Timer()
         self._began = 0.0
         self._was_quiet = False
 
     def watch(self) -> None:
         """Call this once no more jobs will start."""
         self._began, self._was_quiet = self._clock.now(), False
-        self._timer.ring_by(self._clock.loop, self._began + FIRST_LOOK)
+        self._timer.set_by(self._clock.loop, self._began + FIRST_LOOK, self._look)
 
     def _look(self) -> None:
         now, tasks = self._clock.now(), self._core.attempts.tasks.values()
         if self._core.orphans.threads or any(
             task is not None and not task.done() for task in tasks
         ):
-            self._timer.ring_by(self._clock.loop, now + FIRST_LOOK + (now - self._began) / 4)
+            self._timer.set_by(
+                self._clock.loop, now + FIRST_LOOK + (now - self._began) / 4, self._look
+            )
         elif not self._was_quiet:  # the last tasks' callbacks may be yet to run
             self._was_quiet = True
-            self._timer.ring_by(self._clock.loop, now + FIRST_LOOK)
+            self._timer.set_by(self._clock.loop, now + FIRST_LOOK, self._look)
         else:
             self._write_off(now)
 

@@ -61,8 +61,8 @@ class UnreadErrors:
         # Those whose handles are still held, and when they are due.
         self._failures: WeakKeyDictionary[Failure, float] = WeakKeyDictionary()
         self._cancellations: list[Cancellation] = []
-        self._failure_timer = Timer(self._report_due_failures)
-        self._cancellation_timer = Timer(self._report_cancellations)
+        self._failure_timer = Timer()
+        self._cancellation_timer = Timer()
         _of_every_pool.add(self)
 
     def failure(self, job: JobRecord, error: BaseException) -> Failure:
@@ -71,13 +71,15 @@ class UnreadErrors:
             error, job=spec.name, pool=self._core.name, lane=spec.lane_name, attempts=job.attempts
         )
         self._failures[failure] = now + TIME_TO_READ
-        self._failure_timer.ring_by(self._clock.loop, now + TIME_TO_READ)
+        self._failure_timer.set_by(self._clock.loop, now + TIME_TO_READ, self._report_due_failures)
         return failure
 
     def add_cancellation(self, cancellation: Cancellation) -> None:
         """These are counted up, so that one close gives one warning."""
         if not self._cancellations:
-            self._cancellation_timer.ring_by(self._clock.loop, self._clock.now() + TIME_TO_READ)
+            self._cancellation_timer.set_by(
+                self._clock.loop, self._clock.now() + TIME_TO_READ, self._report_cancellations
+            )
         self._cancellations.append(cancellation)
 
     def pool_fell_idle(self) -> None:
@@ -103,7 +105,9 @@ class UnreadErrors:
         now = self._clock.now()
         self._report_failures(now + CLOCK_TICK)
         if self._failures:
-            self._failure_timer.ring_by(self._clock.loop, now + LOOK_EVERY)
+            self._failure_timer.set_by(
+                self._clock.loop, now + LOOK_EVERY, self._report_due_failures
+            )
 
     def _report_failures(self, due_by: float) -> None:
         for failure, due in list(self._failures.items()):

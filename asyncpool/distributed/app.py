@@ -23,8 +23,8 @@ from asyncpool.distributed import format
 from asyncpool.distributed._client.caller import CALLER
 from asyncpool.distributed._client.cluster import Cluster, store_of
 from asyncpool.distributed._client.job import JobDetails
-from asyncpool.distributed._client.loop_thread import LoopThread
 from asyncpool.distributed._client.options import refuse_unknown
+from asyncpool.distributed._client.reconnecting import Reconnecting
 from asyncpool.distributed._client.sync import SyncCluster
 from asyncpool.distributed._store.interface import Destination
 from asyncpool.distributed._store.sql.transactions import OnSqlite
@@ -226,12 +226,12 @@ class App:
         ) is not None:
             return known
         import_driver(scheme_of(url))  # here, as a fork would inherit the lock of a thread's import
-        thread = LoopThread(partial(self.connect, url, workers=workers, grace=grace, lease=lease))
+        thread = Reconnecting(partial(self.connect, url, workers=workers, grace=grace, lease=lease))
         in_file = OnSqlite(self, path) if (path := file_of(url)) else None
 
         def join(connection: object) -> Destination:
             if in_file is None:
-                return store_of(thread.start().cluster()).join(connection, is_blocking=True)
+                return store_of(thread.cluster()).join(connection, is_blocking=True)
             if workers:
                 thread.start()
             # Our own connection could be waiting for this very transaction.

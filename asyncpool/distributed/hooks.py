@@ -1,16 +1,13 @@
 """What an application adds to its submits and its workers."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple
 
 from asyncpool import AttemptReport
-from asyncpool._base.hooks import Wrapper
+from asyncpool._base.hooks import Registry, Wrapper
 from asyncpool._base.log import guarded
-
-T = TypeVar("T")
 
 MOST_SAVED: Final = 64 * 1024
 
@@ -34,26 +31,6 @@ SubmitWrapper = Callable[[Submission], AbstractContextManager[object]]
 class Propagator(NamedTuple):
     save: Callable[[], Mapping[str, str]]
     restore: Callable[[Mapping[str, str]], AbstractContextManager[object]]
-
-
-class Registry(Generic[T]):
-    """Any thread may change it, or go through it, at any time."""
-
-    def __init__(self) -> None:
-        self._by_token: dict[object, T] = {}  # as one hook may be added twice
-
-    def __bool__(self) -> bool:
-        return bool(self._by_token)
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(tuple(self._by_token.values()))
-
-    def add(self, hook: T) -> Callable[[], None]:
-        self._by_token[token := object()] = hook
-        return partial(self._remove, token)
-
-    def _remove(self, token: object) -> None:
-        self._by_token.pop(token, None)
 
 
 class Hooks:

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 from typing import Any, Final, NamedTuple
 
 from asyncpool._adapters.processes.pickling import dumps, or_text
-
-_MARK: Final = -1  # a level that nobody else asks about
+from asyncpool._base.cpython import log_levels_have_changed
 
 
 class LogSettings(NamedTuple):
@@ -30,8 +29,7 @@ def current_settings() -> LogSettings:
     """The same object until a level changes. Logging tells of that only by emptying its caches."""
     global _latest
     root: Any = logging.root
-    if _MARK not in root._cache:  # noqa: SLF001
-        root.isEnabledFor(_MARK)
+    if log_levels_have_changed():
         known = [root, *root.manager.loggerDict.copy().values()]
         loggers = [each for each in known if isinstance(each, logging.Logger)]
         _latest = LogSettings(

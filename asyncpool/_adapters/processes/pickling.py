@@ -13,12 +13,14 @@ from collections.abc import Callable
 from functools import partial, reduce
 from importlib import import_module
 from importlib.util import find_spec
-from inspect import CO_COROUTINE
+from inspect import CO_COROUTINE, currentframe
 from itertools import count
 from pickle import PicklingError
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Final, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from asyncpool._base.cpython import importing_main
 
 
 class Reduction:
@@ -61,13 +63,11 @@ def left_out() -> LeftOut | None:
 
 
 def import_again(main: LeftOut) -> None:
-    this: Any = multiprocessing.current_process()
-    this._inheriting = True  # noqa: SLF001  # so that it cannot start processes without end
-    if main.module == "__main__":  # a folder or a zip file
-        content = runpy.run_path(main.path, run_name="__mp_main__")
-    else:
-        content = runpy.run_module(main.module, run_name="__mp_main__", alter_sys=True)
-    del this._inheriting  # noqa: SLF001
+    with importing_main():  # so that it cannot start processes without end
+        if main.module == "__main__":  # a folder or a zip file
+            content = runpy.run_path(main.path, run_name="__mp_main__")
+        else:
+            content = runpy.run_module(main.module, run_name="__mp_main__", alter_sys=True)
     module = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__mp_main__")
     vars(module).update(content)
 
@@ -248,7 +248,7 @@ _imports: dict[str, _Import] = {}
 
 def note_wrapper(wrapper: Callable[..., object], name: str) -> tuple[Key, ...]:
     """Returns its keys, the best first. It has none unless a module's top level is running."""
-    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+    frame = currentframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = None if frame.f_code.co_flags & CO_COROUTINE else frame.f_back
     if frame is None:

@@ -19,7 +19,7 @@ from asyncpool._adapters.processes.transport import ParentTransport
 from asyncpool._base.log import guarded, log
 from asyncpool._base.spawn import Subprocess, describe
 from asyncpool._base.tasks import LAST_CHANCE, detach
-from asyncpool._base.timers import Alarm
+from asyncpool._base.timers import Timer
 from asyncpool._core.lowlevel import cleanup_of
 
 MIN_UPTIME: Final = 1.0  # seconds; to die unused so soon after being ready is to fail to start
@@ -71,7 +71,7 @@ class ChildProcess:
         self._why_killed: str | None = None
         self._ready_at: float | None = None
         self._is_importing = False
-        self._startup, self._exit = Alarm(), Alarm()
+        self._startup, self._exit = Timer(), Timer()
         self._channel = channel = ParentTransport(self._receive)
         self.probe = LoopProbe(channel.send)
         self._canceller = CallCanceller(
@@ -186,7 +186,7 @@ class ChildProcess:
                 self._set_up(message[1])
             elif kind == transport.READY:
                 self._ready_at = monotonic()
-                self._startup.unset()
+                self._startup.cancel()
                 if self.state is State.STARTING:
                     self._become(State.READY)
 
@@ -223,7 +223,7 @@ class ChildProcess:
 
     def _call_ended(self, kind: int, call_id: int, carried: Any) -> None:
         self.calls.pop(call_id).end(kind, carried)
-        if self._canceller.alarms:
+        if self._canceller.timers:
             self._canceller.call_ended(call_id)
         if not self.calls:
             self.runs_plain = False
@@ -244,8 +244,8 @@ class ChildProcess:
         self._channel.close()
         self._canceller.close()
         self.probe.stop()
-        self._startup.unset()
-        self._exit.unset()
+        self._startup.cancel()
+        self._exit.cancel()
         if isinstance(ending, Exception):
             self.start_error, ending = ending, None
         self.died_by_signal = (ending or 0) < 0 and self._why_killed is None
@@ -302,10 +302,10 @@ class CallCanceller:
         retire: Callable[[], None],
         kill: Callable[[str], None],
     ) -> None:
-        self.alarms: dict[int, Alarm] = {}  # of every call that is cancelled
+        self.timers: dict[int, Timer] = {}  # of every call that is cancelled
         self._twice: set[int] = set()
         self._stuck: set[int] = set()
-        self._watch = Alarm()
+        self._watch = Timer()
         self._probe = probe
         self._calls = calls
         self._cleanup = cleanup
@@ -315,26 +315,26 @@ class CallCanceller:
 
     def cancel(self, call: RemoteCall) -> None:
         self._send((transport.CANCEL, call.id))
-        if call.id not in self.alarms:
-            alarm = self.alarms[call.id] = Alarm()
-            alarm.set(cleanup_of(call.job, self._cleanup), self.cancel, call)
+        if call.id not in self.timers:
+            timer = self.timers[call.id] = Timer()
+            timer.set(cleanup_of(call.job, self._cleanup), self.cancel, call)
         elif call.id not in self._twice:
             self._twice.add(call.id)
-            self.alarms[call.id].set(UNTIL_STUCK, self._give_up, call)
+            self.timers[call.id].set(UNTIL_STUCK, self._give_up, call)
 
     def call_ended(self, call_id: int) -> None:
         """Any call, whether it was cancelled or not."""
-        if call_id in self.alarms:
-            self.alarms.pop(call_id).unset()
+        if call_id in self.timers:
+            self.timers.pop(call_id).cancel()
             self._twice.discard(call_id)
             self._stuck.discard(call_id)
         self._kill_if_all_are_stuck()
         if not self._stuck:
-            self._watch.unset()
+            self._watch.cancel()
 
     def close(self) -> None:
-        for alarm in (*self.alarms.values(), self._watch):
-            alarm.unset()
+        for timer in (*self.timers.values(), self._watch):
+            timer.cancel()
 
     def _give_up(self, call: RemoteCall) -> None:
         self._stuck.add(call.id)
@@ -364,14 +364,14 @@ class LoopProbe:
     def __init__(self, send: Callable[[transport.Message], None]) -> None:
         self.is_blocked = False
         self._asked_at: float | None = None  # until it answers
-        self._alarm = Alarm()
+        self._timer = Timer()
         self._send = send
 
     def start(self) -> None:
-        self._alarm.set(INTERVAL, self._check)
+        self._timer.set(INTERVAL, self._check)
 
     def stop(self) -> None:
-        self._alarm.unset()
+        self._timer.cancel()
 
     def answered(self) -> None:
         self.is_blocked, self._asked_at = False, None

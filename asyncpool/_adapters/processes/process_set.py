@@ -15,7 +15,7 @@ from asyncpool._adapters.processes.transport import CANCELLED
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.log import log
 from asyncpool._base.rates import RateLimiter
-from asyncpool._base.timers import Alarm
+from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.lowlevel import BorrowerQueue
 
@@ -41,7 +41,7 @@ class ProcessSet:
         self._is_filling = False
         self._largest = 0  # that it has been
         self._growing: list[ChildProcess] = []  # which have made it larger, and are still starting
-        self._backoff, self._spare, self._growth_timer = Alarm(), Alarm(), Alarm()
+        self._backoff, self._spare, self._growth_timer = Timer(), Timer(), Timer()
 
     def place(self, call: RemoteCall) -> None:
         self._scheduler.place(call)
@@ -57,7 +57,7 @@ class ProcessSet:
     async def fill(self) -> None:
         """Start all the processes, and keep their number up. Raises what stops one starting."""
         self._keeps_full, self._is_filling, self._start_error = True, True, None
-        self._backoff.unset()
+        self._backoff.cancel()
         self._grow()
         try:
             while len(self._scheduler.ready) < self._settings.count:
@@ -134,7 +134,7 @@ class ProcessSet:
         self._growing = [each for each in self._growing if each.state is State.STARTING]
         self._scheduler.expects_more = bool(self._growing)
         if not self._growing:
-            self._growth_timer.unset()
+            self._growth_timer.cancel()
         elif self._scheduler.ready and not self._growth_timer.is_set:
             self._growth_timer.set(PATIENCE, self._stop_awaiting_growth)
 
@@ -156,12 +156,12 @@ class ProcessSet:
         if self._scheduler.waiting:
             self._grow()
         elif self.is_closed:
-            self._backoff.unset()
+            self._backoff.cancel()
             for child in self._children:
                 child.retire()
             self._changed.notify()
         if not (self._scheduler.waiting and self._scheduler.is_one_kind_shut_out()):
-            self._spare.unset()
+            self._spare.cancel()
         elif not self._spare.is_set:
             self._spare.set(PATIENCE, self._start_spare)
 
@@ -336,7 +336,7 @@ class CallThrottle:
         self.held: dict[RemoteCall, RateLimiter] = {}
         self._release = release
         self._loop = asyncio.get_running_loop()
-        self._queues: dict[RateLimiter, tuple[BorrowerQueue[RemoteCall], Alarm]] = {}
+        self._queues: dict[RateLimiter, tuple[BorrowerQueue[RemoteCall], Timer]] = {}
         self._released_by: dict[RemoteCall, RateLimiter] = {}
 
     def holds(self, call: RemoteCall) -> bool:
@@ -359,10 +359,10 @@ class CallThrottle:
     def drop(self, call: RemoteCall) -> None:
         self._released_by.pop(call, None)
         if (limiter := self.held.pop(call, None)) is not None:
-            queue, alarm = self._queues[limiter]
+            queue, timer = self._queues[limiter]
             queue.leave(call)
             if not queue.waiters:
-                alarm.unset()
+                timer.cancel()
                 del self._queues[limiter]
 
     def _wait_for(self, limiter: RateLimiter, call: RemoteCall) -> float:
@@ -371,19 +371,19 @@ class CallThrottle:
 
     def _hold(self, call: RemoteCall, limiter: RateLimiter) -> None:
         if limiter not in self._queues:
-            self._queues[limiter] = BorrowerQueue(), Alarm()
-        queue, alarm = self._queues[limiter]
+            self._queues[limiter] = BorrowerQueue(), Timer()
+        queue, timer = self._queues[limiter]
         queue.join(call, call.job, call.id)
         self.held[call] = limiter
-        if not alarm.is_set:
-            alarm.set(max(0, self._wait_for(limiter, call)), self._open, limiter)
+        if not timer.is_set:
+            timer.set(max(0, self._wait_for(limiter, call)), self._open, limiter)
 
     def _open(self, limiter: RateLimiter) -> None:
         while limiter in self._queues:
-            queue, alarm = self._queues[limiter]
+            queue, timer = self._queues[limiter]
             *_, call = queue.first(self._loop.time())
             if (wait := self._wait_for(limiter, call)) > 0:
-                return alarm.set(wait, self._open, limiter)
+                return timer.set(wait, self._open, limiter)
             self.drop(call)
             self._released_by[call] = limiter
             self._release(call)

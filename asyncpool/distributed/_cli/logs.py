@@ -16,6 +16,7 @@ import structlog
 from structlog.typing import EventDict
 
 from asyncpool import add_job_fields
+from asyncpool._base.cpython import format_string_of
 from asyncpool._base.durable import JOB_ID
 from asyncpool._base.functions import noop
 from asyncpool._base.log import as_text, escape_traceback, log
@@ -130,7 +131,7 @@ class _WithJobId(logging.Formatter):
         text = self._plain.format(record)
         if (job_id := getattr(record, "job_id", None)) is None:
             return text
-        if (field := f"job_id={job_id!r}") in text or "job_id" in (self._plain._fmt or ""):  # noqa: SLF001
+        if (field := f"job_id={job_id!r}") in text or "job_id" in format_string_of(self._plain):
             return text
         record = copy(record)  # which other handlers get too
         record.msg, record.args = f"{record.getMessage()} {field}", None

@@ -4,9 +4,7 @@ import asyncio
 import faulthandler
 import os
 import signal
-import sys
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,9 +13,11 @@ from math import inf
 from time import monotonic, sleep
 from typing import Final
 
+from asyncpool._base.cpython import thread_stack
 from asyncpool._base.log import log
 from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
 from asyncpool._base.spawn import Parent, die
+from asyncpool._base.stacks import format_frames
 
 LONGEST_BLOCK: Final = 11.0  # past the grace, as for a cancelled task, unless the lease is shorter
 LOOK_EVERY: Final = 0.1
@@ -93,7 +93,6 @@ class StopRequests:
 
 
 def _give_up() -> None:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = "".join(traceback.format_stack(frame, limit=10))
+    stack = format_frames(thread_stack(threading.main_thread())[-10:])
     log.error("the event loop is blocked, so the worker exits without its jobs", stack=stack)
     os._exit(1)

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Final, NamedTuple, Protocol
 
+from asyncpool._base.cpython import running_loop
 from asyncpool._base.waiting import Notifier
 from asyncpool.distributed._store.interface import NewJob, Store
 from asyncpool.distributed.errors import JobNotFound
@@ -116,7 +117,7 @@ def while_blocked(awaited: str | None) -> Iterator[None]:
             await asyncio.shield(asyncio.wrap_future(returned))
 
     caller = CALLER.get()
-    if caller is None or (loop := caller.loop) is None or loop is asyncio._get_running_loop():
+    if caller is None or (loop := caller.loop) is None or loop is running_loop():
         yield
         return
     returned: Future[None] = Future()

@@ -1,13 +1,12 @@
 """The one way from a call of `submit` to a stored job."""
 
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
 from asyncpool import Lane
-from asyncpool._base.log import guarded
+from asyncpool._base.hooks import Wrapped
 from asyncpool.distributed import format
 from asyncpool.distributed._client.caller import CALLER
 from asyncpool.distributed._store.interface import Destination, NewJob
@@ -42,27 +41,11 @@ async def submit(
         return await store()
     lane = app.lane_named(options.get("lane") or task.lane)
     call = Submission(options.get("id", handle), task.fn, args, kwargs, lane, given, task.name)
-    with ExitStack() as stack:
-        for wrapper in hooks.submit_wrappers:
-            stack.enter_context(_harmless(guarded("submit wrapper", wrapper, call)))
+    with Wrapped("submit wrapper", hooks.submit_wrappers, call):
         job = await store()
     for recording in hooks.recordings:
         recording.append(call)
     return job
-
-
-@contextmanager
-def _harmless(manager: AbstractContextManager[object] | None) -> Iterator[None]:
-    """It sees the submit's error, but can neither hide that nor add its own."""
-    stack = ExitStack()
-    if manager is not None:
-        guarded("submit wrapper", stack.enter_context, manager)
-    try:
-        yield
-    except BaseException as error:
-        guarded("submit wrapper", stack.__exit__, type(error), error, error.__traceback__)
-        raise
-    guarded("submit wrapper", stack.close)
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:

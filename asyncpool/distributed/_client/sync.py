@@ -9,8 +9,8 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack
 from asyncpool._base import checks
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id
-from asyncpool.distributed._client.loop_thread import LoopThread
 from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
+from asyncpool.distributed._client.reconnecting import Reconnecting
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob
 from asyncpool.distributed._client.submitting import run_blocking, submit
 from asyncpool.distributed._store.interface import Destination
@@ -30,16 +30,16 @@ class SyncCluster:
     It connects when it is first used, and again after `close` or a fork.
     """
 
-    def __init__(self, app: TaskRegistry, loop_thread: LoopThread, join: Join) -> None:
+    def __init__(self, app: TaskRegistry, client: Reconnecting, join: Join) -> None:
         self._app = app
-        self._loop_thread = loop_thread
+        self._client = client
         self._join = join
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._loop_thread.close(at_once=kind is not None)
+        self._client.close(at_once=kind is not None)
 
     def submit(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[RemoteOptions]
@@ -56,47 +56,47 @@ class SyncCluster:
 
     def options(self, **options: Unpack[RemoteOptions]) -> BoundSyncCluster:
         """`submit` and `run` with these options. Their keywords go to the task."""
-        return BoundSyncCluster(self._app, self._loop_thread, self._join, options)
+        return BoundSyncCluster(self._app, self._client, self._join, options)
 
     def job(self, job_id: str) -> SyncJob[Any]:
         """The handle of a job that any process submitted."""
-        return SyncJob(self._loop_thread, check_id(job_id))
+        return SyncJob(self._client, check_id(job_id))
 
     def stats(self) -> ClusterStats:
         """Each lane's jobs, and the workers that are alive."""
-        return self._loop_thread.call(Cluster.stats)
+        return self._client.call(Cluster.stats)
 
     def pause(self, lane: str) -> None:
         """Start no more of the lane's jobs, on any worker, until `resume`."""
-        self._loop_thread.call(lambda cluster: cluster.pause(lane))
+        self._client.call(lambda cluster: cluster.pause(lane))
 
     def resume(self, lane: str) -> None:
         """End the lane's pause."""
-        self._loop_thread.call(lambda cluster: cluster.resume(lane))
+        self._client.call(lambda cluster: cluster.resume(lane))
 
     def purge(self, lane: str) -> int:
         """Cancel every job that waits in the lane, and return how many."""
-        return self._loop_thread.call(lambda cluster: cluster.purge(lane))
+        return self._client.call(lambda cluster: cluster.purge(lane))
 
     def failed(
         self, *, lane: str | None = None, task: str | None = None, error: str | None = None
     ) -> list[FailedJob]:
         """The list of failed jobs, narrowed by lane, by task's name or by error's type."""
-        return self._loop_thread.call(lambda each: each.failed(lane=lane, task=task, error=error))
+        return self._client.call(lambda each: each.failed(lane=lane, task=task, error=error))
 
     def close(self) -> None:
         """Disconnect. Calls that other threads have under way raise `BrokerError`."""
-        self._loop_thread.close(at_once=False)
+        self._client.close(at_once=False)
 
 
 class BoundSyncCluster:
     """Submits with these options, and passes every keyword to the task. It can be reused."""
 
     def __init__(
-        self, app: TaskRegistry, loop_thread: LoopThread, join: Join, options: Mapping[str, Any]
+        self, app: TaskRegistry, client: Reconnecting, join: Join, options: Mapping[str, Any]
     ) -> None:
         self._app = app
-        self._loop_thread = loop_thread
+        self._client = client
         self._join = join
         self._options = dict(options)
         if isinstance(after := options.get("after"), Iterable) and not isinstance(after, str):
@@ -106,16 +106,14 @@ class BoundSyncCluster:
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> SyncJob[T]:
         """Return once the job is stored."""
-        app, given, loop_thread = self._app, self._options, self._loop_thread
+        app, given, client = self._app, self._options, self._client
         if (connection := given.get("connection")) is None:
-            remote = loop_thread.call(
-                lambda each: each.options(**given).submit(fn, *args, **kwargs)
-            )
-            return SyncJob(loop_thread, remote.id)
+            remote = client.call(lambda each: each.options(**given).submit(fn, *args, **kwargs))
+            return SyncJob(client, remote.id)
         # In this thread, which the connection belongs to.
         task, options = app.task_for(fn), check_options(app, given)
         job = run_blocking(submit(app, self._join(connection), task, args, kwargs, options, given))
-        return SyncJob(loop_thread, job.name or job.handle)
+        return SyncJob(client, job.name or job.handle)
 
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result."""
@@ -125,9 +123,9 @@ class BoundSyncCluster:
 class SyncJob(Generic[T_co]):
     """A `RemoteJob` whose methods block. Its `id` finds it again from any process."""
 
-    def __init__(self, loop_thread: LoopThread, job_id: str) -> None:
+    def __init__(self, client: Reconnecting, job_id: str) -> None:
         self.id = job_id
-        self._loop_thread = loop_thread
+        self._client = client
 
     def __repr__(self) -> str:
         return f"<SyncJob {self.id!r}>"
@@ -143,7 +141,7 @@ class SyncJob(Generic[T_co]):
             except TimeoutError:
                 raise TimeoutError(f"job {self.id!r} did not end within {timeout} s") from None
 
-        return self._loop_thread.call(wait, handle_of(self.id))
+        return self._client.call(wait, handle_of(self.id))
 
     def status(self) -> JobStatus:
         """How the job is doing, without waiting for it. Raises `JobNotFound` if there is none."""
@@ -166,4 +164,4 @@ class SyncJob(Generic[T_co]):
         return self._call(RemoteJob.discard)
 
     def _call(self, method: Callable[[RemoteJob[Any]], Awaitable[T]]) -> T:
-        return self._loop_thread.call(lambda cluster: method(cluster.job(self.id)))
+        return self._client.call(lambda cluster: method(cluster.job(self.id)))

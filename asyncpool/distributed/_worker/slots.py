@@ -9,6 +9,7 @@ from typing import Final
 from asyncpool import Lane
 from asyncpool._base.log import guarded
 from asyncpool._base.settings import check_together, matches
+from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Notifier
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.limits import Capacity
@@ -39,7 +40,7 @@ class Slots:
         self._returning: dict[LaneState, dict[WorkerSlot, None]] = {}
         self._overdrawn: set[WorkerSlot] = set()
         self._may_overdraw_until = -inf  # as one that had overdrawn has just ended
-        self._overdraft: asyncio.TimerHandle | None = None
+        self._overdraft = Timer()
 
     def most_for(self, name: str) -> int:
         return self._capacity.most_for(self.lanes[name])
@@ -104,8 +105,8 @@ class Slots:
             self._grant(self._fairest(lanes))
         if self._returning and loop.time() < self._may_overdraw_until:
             self._overdraw()
-        elif self._returning and self._overdraft is None:
-            self._overdraft = loop.call_later(OVERDRAW_AFTER, self._overdraw)
+        elif self._returning and not self._overdraft.is_set:
+            self._overdraft.set(OVERDRAW_AFTER, self._overdraw)
 
     def _overdraw(self) -> None:
         self._may_overdraw_until = -inf
@@ -117,7 +118,7 @@ class Slots:
         slot.is_held = True
         self._capacity.count_running(lane, 1)
         self._answer(slot)
-        self._stop_the_clock()
+        self._overdraft.cancel()
         return slot
 
     def _answer(self, slot: "WorkerSlot") -> None:
@@ -125,14 +126,9 @@ class Slots:
         if not line:
             del self._returning[slot.lane]
         if not self._returning:
-            self._stop_the_clock()
+            self._overdraft.cancel()
         if slot.answered is not None:
             slot.answered.notify()
-
-    def _stop_the_clock(self) -> None:
-        if self._overdraft is not None:
-            self._overdraft.cancel()
-            self._overdraft = None
 
 
 class WorkerSlot:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from asyncpool import Attempt, AttemptReport, Job, Lane, Pool
 from asyncpool._base.hooks import Wrapper
 from asyncpool._base.log import guarded, log
+from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import wake
 from asyncpool.distributed import format
 from asyncpool.distributed._client.cluster import Cluster
@@ -200,12 +201,11 @@ class Worker:
         at = min((at for at in self._ask_at.values() if at > self._looked_at), default=inf)
         is_timed = at < inf and not self.state.is_stopping
         wait = max(at - self._loop.time(), 0.001)
-        timer = self._loop.call_later(wait, self._wakeup.set) if is_timed else None
+        (timer := Timer()).set(wait if is_timed else None, self._wakeup.set)
         try:
             await self._wakeup.wait()
         finally:
-            if timer is not None:
-                timer.cancel()
+            timer.cancel()
 
     def _start(self, executions: list[JobExecution]) -> None:
         self._follow_hooks()

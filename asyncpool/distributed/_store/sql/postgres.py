@@ -18,6 +18,7 @@ import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
 
+from asyncpool._base.cpython import running_loop
 from asyncpool._base.functions import noop
 from asyncpool._base.threads import run_in_loop
 from asyncpool._base.waiting import wake
@@ -165,7 +166,7 @@ class Postgres(Database):
     async def identify_again(self) -> None:
         """From any thread."""
         reading = partial(self.read, f"SELECT {SERVER}")
-        if asyncio._get_running_loop() is self._loop:
+        if running_loop() is self._loop:
             ((self.server,),) = await reading()
         else:
             ((self.server,),) = run_in_loop(self._loop.call_soon_threadsafe, reading).result()
