@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import Context, copy_context
@@ -19,7 +20,7 @@ from asyncpool._base import checks
 from asyncpool._base.errors import PoolClosed
 from asyncpool._base.functions import name_of
 from asyncpool._base.log import EXITS, guarded, log
-from asyncpool._base.settings import ErrorFilter, matches
+from asyncpool._base.settings import ErrorFilter, ReadOnly, matches
 from asyncpool._base.tasks import LAST_CHANCE, detach
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Notifier
@@ -37,13 +38,15 @@ from asyncpool._core.lowlevel import (
 T = TypeVar("T")
 
 
-class ResourcePool(Generic[T]):
+class ResourcePool(ReadOnly, Generic[T]):
     """Lends out at most `size` of what `open()`, an async context manager, gives.
 
     Each is opened on demand. It is replaced after `max_uses`, or when its borrower raises one of
     `discard_on`, times out or is cancelled, and closed after `max_idle` seconds unused. It gets
     `startup` seconds to open and `cleanup` seconds to close.
     """
+
+    _instead = "pass it to ResourcePool(...)"
 
     def __init__(
         self,
@@ -156,12 +159,16 @@ class ResourceSet:
         self.is_closed = False
         self.changed = Notifier()
         self.members: set[Resource] = set()  # from the start of opening to the end of closing
-        self.lent: dict[Resource, object] = {}  # and the task that has each
+        # With the task that has each. These two are read from the front, where a dict is slow.
+        self.lent: OrderedDict[Resource, object] = OrderedDict()
         self._settings = settings
         self._context = copy_context()
         self._context.run(leave_job)  # a resource belongs to no job
-        self._opening: dict[Resource, None] = {}  # those that the waiters count on
-        self._idle: dict[Resource, None] = {}  # the newest is lent first, so the rest can time out
+        self._opening: OrderedDict[Resource, None] = OrderedDict()  # that waiters count on
+        self._unopened: set[Resource] = set()  # and not yet retired
+        self._idle: OrderedDict[Resource, None] = (
+            OrderedDict()
+        )  # the newest is lent first, so the rest can time out
         self._queue: BorrowerQueue[asyncio.Future[Resource]] = BorrowerQueue()
         self._sequence = count()
 
@@ -235,6 +242,7 @@ class ResourceSet:
 
     def _offer(self, resource: Resource) -> None:
         self._opening.pop(resource, None)
+        self._unopened.discard(resource)
         if resource.is_usable:
             self._idle[resource] = None
         self._serve()
@@ -243,6 +251,7 @@ class ResourceSet:
 
     def _retire_idle(self, resource: Resource) -> None:
         self._idle.pop(resource, None)
+        self._unopened.discard(resource)
         resource.retire()
 
     def _serve(self) -> None:
@@ -260,9 +269,10 @@ class ResourceSet:
         while len(self._opening) < waiting and len(self.members) < self._settings.size:
             resource = Resource(self._settings, self._context.copy(), self._offer, self._ended)
             self.members.add(resource)
+            self._unopened.add(resource)
             self._opening[resource] = None
         if self.is_closed and not waiting:
-            for resource in [*self._idle, *(each for each in self.members if not each.has_opened)]:
+            for resource in [*self._idle, *self._unopened]:
                 self._retire_idle(resource)
             self.changed.notify()
 

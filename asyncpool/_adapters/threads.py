@@ -2,10 +2,15 @@
 
 import asyncio
 import inspect
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial, wraps
 from math import inf
+from queue import Empty, SimpleQueue
 from traceback import FrameSummary
 from typing import Any, Final, ParamSpec, TypeVar
 
@@ -21,13 +26,13 @@ from asyncpool._base.cpython import thread_stack
 from asyncpool._base.durable import AROUND_BLOCKING
 from asyncpool._base.functions import name_of
 from asyncpool._base.stacks import format_frames, in_threads
-from asyncpool._base.tasks import detach
 from asyncpool._base.waiting import Notifier
-from asyncpool._core.lowlevel import leave_thread_behind
+from asyncpool._core.lowlevel import Spares, borrower, leave_thread_behind, spares_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
+MAX_IDLE: Final = 10.0  # seconds for which a busy pool keeps a thread that it does not use
 _NOT_RUN: Final = None, asyncio.CancelledError()
 
 
@@ -44,23 +49,24 @@ def in_thread(fn: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 
     @wraps(fn, updated=())
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        value: T = await _ThreadCall(partial(fn, *args, **kwargs), call).result()
+        value: T = await _ThreadCall(partial(fn, *args, **kwargs), itself).result()
         return value
 
+    itself = weakref.ref(call)  # a cycle would keep `fn` until a collection
     call.__qualname__ = name_of(fn)
     return call
 
 
 class _ThreadCall:
-    """A task of its own waits for the thread, so that the caller's need not."""
+    """One call of a blocking function, which its caller can leave behind."""
 
-    def __init__(self, work: Callable[[], object], caller: object) -> None:
+    def __init__(self, work: Callable[[], object], caller: Callable[[], object]) -> None:
         self._work = partial(around, work) if (around := AROUND_BLOCKING.get()) else work
         self._caller = caller
-        self._thread: threading.Thread | None = None
+        self._context = copy_context()
         self._returned: tuple[object, BaseException | None] = _NOT_RUN
-        self._is_left_behind = False
-        self._scope = anyio.CancelScope()  # which `check_cancelled` looks at
+        self._is_left_behind = self._is_cancelled = False
+        self._thread: _Thread | None = None  # until the function has returned
         self._ended = Notifier()
         self._outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
@@ -72,7 +78,7 @@ class _ThreadCall:
         except asyncio.CancelledError:
             if self._is_left_behind or self._outcome.cancelled():
                 raise
-            if not outweighs_cancellation(self._outcome.exception(), self._caller):
+            if not outweighs_cancellation(self._outcome.exception(), self._caller()):
                 raise
         finally:
             in_threads.pop(task, None)
@@ -82,36 +88,45 @@ class _ThreadCall:
         finally:
             del self._outcome  # or an error's traceback would be a cycle
 
+    def run(self) -> None:
+        """Call the function, in the thread. Not even an exit is raised: the caller does that."""
+        try:
+            if not self._is_cancelled:
+                self._returned = self._context.run(_outside_the_loop, self._work), None
+        except BaseException as error:
+            self._returned = None, error
+
+    def finish(self, trouble: BaseException | None = None) -> None:
+        """Give the thread back, and then the outcome to the caller."""
+        thread, self._thread = self._thread, None
+        assert thread is not None
+        del self._work, self._context  # with the arguments and the job
+        if trouble is not None:
+            self._returned = None, trouble
+        if thread.task.done() or thread.stand_by():
+            self._resolve()
+        else:  # the call must leave no task behind
+            thread.task.cancel()
+            thread.task.add_done_callback(self._resolve)
+
     def _start(self) -> None:
-        carrier = asyncio.create_task(self._carry(), name="asyncpool thread")
-        carrier.add_done_callback(self._carried)
-        detach(carrier)
+        spares = spares_of(borrower())
+        thread: _Thread = (spares and spares.take()) or _Thread(spares)
+        self._thread = thread
+        thread.inbox.put(self)
 
     def _needs_no_wait(self) -> bool:
         return self._is_left_behind or self._outcome.done()
 
     def _cancel(self, _: BaseException) -> None:
-        self._scope.cancel()
+        self._is_cancelled = True
+        if self._thread is not None:
+            self._thread.scope.cancel()
         if not self._needs_no_wait():
-            self._is_left_behind = leave_thread_behind(self._outcome, self._caller, self._stack)
+            self._is_left_behind = leave_thread_behind(self._outcome, self._caller(), self._stack)
 
-    async def _carry(self) -> None:
-        with self._scope:
-            await anyio.to_thread.run_sync(self._in_thread, limiter=anyio.CapacityLimiter(inf))
-
-    def _in_thread(self) -> None:
-        """It raises nothing. A `SystemExit` would stop the loop twice: here, and in the caller."""
-        self._thread = threading.current_thread()
-        try:
-            self._returned = without_stop_iteration(self._work), None
-        except BaseException as error:
-            self._returned = None, error
-
-    def _carried(self, carrier: asyncio.Task[None]) -> None:
+    def _resolve(self, *_: object) -> None:
         (value, error), self._returned = self._returned, _NOT_RUN
-        del self._work  # with the arguments
-        if not carrier.cancelled():
-            error = carrier.exception() or error  # no thread could be started
         if error is None:
             self._outcome.set_result(value)
         elif isinstance(error, asyncio.CancelledError):
@@ -121,12 +136,69 @@ class _ThreadCall:
         self._ended.notify()
 
     def _frames(self) -> list[FrameSummary]:
-        """From the user's function on."""
-        frames = [] if self._thread is None else thread_stack(self._thread)
-        names = [frame.name for frame in frames]
-        return (
-            frames[names.index(n) + 1 :] if (n := without_stop_iteration.__name__) in names else []
-        )
+        """The thread's stack, from the user's function on."""
+        thread = getattr(self._thread, "thread", None)
+        frames = [] if thread is None else thread_stack(thread)
+        ours = [
+            n for n, frame in enumerate(frames) if frame.name == without_stop_iteration.__name__
+        ]
+        return frames[ours[0] + 1 :] if ours else frames
 
     def _stack(self) -> str:
         return format_frames(self._frames())
+
+
+class _Thread:
+    """One of anyio's worker threads, which runs call after call until one is cancelled.
+
+    It must be anyio's for `check_cancelled` to work, and borrowing one takes longer than a call.
+    """
+
+    def __init__(self, spares: Spares | None) -> None:
+        self.inbox: SimpleQueue[_ThreadCall | None] = SimpleQueue()
+        self.scope = anyio.CancelScope()  # which `check_cancelled` looks at
+        self.thread: threading.Thread | None = None
+        self._spares = spares
+        self._loop = asyncio.get_running_loop()
+        self.task = asyncio.create_task(self._borrow(), name="asyncpool thread", context=Context())
+        self.task.add_done_callback(self._released, context=Context())
+
+    def stand_by(self) -> bool:
+        """Offer it for the next call of its pool, and return whether the pool keeps it."""
+        spares = self._spares
+        return spares is not None and not self.scope.cancel_called and spares.keep(self.task, self)
+
+    async def _borrow(self) -> None:
+        with self.scope:
+            unlimited = anyio.CapacityLimiter(inf)
+            await anyio.to_thread.run_sync(self._serve, abandon_on_cancel=True, limiter=unlimited)
+
+    def _serve(self) -> None:
+        self.thread = threading.current_thread()
+        while not self._loop.is_closed():
+            try:
+                if (call := self.inbox.get(timeout=MAX_IDLE)) is None:
+                    return
+                call.run()
+                self._tell_loop(call.finish)
+                del call
+            except Empty:
+                if self._spares is not None:
+                    self._tell_loop(self._spares.release, self.task)
+
+    def _tell_loop(self, callback: Callable[..., None], *args: object) -> None:
+        with suppress(RuntimeError):  # it has closed
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    def _released(self, task: asyncio.Task[None]) -> None:
+        trouble = None if task.cancelled() else task.exception()  # no thread could be started
+        with suppress(Empty):
+            if (never_run := self.inbox.get_nowait()) is not None:
+                never_run.finish(trouble)
+        self.inbox.put(None)
+
+
+def _outside_the_loop(work: Callable[[], T]) -> T:
+    if (sniffio := sys.modules.get("sniffio")) is not None:  # so that `work` may run its own loop
+        sniffio.current_async_library_cvar.set(None)
+    return without_stop_iteration(work)

@@ -71,9 +71,9 @@ class _Batcher:
     async def _read(self) -> None:
         async with aclosing(each_of(self._items)) as each:
             async for item in each:
+                self._batch.append(item)
                 if self._is_stopped:
                     break  # the input swallowed our cancellation
-                self._batch.append(item)
                 del item
                 if len(self._batch) == 1 and self._timeout is not None:
                     self._due = asyncio.get_running_loop().time() + self._timeout
@@ -87,8 +87,17 @@ class _Batcher:
     async def _stop(self, reader: asyncio.Task[None]) -> None:
         self._is_stopped = True
         reader.cancel()
-        with anyio.CancelScope(shield=True):
-            await self._changed.wait_through_cancellation(reader.done, lambda _: reader.cancel())
-        error = None if reader.cancelled() else reader.exception()
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._changed.wait_through_cancellation(
+                    reader.done, lambda _: reader.cancel()
+                )
+        finally:
+            self._log_unread(reader)
+
+    def _log_unread(self, reader: asyncio.Task[None]) -> None:
+        if self._batch:
+            log.warning("batched was left with items that it had read", items=len(self._take()))
+        error = None if not reader.done() or reader.cancelled() else reader.exception()
         if error is not None and not isinstance(error, PoolClosed | JobCancelled):
             log.error("batched's input failed and nobody read it", exc_info=error)

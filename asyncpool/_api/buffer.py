@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._api.scope import Scope, errors_of
 from asyncpool._base.errors import JobCancelled, PoolClosed
-from asyncpool._base.functions import check_not_declared
+from asyncpool._base.functions import Spellings, check_not_declared
 from asyncpool._base.iterables import as_input
 from asyncpool._base.log import log
+from asyncpool._base.settings import MapOptions
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
@@ -22,8 +23,11 @@ if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
 
 PER_ITEM: Final = ("priority", "key", "cost", "unique", "name")
-SPELLINGS: Final = (
-    "bind the function's with functools.partial({1}, {0}=...), and a {0}= beside that is the pool's"
+SPELLINGS: Final = Spellings(
+    [*MapOptions.__annotations__, "buffer", "max_failures", "ordered", "progress", "stagger"],
+    "bind the function's with functools.partial({1}, {0}=...), "
+    "and a {0}= beside that is the pool's",
+    "bind it with functools.partial({1}, {0}=...)",
 )
 
 

@@ -22,7 +22,7 @@ from asyncpool._api.run import new_event_loop
 from asyncpool._base import checks
 from asyncpool._base.cpython import before_threads_are_joined, running_loop
 from asyncpool._base.errors import JobCancelled, PoolClosed
-from asyncpool._base.settings import JobOptions
+from asyncpool._base.settings import JobOptions, ReadOnly
 from asyncpool._base.threads import LoopThread
 from asyncpool._core.admission import Submitted, WhenFull
 from asyncpool._core.clock import Clock
@@ -38,8 +38,10 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-class PoolExecutor(Executor):
+class PoolExecutor(ReadOnly, Executor):
     """Made by `pool.executor()`. Cancelling one of its futures cancels the job, even if it runs."""
+
+    _instead = "pass it to Pool(...), or to executor.options(...)"
 
     def __init__(self, bridge: ExecutorBridge, options: JobOptions) -> None:
         self._bridge = bridge
@@ -185,7 +187,10 @@ class JobFuture(Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         self.exception(timeout)
-        return self.job.result()
+        try:
+            return self.job.result()
+        finally:
+            del self  # it holds the error, whose traceback holds this frame
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if timeout != 0 and not self.done():

@@ -10,7 +10,7 @@ from asyncpool._api.options import BoundOptions
 from asyncpool._api.scope import Scope, errors_of
 from asyncpool._api.scope_waits import leave_block, until_accepted
 from asyncpool._base.errors import JobCancelled
-from asyncpool._base.settings import JobOptions
+from asyncpool._base.settings import JobOptions, ReadOnly
 from asyncpool._core.admission import Submitted
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
@@ -21,8 +21,10 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-class Group:
+class Group(ReadOnly):
     """Made by `pool.group()`. Cancelling the block cancels its jobs after the pool's `grace`."""
+
+    _instead = "pass it to pool.group(...), or to one job"
 
     def __init__(self, factory: JobFactory, scope: Scope, fail_fast: bool) -> None:
         self._factory = factory

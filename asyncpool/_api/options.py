@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from asyncpool._base import checks
 from asyncpool._base.durable import durable_call_of
-from asyncpool._base.settings import JobOptions
+from asyncpool._base.settings import JobOptions, ReadOnly
 from asyncpool._core.admission import Submitted
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
@@ -18,8 +18,10 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-class BoundOptions:
+class BoundOptions(ReadOnly):
     """Submits with these options, and passes every keyword to the function. It can be reused."""
+
+    _instead = "pass it to options(...)"
 
     def __init__(
         self,
@@ -72,3 +74,4 @@ async def result_or_leave(job: Job[T]) -> T:
         return await job
     finally:
         control.release(record)
+        del job, record  # they hold the error, whose traceback holds this frame

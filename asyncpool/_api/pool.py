@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType, TracebackType
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Final, Self, TypedDict, Unpack
 
 import anyio
 
@@ -34,6 +34,11 @@ from asyncpool._core.record import JobRecord
 from asyncpool._core.shutdown import GracePeriod
 from asyncpool._scheduling.lane import LaneState
 
+NO_SEMAPHORE: Final = (
+    "`async with pool` limits nothing, and closes the pool at its end: "
+    "to run a call within the limits, write await pool.run(fn, *args)"
+)
+
 
 class SingleLaneSettings(TypedDict, total=False):
     """The `Lane` settings that a pool without `lanes` takes itself."""
@@ -51,6 +56,11 @@ class SingleLaneSettings(TypedDict, total=False):
 
 class Pool(Submitter):
     """Runs at most `workers` jobs at once, the most urgent first, with `queue_size` waiting."""
+
+    _instead = (
+        "call pool.resize(workers) or pool.lanes[name].resize(...), and pass any other setting "
+        "to Pool(...), or to one job"
+    )
 
     def __init__(
         self,
@@ -93,6 +103,7 @@ class Pool(Submitter):
         grace, cleanup = checks.allowance("grace", grace), checks.allowance("cleanup", cleanup)
         core = PoolCore(name, workers, lanes, rate, grace, cleanup, on_done)
         super().__init__(core, None)
+        self._is_entered = False
         self._lanes = MappingProxyType(
             {lane.name: PoolLane(core, lane) for lane in core.scheduler.lanes}
         )
@@ -122,12 +133,17 @@ class Pool(Submitter):
     @property
     def closed(self) -> bool:
         """True from the moment that the pool refuses outside work."""
-        return self._core.status.closing
+        status = self._core.status
+        return status.closing and (status.is_final or not self._core.clock.loop.is_closed())
 
     async def __aenter__(self) -> Self:
+        """Open the one block whose end closes the pool."""
         self._core.clock.bind()
         if self.closed:
-            raise PoolClosed("this pool is closed: make a new one")
+            raise PoolClosed(f"this pool is closed: make a new one. {NO_SEMAPHORE}")
+        if self._is_entered:
+            raise RuntimeError(f"this pool is entered already. {NO_SEMAPHORE}")
+        self._is_entered = True
         return self
 
     async def __aexit__(
@@ -176,7 +192,7 @@ class Pool(Submitter):
     def jobs(self) -> list[Job[Any]]:
         """The unfinished jobs, in order of submission."""
         if self._core.scheduler.unfinished:
-            self._core.clock.bind()
+            self._core.clock.check_if_bound()
         waiting = (
             job
             for job in self._core.scheduler.waiting()
@@ -219,6 +235,8 @@ class Pool(Submitter):
 
 class PoolLane(Submitter):
     """One lane of a pool, from `pool.lanes[name]`."""
+
+    _instead = "call lane.resize(...), and pass any other setting to Lane(...), or to one job"
 
     def __init__(self, core: PoolCore, lane: LaneState) -> None:
         super().__init__(core, lane)

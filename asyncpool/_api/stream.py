@@ -102,6 +102,8 @@ class Stream(Generic[T]):
             if isinstance(error, StopAsyncIteration):  # it would pass for the end of the results
                 raise RuntimeError(f"job {job.name!r} raised StopAsyncIteration") from error
             raise
+        finally:
+            del job  # it holds the error, whose traceback holds this frame
 
     async def _as_list(self) -> list[T]:
         async with self:

@@ -13,7 +13,7 @@ from asyncpool._api.scope import Scope
 from asyncpool._api.stream import FailureBudget, InputReader, Method, Race, Stream, failures_among
 from asyncpool._base import checks
 from asyncpool._base.functions import check_not_declared, name_of
-from asyncpool._base.settings import JobOptions, MapOptions
+from asyncpool._base.settings import JobOptions, MapOptions, ReadOnly
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job
 from asyncpool._core.pool import PoolCore
@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 Args = TypeVarTuple("Args")
 
 
-class Submitter:
+class Submitter(ReadOnly):
     def __init__(self, core: PoolCore, lane: LaneState | None) -> None:
         self._core = core
         self._lane = lane

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from difflib import get_close_matches
 from numbers import Real
+from types import FunctionType
 from typing import Any, NoReturn
 
 from asyncpool._base.numbers import Number
@@ -64,6 +65,20 @@ def count(name: str, value: Any, least: int = 1) -> int:
 def instance(name: str, value: Any, kind: type, example: str) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {example}, not {type(value).__name__}")
+    return value
+
+
+def flag(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def not_a_function(name: str, value: Any) -> Any:
+    if type(value) is FunctionType:
+        raise TypeError(
+            f"{name} is a value here: write {name}={name}_of(arg). Only map, as_completed, "
+            "for_each and first call a function, with each item"
+        )
     return value
 
 

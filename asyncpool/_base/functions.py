@@ -28,10 +28,19 @@ MOST_WRAPPERS: Final = 100
 _FUNCTION: Final = FunctionType
 
 
+class Spellings:
+    """The pool's keywords in one kind of call, and advice with {0} for one and {1} for `fn`."""
+
+    def __init__(self, options: Iterable[str], both: str, own: str) -> None:
+        self.options = frozenset(options)
+        self.both = both  # for a keyword that could be either's
+        self.own = own  # for one that can only be the function's
+
+
 def check_not_declared(
-    fn: object, positional: int, keywords: Iterable[str], spellings: str
+    fn: object, positional: int, keywords: Iterable[str], spellings: Spellings
 ) -> None:
-    """`spellings` shows both meanings, with {0} for the keyword and {1} for the function."""
+    """Refuse a keyword that `fn` could take too, since the pool does not guess whose it is."""
     unfilled = None
     for keyword in keywords:
         if keyword in ALWAYS_OPTIONS:
@@ -42,10 +51,15 @@ def check_not_declared(
             return
         if keyword in unfilled:
             name = name_of(fn).rpartition("<locals>.")[2]
-            raise TypeError(
-                f"{keyword}= is both an option of the pool and a parameter of {name}(): "
-                + spellings.format(keyword, name)
-            )
+            if keyword in spellings.options:
+                problem = (
+                    "{0}= is both an option of the pool and a parameter of {1}(): " + spellings.both
+                )
+            else:
+                problem = (
+                    "{0}= is a parameter of {1}(), but keywords go to the pool: " + spellings.own
+                )
+            raise TypeError(problem.format(keyword, name))
 
 
 def _unfilled(fn: Any, positional: int) -> Collection[str]:

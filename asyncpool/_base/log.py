@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,11 +38,16 @@ class Log:
 
 
 log: Final = Log()
+_standard: Final = logging.getLogger("asyncpool")
 
 
 def _emit(level: str, event: str, fields: dict[str, Any]) -> None:
     try:
-        getattr(_logger(), level)(event, **fields)
+        _standard.addFilter(escape_traceback)
+        if (structlog := _configured_structlog()) is not None:
+            getattr(structlog.get_logger("asyncpool"), level)(event, **fields)
+        elif _standard.isEnabledFor(number := getattr(logging, level.upper())):
+            _standard.log(number, as_text(event, fields), exc_info=fields.get("exc_info"))
     except EXITS:
         raise
     except BaseException as trouble:
@@ -59,18 +65,10 @@ def _report_elsewhere(message: str, trouble: BaseException) -> None:
             traceback.print_exception(trouble)
 
 
-def _logger() -> Any:
-    # Imported late: structlog loads rich whenever that is installed.
-    import structlog
-
-    logging.getLogger("asyncpool").addFilter(escape_traceback)
-    if structlog.is_configured():
-        return structlog.get_logger("asyncpool")
-    return structlog.wrap_logger(
-        logging.getLogger("asyncpool"),
-        processors=[_to_standard_logging],
-        wrapper_class=structlog.stdlib.BoundLogger,
-    )
+def _configured_structlog() -> Any:
+    """We never import it, which takes as long as 10,000 jobs: whoever configures it has done so."""
+    structlog: Any = sys.modules.get("structlog")
+    return structlog if hasattr(structlog, "is_configured") and structlog.is_configured() else None
 
 
 def escape_traceback(record: logging.LogRecord) -> bool:
@@ -82,10 +80,6 @@ def escape_traceback(record: logging.LogRecord) -> bool:
     return True
 
 
-def _to_standard_logging(_logger: Any, _level: str, fields: Any) -> Any:
-    return (as_text(fields["event"], fields),), {"exc_info": fields.get("exc_info")}
-
-
 def as_text(event: str, fields: dict[str, Any]) -> str:
     # repr keeps a user's newlines and escape codes from posing as log lines.
     shown = (name for name in fields if name not in ("event", "exc_info", "stack"))
@@ -94,6 +88,8 @@ def as_text(event: str, fields: dict[str, Any]) -> str:
 
 
 def log_retry(error: BaseException, attempt: int, wait: float, **job: object) -> None:
+    if not (_standard.isEnabledFor(logging.INFO) or _configured_structlog()):
+        return
     text = "".join(traceback.format_exception_only(error)).partition("\n")[0][:500]
     log.info("job will be retried", **job, attempt=attempt, retry_in=round(wait, 3), error=text)
 

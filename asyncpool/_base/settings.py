@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass, replace
-from typing import Any, Final, Literal, TypeAlias, TypedDict, get_args
+from typing import Any, ClassVar, Final, Literal, TypeAlias, TypedDict, get_args
 
 from asyncpool._base import checks
 from asyncpool._base.errors import JobTimeout
@@ -29,6 +29,19 @@ class Unset(enum.Enum):
 
 
 UNSET: Final = Unset.UNSET
+
+
+class ReadOnly:
+    """Refuses an assignment such as `pool.timeout = 5`, which would change nothing."""
+
+    _instead: ClassVar[str]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        kind = type(self)
+        is_method = callable(getattr(kind, name, None))  # which a test may patch
+        if name[:1] != "_" and not is_method and kind.__module__.partition(".")[0] == "asyncpool":
+            raise AttributeError(f"{kind.__name__}.{name} cannot be set: {self._instead}")
+        super().__setattr__(name, value)
 
 
 def _check_field(settings: object, name: str, check: Callable[[str, Any], object]) -> None:
@@ -57,6 +70,7 @@ class Retry:
     def __post_init__(self) -> None:
         checks.count("attempts", self.attempts)
         checks.error_filter("on", self.on)
+        checks.flag("jitter", self.jitter)
         _check_field(self, "max_backoff", checks.not_negative)
         if callable(self.backoff):
             checks.plain_function("backoff", self.backoff)
@@ -92,6 +106,7 @@ class Rate:
     def __post_init__(self) -> None:
         for name in ("n", "per", "burst"):
             _check_field(self, name, checks.positive)
+        checks.flag("weighted", self.weighted)
 
 
 Rates: TypeAlias = Rate | Sequence[Rate] | None

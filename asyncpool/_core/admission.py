@@ -176,6 +176,12 @@ class BlockedSubmitters:
             if not (spare_nested and self._core.nesting.is_blocking_a_job(job)):
                 self.withdraw(job)
 
+    def forget_all(self) -> None:
+        """Withdraw every submission without waking its submitter, whose loop has closed."""
+        for peers in self._by_job.values():
+            peers.clear()
+        self.refuse_all(spare_nested=False)
+
     def let_in(self, job: Entry) -> None:
         assert isinstance(job, JobRecord)
         peers = self._by_job.pop(job)

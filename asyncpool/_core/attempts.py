@@ -16,7 +16,14 @@ from asyncpool._base.log import EXITS, guarded, report_hook_failure
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.settings import matches
 from asyncpool._core.calling import call, interruption_of
-from asyncpool._core.record import CURRENT, PAST_DEADLINE, Cancellation, JobRecord
+from asyncpool._core.record import (
+    BY_CALLER,
+    CURRENT,
+    PAST_DEADLINE,
+    POOL_CLOSED,
+    Cancellation,
+    JobRecord,
+)
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -179,6 +186,12 @@ class Attempts:
     def _retry_or_fail(self, job: JobRecord, error: BaseException, is_own: bool) -> None:
         was_preempted = job.phase == PREEMPTED
         wait = self._backoff(job, error)
+        if wait is not None and not (self._status.draining and job.spec.may_retry):
+            # It was stopped, and has not failed for good: as if it had been backing off.
+            why = BY_CALLER if self._status.draining else POOL_CLOSED
+            self._core.settler.last_errors[job] = error
+            self._core.settler.settle(job, CANCELLED, why, self._end(job, error, is_own))
+            return
         if wait is not None and self._core.orphans.hold_for_threads(job):
             self._agreed_backoff[job] = wait
             return
@@ -227,7 +240,7 @@ class Attempts:
     def _backoff(self, job: JobRecord, error: BaseException) -> float | None:
         """The seconds until a retry, or None. Only here must user code run before settling."""
         retry = job.spec.retry
-        if retry is None or job.phase == CANCELLING or not self._status.draining:
+        if retry is None or job.phase == CANCELLING:
             return None
         if isinstance(error, NotRetried):
             return None

@@ -97,7 +97,7 @@ class Canceller:
     def _give_up_on_tables(self, error: Exception) -> None:
         """A signal has cut a transition short. `SignalRecovery` ends what cannot be cancelled."""
         if not self._is_damaged:
-            self._is_damaged = True
+            self._is_damaged = self._status.is_final = True
             log.error("pool is damaged, and cancels all its jobs", exc_info=error)
             self.cancel_all(DAMAGED)
 

@@ -23,6 +23,7 @@ class Clock:
         self.thread = threading.current_thread()  # that runs the loop
         self.bound_at = 0.0
         self.latest = 0.0  # reading
+        self._is_leaving = False
         self._offset = 0.0  # from `time.monotonic`
 
     def bind(self) -> asyncio.AbstractEventLoop:
@@ -69,10 +70,11 @@ class Clock:
         return self.loop is not _NO_LOOP
 
     def _is_bound(self) -> bool:
-        """An idle pool lets go of a loop that has closed, as happens between two tests."""
-        if self.has_loop() and self.loop.is_closed() and not self._core.scheduler.unfinished:
-            self.loop = _NO_LOOP
-            self._core.dispatcher_task.leave_loop()
-            self._core.unread.report_all()
-            self._core.orphans.forget_all()
+        """Whether it has a loop, once it has let go of one that closed, as between two tests."""
+        if self.has_loop() and self.loop.is_closed() and not self._is_leaving:
+            self._is_leaving = True  # a hook may call the pool meanwhile
+            try:
+                self._core.shutdown.after_loop_closed()
+            finally:
+                self.loop, self._is_leaving = _NO_LOOP, False
         return self.has_loop()

@@ -88,7 +88,7 @@ class JobControl:
         """Make its attempt the last, unless it has more callers than these."""
         if job.spec.retry is not None and self._core.shared.callers_of(job) <= callers:
             job.spec = job.spec.named(job.spec.name)
-            job.spec.retry = None
+            job.spec.may_retry = False
 
     def as_future(
         self, job: JobRecord, copy_outcome: Callable[[asyncio.Future[Any]], None]
@@ -179,6 +179,9 @@ class DoneCallbacks:
         if not by_hash:
             self._by_job.pop(job, None)
         return len(alike) - len(kept)
+
+    def forget_all(self) -> None:
+        self._by_job.clear()
 
     def _fire(
         self, fn: Callable[[Any], object], handle: object, context: Context, job: JobRecord

@@ -143,11 +143,18 @@ class DispatcherTask:
     def _is_idle(self) -> bool:
         return not self._scheduler.unfinished
 
-    def leave_loop(self) -> None:
-        if self.task is not None:  # the loop was closed without cancelling it
-            detach(self.task)
-        self.task = self._wakeup = None
-        self._retire_at, self._ending_loop = inf, None
+    def forget(self) -> None:
+        """Let go of the task of a loop that has closed. None starts until `allow_start`."""
+        for task in [self.task, *self._core.spares.idle]:
+            if task is not None and not task.done():  # the loop was closed without cancelling it
+                detach(task)
+        self._core.spares.idle.clear()
+        self._core.dispatcher.pacer.report(0)
+        self.task = self._wakeup = self._ending_loop = None
+        self._retire_at, self._has_stopped = inf, True
+
+    def allow_start(self) -> None:
+        self._has_stopped = False
         self._scheduler.expect_wake()
 
     def _ended(self, task: asyncio.Task[None]) -> None:
@@ -160,11 +167,13 @@ class DispatcherTask:
             stopped_by = None  # no job is harmed, so the pool may go on, under the next loop too
         if stopped_by is not None:
             self._has_stopped = True
+            self._status.is_final |= not task.cancelled()
         self.task = self._wakeup = None
         self._retire_at = inf
         self._status.changed.notify()
         self._core.dispatcher.pacer.report(0)
         self._core.workers.stop_all()
+        self._core.spares.release_all()
         if stopped_by is not None:
             self._core.canceller.cancel_all(LOOP_ENDED)
             if not isinstance(stopped_by, (asyncio.CancelledError, *EXITS)):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._base import checks
 from asyncpool._base.cpython import running_loop
-from asyncpool._base.functions import check_not_declared, name_of
+from asyncpool._base.functions import Spellings, check_not_declared, name_of
 from asyncpool._base.settings import JobOptions, check_retry
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import JobSpec
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
 
 MAX_NAMES: Final = 256  # of functions that a spec is remembered for
-SPELLINGS: Final = (
+SPELLINGS: Final = Spellings(
+    JobOptions.__annotations__,
     "write options({0}=...).submit({1}, ...) for the pool, "
-    "or options().submit({1}, ..., {0}=...) for the function"
+    "or options().submit({1}, ..., {0}=...) for the function",
+    "write options().submit({1}, ..., {0}=...), or options().run(...) likewise",
 )
 
 _running_loop: Final = running_loop
@@ -125,7 +127,7 @@ def _apply(options: dict[str, Any], job: JobRecord, specs: LaneSpecs) -> None:
     if "priority" in options:
         job.rank = specs.lane.rank_for(checks.number("priority", options.pop("priority")))
     if "key" in options:
-        job.key = checks.hashable("key", options.pop("key"))
+        job.key = checks.hashable("key", checks.not_a_function("key", options.pop("key")))
     if "context" in options:
         context = options.pop("context")
         if context is not None:
@@ -155,7 +157,7 @@ def _set_option(spec: JobSpec, option: str, value: Any) -> None:
     elif option == "retry":
         spec.retry = check_retry(value)
     elif option == "name":
-        spec.name = str(value)
+        spec.name = str(checks.not_a_function(option, value))
     elif option == "preemptible":
         spec.preemptible = checks.instance(option, value, bool, "True or False")
     else:

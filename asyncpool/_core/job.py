@@ -139,9 +139,12 @@ class Job(Generic[T_co]):
         outcome = self._record.outcome
         if self._record.phase == SUCCEEDED:
             return outcome  # type: ignore[return-value]
-        if isinstance(outcome, Failure):
-            raise outcome.read().with_traceback(outcome.traceback)
-        raise self._error()
+        try:
+            if isinstance(outcome, Failure):
+                raise outcome.read().with_traceback(outcome.traceback)
+            raise self._error()
+        finally:
+            del self, outcome  # they hold the error, whose traceback holds this frame
 
     def exception(self) -> BaseException | None:
         """What awaiting the job would raise, or None if it succeeded."""
@@ -173,7 +176,10 @@ class Job(Generic[T_co]):
     def __await__(self) -> Generator[Any, None, T_co]:
         if self._record.phase < SUCCEEDED:
             yield from core_of(self._record).control.wait(self._record)
-        return self.result()
+        try:
+            return self.result()
+        finally:
+            del self  # as in `result`
 
     def _error(self) -> BaseException:
         outcome = self._record.outcome

@@ -8,6 +8,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from asyncpool._base import checks
+from asyncpool._base.errors import PoolClosed
 from asyncpool._base.settings import Lane, check_together
 from asyncpool._scheduling.lane import LaneState
 
@@ -25,15 +26,21 @@ class LimitControl:
         self._status = core.status
 
     def pause(self, lane: LaneState | None, key: Hashable, seconds: float | None) -> None:
-        checks.hashable("key", key)
+        checks.hashable("key", checks.not_a_function("key", key))
         if seconds is not None:
             seconds = checks.not_negative("seconds", seconds)
             # A job is passing on a server's Retry-After, which the end of a batch must not lift.
             survives_close = self._core.nesting.caller() is not None
             now = self._clock.bind().time()
             self._scheduler.pause(lane, key, now + seconds, survives_close, now)
-        elif not self._status.closing:  # or the pool would never finish draining
-            self._scheduler.pause(lane, key, inf, False, self._clock.now_if_bound())
+            return
+        now = self._clock.now_if_bound()
+        if self._status.closing:
+            raise PoolClosed(
+                "a closing pool takes only timed pauses, or it would never finish: pass seconds, "
+                "or await pool.join() before you leave its block"
+            )
+        self._scheduler.pause(lane, key, inf, False, now)
 
     def resume(self, lane: LaneState | None, key: Hashable) -> None:
         checks.hashable("key", key)

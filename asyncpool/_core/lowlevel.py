@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from asyncio import get_running_loop
+from asyncio import Task, get_running_loop
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -114,6 +114,47 @@ class Borrowers:
             del self._usage[job]
 
 
+class Spares:
+    """Idle helpers, such as threads, kept for a pool's next jobs while its dispatcher runs.
+
+    Each is known by a task, whose cancellation lets go of it.
+    """
+
+    def __init__(self, core: PoolCore) -> None:
+        self.idle: dict[Task[None], Any] = {}
+        self._core = core
+
+    def keep(self, task: Task[None], helper: object) -> bool:
+        """Keep it if the pool is at work, and return whether that is so."""
+        dispatcher = self._core.dispatcher_task
+        if dispatcher.task is None or dispatcher.is_loop_ending():
+            return False
+        self.idle[task] = helper
+        return True
+
+    def take(self) -> Any:
+        """The one that was used last, or None."""
+        while self.idle:
+            task, helper = self.idle.popitem()
+            if not (task.done() or task.cancelling()):
+                return helper
+        return None
+
+    def release(self, task: Task[None]) -> None:
+        """Let go of one, if it is idle. `close` waits for its task."""
+        if task in self.idle:
+            task.cancel()
+            task.add_done_callback(self._forget)
+
+    def release_all(self) -> None:
+        for task in self.idle:
+            self.release(task)
+
+    def _forget(self, task: Task[None]) -> None:
+        self.idle.pop(task, None)
+        self._core.status.changed.notify()
+
+
 Waiter = TypeVar("Waiter")
 
 
@@ -199,6 +240,10 @@ def usage_of(job: Borrower) -> Usage | None:
 
 def rates_of(job: Borrower) -> JobRates | None:
     return None if job is None else core_of(job).borrowers.rates_for(job)
+
+
+def spares_of(job: Borrower) -> Spares | None:
+    return None if job is None else core_of(job).spares
 
 
 def count_holding(job: Borrower, change: int) -> None:

@@ -19,7 +19,7 @@ from asyncpool._core.factory import LaneSpecs
 from asyncpool._core.hooks import Hooks
 from asyncpool._core.inspection import Inspector
 from asyncpool._core.limits import LimitControl
-from asyncpool._core.lowlevel import Borrowers
+from asyncpool._core.lowlevel import Borrowers, Spares
 from asyncpool._core.meter import Meter
 from asyncpool._core.nesting import Nesting
 from asyncpool._core.settling import Settler, Watchers
@@ -46,6 +46,9 @@ class PoolStatus:
 
     def stop_draining(self) -> None:
         self.closing, self.draining = True, False
+
+    def reopen(self) -> None:
+        self.closing, self.draining, self.is_over = False, True, False
 
     def declare_over(self) -> None:
         self.is_over = True
@@ -89,6 +92,7 @@ class PoolCore:
         self.nesting = Nesting(self)
         self.checkpoints = Checkpoints(self)
         self.borrowers = Borrowers(self)
+        self.spares = Spares(self)
 
         # Ending
         self.settler = Settler(self, on_done)

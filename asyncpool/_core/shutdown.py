@@ -5,11 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
+from asyncpool._base.tasks import detach
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
 from asyncpool._core.clock import Clock
-from asyncpool._core.record import DAMAGED, POOL_CLOSED, Cancellation, JobRecord
-from asyncpool._scheduling.entry import NEW, SUCCEEDED, Entry
+from asyncpool._core.record import DAMAGED, LOOP_ENDED, POOL_CLOSED, Cancellation, JobRecord
+from asyncpool._scheduling.entry import CANCELLED, CANCELLING, NEW, SUCCEEDED, Entry
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
@@ -59,6 +60,47 @@ class Shutdown:
             if self._is_over():  # not if this coroutine was merely thrown away
                 self._tidy_up()
 
+    def after_loop_closed(self) -> None:
+        """Cancel the jobs that a closed loop left unfinished, and reopen the pool for the next.
+
+        A pool that was closed on purpose, or damaged, stays closed.
+        """
+        core, status = self._core, self._status
+        status.stop_draining()
+        # Whoever waited has gone with the loop, and cannot be woken.
+        status.changed.waiters.clear()
+        status.leaving.clear()
+        core.watchers.by_job.clear()
+        core.callbacks.forget_all()
+        core.dispatcher_task.forget()
+        with suppress(Exception):  # if a signal has cut a transition short, the count shows that
+            self._cancel_without_loop()
+        if self._scheduler.unfinished:
+            core.recovery.write_off(self._clock.now())
+        core.unread.report_all()
+        if not status.is_final:
+            status.reopen()
+            core.dispatcher_task.allow_start()
+
+    def _cancel_without_loop(self) -> None:
+        core, now = self._core, self._clock.now()
+        core.blocked.forget_all()
+        for job in self._scheduler.waiting():
+            if isinstance(job, JobRecord) and job not in core.attempts.tasks:
+                core.settler.settle(job, CANCELLED, LOOP_ENDED, now)
+        for job, task in list(core.attempts.tasks.items()):
+            job.outcome = job.outcome if job.phase == CANCELLING else LOOP_ENDED
+            self._scheduler.interrupt(job, CANCELLING, now)
+            if task is None or not task.done():
+                core.attempts.abandon(job)
+            else:  # its outcome still counts
+                core.orphans.stop_holding(job)
+                core.attempts.finish(job)
+            if task is not None and not task.done():
+                detach(task)
+        core.checkpoints.suspended.clear()
+        core.orphans.forget_all()
+
     def _begin(self, grace: float | None, drain: bool) -> None:
         now, was_open = self._clock.now(), not self._status.closing
         self._status.begin_closing()
@@ -77,7 +119,7 @@ class Shutdown:
         self._core.canceller.cancel_all(POOL_CLOSED)
 
     def _is_over(self) -> bool:
-        is_busy = self._scheduler.unfinished or self._core.orphans.threads
+        is_busy = self._scheduler.unfinished or self._core.orphans.threads or self._core.spares.idle
         return self._status.is_over or not (is_busy or self._core.dispatcher_task.task is not None)
 
     def _tidy_up(self) -> None:
@@ -118,13 +160,14 @@ class SignalRecovery:
             self._was_quiet = True
             self._timer.set_by(self._clock.loop, now + FIRST_LOOK, self._look)
         else:
-            self._write_off(now)
+            self.write_off(now)
 
-    def _write_off(self, now: float) -> None:
+    def write_off(self, now: float) -> None:
         found: list[Entry] = [*self._core.attempts.tasks, *self._core.watchers.by_job]
         with suppress(Exception):
             found += self._scheduler.waiting()
         lost = [job for job in dict.fromkeys(found) if NEW < job.phase < SUCCEEDED]
+        self._status.is_final |= self._scheduler.unfinished > 0 or bool(lost)
         self._scheduler.write_off(lost)
         self._core.attempts.tasks.clear()
         for job in lost:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-from importlib import import_module
 from math import inf
 from typing import TYPE_CHECKING, Final
 from weakref import WeakKeyDictionary, WeakSet
@@ -30,7 +29,6 @@ class Failure:
     __slots__ = ("error", "traceback", "is_unread", "reader", "_fields", "__weakref__")
 
     def __init__(self, error: BaseException, **fields: object) -> None:
-        import_module("structlog")  # now, because a finaliser can run in the middle of an import
         self.error = error
         self.traceback = error.__traceback__  # each raise would lengthen the error's own
         self._fields = fields
@@ -83,7 +81,7 @@ class UnreadErrors:
         self._cancellations.append(cancellation)
 
     def pool_fell_idle(self) -> None:
-        if self._cancellations:
+        if self._cancellations and not self._clock.loop.is_closed():
             # Two steps on, when the last job's done callbacks have had their turn to read.
             loop = self._clock.loop
             loop.call_soon(loop.call_soon, self._report_cancellations)

@@ -44,6 +44,7 @@ class JobSpec:
         "cost",
         "preemptible",
         "retry",
+        "may_retry",
         "unique",
     )
 
@@ -59,6 +60,7 @@ class JobSpec:
         self.cost = 1.0
         self.preemptible = False
         self.retry: Retry | None = None
+        self.may_retry = True  # until its block is cancelled
         self.unique: Hashable = None
 
     def named(self, name: str) -> JobSpec:
@@ -72,6 +74,7 @@ class JobSpec:
         spec.cost = self.cost
         spec.preemptible = self.preemptible
         spec.retry = self.retry
+        spec.may_retry = self.may_retry
         spec.unique = self.unique
         return spec
 

@@ -7,7 +7,17 @@ import anyio
 import pytest
 
 from asyncpool import JobTimeout, Pool, PoolClosed, ResourcePool, Retry, checkpoint, current_job
-from tests.helpers import assert_at_rest, assert_no_tasks, deaf, future, logged, nap, now, quiet
+from tests.helpers import (
+    CountingCalls,
+    assert_at_rest,
+    assert_no_tasks,
+    deaf,
+    future,
+    logged,
+    nap,
+    now,
+    quiet,
+)
 
 
 class Browsers:
@@ -316,3 +326,17 @@ async def test_misuse_is_named():
             await use(resources)
         with pytest.raises(RuntimeError, match="entered already"):
             await resources.__aenter__()
+
+
+async def test_the_work_grows_in_line_with_the_size():
+    async def calls_for(size):
+        async def use():
+            async with resources.acquire():
+                await asyncio.sleep(1)
+
+        with CountingCalls() as counted:
+            async with ResourcePool(Browsers(closing=1), size) as resources:
+                await asyncio.gather(*(use() for _ in range(2 * size)))
+        return counted.calls
+
+    assert await calls_for(400) < 4.2 * await calls_for(100)

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from contextvars import ContextVar
 from functools import partial
 
 import anyio
@@ -17,7 +18,8 @@ from asyncpool import (
     current_job,
     in_thread,
 )
-from tests.helpers import assert_at_rest, echo, logged
+from asyncpool._adapters import threads
+from tests.helpers import assert_at_rest, assert_no_tasks, echo, logged
 
 pytestmark = pytest.mark.real_time
 
@@ -205,3 +207,64 @@ def test_misuse_is_named():
         in_thread(echo)
     with pytest.raises(TypeError, match="takes a function"):
         in_thread(len("called too soon"))
+
+
+@pytest.mark.parametrize("in_a_pool", [True, False])
+async def test_calls_share_no_context_or_cancellation_and_leave_no_task(in_a_pool):
+    def call(block=None):
+        seen = variable.get(None)
+        variable.set("left over")
+        if block is not None:
+            block()
+        anyio.from_thread.check_cancelled()
+        return seen
+
+    variable, block = ContextVar("variable"), Blocker()
+    async with Pool(1) as pool:
+        run = partial(pool.run, in_thread(call)) if in_a_pool else in_thread(call)
+        assert [await run(), await run()] == [None, None]
+        cancelled = asyncio.create_task(run(block))
+        await block.until_started()
+        cancelled.cancel()
+        await asyncio.sleep(0.01)
+        block.release.set()
+        assert [await run(), await run()] == [None, None]
+        await asyncio.wait([cancelled])
+    assert_no_tasks()
+
+
+async def test_a_timeout_reaches_a_coroutine_that_the_thread_waits_for(caplog):
+    async with Pool(1) as pool:
+        await pool.run(in_thread(int))
+        with pytest.raises(JobTimeout):
+            await pool.run(in_thread(anyio.from_thread.run), asyncio.sleep, 600, timeout=0.3)
+        assert await asyncio.wait_for(pool.run(echo, 1), 30) == 1
+
+
+def test_a_thread_can_run_a_loop_of_its_own_under_anyio():
+    async def main():
+        async with Pool() as pool:
+            return [await pool.run(in_thread(anyio.run), echo, n) for n in range(2)]
+
+    assert anyio.run(main) == [0, 1]
+
+
+async def test_a_thread_that_cannot_start_fails_its_job(monkeypatch):
+    async def refuse(*_, **__):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(anyio.to_thread, "run_sync", refuse)
+    async with Pool() as pool:
+        with pytest.raises(RuntimeError, match="can't start"):
+            await pool.run(in_thread(int))
+
+
+async def test_a_busy_pool_lets_go_of_a_thread_that_it_does_not_use(monkeypatch):
+    monkeypatch.setattr(threads, "MAX_IDLE", 0.01)
+    async with Pool() as pool:
+        busy = await pool.submit(asyncio.sleep, 600)
+        await pool.run(in_thread(int))
+        async with asyncio.timeout(30):
+            while any(task.get_name() == "asyncpool thread" for task in asyncio.all_tasks()):
+                await asyncio.sleep(0.01)
+        busy.cancel()

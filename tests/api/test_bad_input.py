@@ -116,3 +116,53 @@ async def test_lanes_without_a_default_need_a_name():
 async def test_any_real_number_and_an_infinite_timeout_are_fine():
     async with Pool(grace=inf) as pool:
         assert await pool.run(echo, 1, priority=Fraction(1, 2), timeout=inf) == 1
+
+
+async def test_a_pool_is_no_semaphore():
+    async with Pool() as pool:
+        with pytest.raises(RuntimeError, match=r"entered already.*await pool\.run"):
+            async with pool:
+                pass
+        assert await pool.run(echo, 1) == 1
+    with pytest.raises(asyncpool.PoolClosed, match=r"await pool\.run"):
+        async with pool:
+            pass
+
+
+@pytest.mark.parametrize("setting", ["workers", "timeout", "rate", "max_workers", "limit"])
+async def test_assigning_a_setting_names_the_call_that_works(setting):
+    async with Pool() as pool:
+        for thing, advice in [
+            (pool, "pool.resize"),
+            (pool.lanes["default"], "lane.resize"),
+            (pool.group(), "pool.group"),
+            (pool.options(), "options"),
+            (pool.executor(), "executor.options"),
+            (asyncpool.Processes(), "Processes"),
+            (asyncpool.ResourcePool[int](echo, 1), "ResourcePool"),
+        ]:
+            with pytest.raises(AttributeError, match=f"{setting} cannot be set: .*{advice}"):
+                setattr(thing, setting, 5)
+
+
+async def test_a_method_can_be_patched_and_a_subclass_has_its_own_attributes(monkeypatch):
+    class Mine(Pool):
+        pass
+
+    pool, mine = Pool(), Mine()
+    monkeypatch.setattr(pool, "run", echo)
+    mine.timeout = 5
+    assert (await pool.run(1), mine.timeout) == (1, 5)
+
+
+async def test_a_function_or_a_number_where_it_would_do_nothing_is_refused():
+    async with Pool() as pool:
+        for option in "key", "name":
+            with pytest.raises(TypeError, match=f"{option} is a value here"):
+                await pool.submit(echo, **{option: lambda item: item})
+        with pytest.raises(TypeError, match="key is a value here"):
+            pool.pause(key=lambda item: item)
+    with pytest.raises(TypeError, match="jitter must be True or False"):
+        Retry(jitter=0.5)
+    with pytest.raises(TypeError, match="weighted must be True or False"):
+        Rate(1, weighted="tokens")

@@ -181,6 +181,20 @@ async def test_it_joins_two_stages_and_a_break_leaves_nothing(caplog):
     assert not logged(caplog)
 
 
+@pytest.mark.parametrize("how", ["closed", "cancelled"])
+async def test_items_that_were_read_and_never_given_are_logged(how, caplog):
+    batches = batched(arriving(0, 2, 0, 50), 3, timeout=1)
+    assert await anext(batches) == [0]
+    if how == "closed":
+        await asyncio.sleep(5)
+        await batches.aclose()
+    else:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(batches), 1.5)
+    (record,) = logged(caplog)
+    assert record.getMessage().endswith("items=1" if how == "closed" else "items=2")
+
+
 def test_misuse_of_batched_is_named():
     with pytest.raises(ValueError, match="size must be at least 1"):
         batched([], 0)

@@ -96,3 +96,19 @@ async def test_a_keyword_that_can_mean_only_one_thing_is_the_pools():
         assert await pool.run(anything, name="job", key=1) == ("positional only", {})
         assert (await pool.run(functools.partial(greet, name="Bob"), 1, name="job"))[1] == "Bob"
         assert (await pool.run(functools.partial(greet, 1), "Bob", name="job"))[1] == "Bob"
+
+
+@pytest.mark.parametrize("keyword", ["model", "retries", "buffer"])
+async def test_a_keyword_that_is_only_the_functions_gets_advice_that_works(keyword):
+    async def ask(prompt, *, model=None, retries=None, buffer=None):
+        return model or retries or buffer
+
+    async with Pool() as pool:
+        advice = rf"^{keyword}= is a parameter of ask.*options\(\).submit\(ask, ..., {keyword}="
+        with pytest.raises(TypeError, match=advice):
+            await pool.run(ask, "p", **{keyword: 2})
+        assert await pool.options().run(ask, "p", **{keyword: 2}) == 2
+        problem = "both an option" if keyword == "buffer" else "a parameter of"
+        with pytest.raises(TypeError, match=f"^{keyword}= is {problem}.*partial"):
+            pool.map(ask, "p", **{keyword: 2})
+        assert await pool.map(functools.partial(ask, **{keyword: 2}), "p") == [2]

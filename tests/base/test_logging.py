@@ -86,3 +86,18 @@ def test_by_default_a_failure_goes_to_stderr_without_its_arguments(pool):
     assert "job='two\\nlines %s'" in result.stderr
     assert result.stderr.count("Traceback") == result.stderr.count("ValueError: no luck") == 1
     assert "secret" not in result.stderr
+
+
+def test_neither_a_retry_nor_a_failure_imports_structlog():
+    result = script("""
+        import asyncio, sys, asyncpool
+
+        async def main():
+            async with asyncpool.Pool(retry=asyncpool.Retry(backoff=0)) as pool:
+                await pool.submit(asyncio.sleep, "never")
+
+        asyncio.run(main())
+        print({"structlog", "rich"} & sys.modules.keys())
+    """)
+    assert result.stdout == "set()\n"
+    assert "job failed and nobody read it" in result.stderr

@@ -173,6 +173,28 @@ async def test_in_the_grace_a_failure_is_not_retried_and_cancels_no_other(caplog
     assert (failing.attempts, other.result(), len(logged(caplog))) == (1, "ok", 1)
 
 
+@pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)
+@pytest.mark.parametrize(
+    ("retry", "state"),
+    [
+        (Retry(), JobState.CANCELLED),
+        (Retry(on=KeyError), JobState.FAILED),
+        (Retry(attempts=1), JobState.FAILED),
+    ],
+)
+async def test_in_the_grace_only_an_error_that_is_final_fails_its_job(block, retry, state, caplog):
+    done, reports = [], []
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(1), Pool(grace=9, retry=retry, on_done=done.append) as pool:
+            pool.add_observer(reports.append)
+            await block(pool, lambda seconds: boom("late", seconds), [2])
+    (job,), (report,) = done, reports
+    error = job.exception().__cause__ if job.cancelled() else job.exception()
+    assert (job.state, job.attempts, str(error)) == (state, 1, "late")
+    assert (report.outcome, report.retry_in, pool.stats().retried) == ("failed", None, 0)
+    assert [record.exc_info[1] for record in logged(caplog, "nobody read")] == [error]
+
+
 async def test_an_error_a_break_and_a_jobs_own_timeout_give_no_grace():
     async with Pool(grace=50) as pool:
         with pytest.raises(KeyError):

@@ -1,13 +1,26 @@
 """Pausing, resizing, joining and closing."""
 
 import asyncio
+import gc
 import itertools
+import threading
 from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
 
-from asyncpool import JobCancelled, JobState, JobTimeout, Pool, PoolClosed, Rate, Retry
+from asyncpool import (
+    JobCancelled,
+    JobState,
+    JobTimeout,
+    Pool,
+    PoolClosed,
+    Rate,
+    Retry,
+    checkpoint,
+    in_thread,
+)
 from tests import loops
 from tests.helpers import (
     Trace,
@@ -16,6 +29,7 @@ from tests.helpers import (
     boom,
     echo,
     forever,
+    logged,
     nap,
     now,
     quiet,
@@ -64,6 +78,84 @@ def test_an_idle_pool_moves_on_from_a_loop_that_has_closed(loop, cancels_tasks):
             with closing(loops.VIRTUAL[loop]()) as bare:
                 assert bare.run_until_complete(use()) == [1, 2]
     assert (pool.stats().submitted, pool.closed) == (9, False)
+
+
+@pytest.mark.parametrize("loop", loops.VIRTUAL)
+@pytest.mark.parametrize("cancels_tasks", [True, False])
+@pytest.mark.parametrize("how", ["submit", "resize", "jobs"])
+def test_a_pool_outlives_a_loop_that_ends_with_jobs_unfinished(loop, cancels_tasks, how, caplog):
+    async def parent():
+        await pool.run(forever, key="child")
+
+    async def steps_aside():
+        pool.pause(100)
+        await checkpoint()
+
+    async def leave_work():
+        jobs.extend([await pool.submit(fn, key="k") for fn in (forever, echo)])
+        jobs.extend([await pool.submit(fn, unique=fn.__name__) for fn in (parent, boom)])
+        await quiet()
+        jobs.extend([await pool.submit(steps_aside), await pool.submit(echo, delay=50)])
+        await quiet()
+        blocked.append(asyncio.create_task(pool.submit(echo)))
+        await quiet()
+        assert pool.stats().blocked == 1
+
+    async def use():
+        pool.resume()
+        trace = Trace()
+        await pool.for_each(trace, range(8), key=lambda n: n or "k", unique=lambda n: n or "parent")
+        assert (trace.peak, await pool.run(echo, 1)) == (4, 1)
+
+    done, jobs, blocked = [], [], []
+    pool = Pool(4, 4, key_limit=1, retry=Retry(backoff=50), on_done=done.append)
+    for _ in range(2):
+        if cancels_tasks:
+            with asyncio.Runner(loop_factory=loops.VIRTUAL[loop]) as runner:
+                runner.run(leave_work())
+        else:
+            with closing(loops.VIRTUAL[loop]()) as bare:
+                bare.run_until_complete(leave_work())
+                blocked[-1]._log_destroy_pending = False
+        assert not pool.closed
+        if how == "resize":
+            pool.resize(4)
+        elif how == "jobs":
+            assert pool.jobs() == []
+        with asyncio.Runner(loop_factory=loops.VIRTUAL[loop]) as runner:
+            runner.run(use())
+        blocked.clear()
+        gc.collect()
+        assert all(job.cancelled() and done.count(job) == 1 for job in jobs)
+        assert_at_rest(pool)
+    assert len(logged(caplog, "jobs were cancelled")) == 2
+
+
+def test_a_pool_that_was_closed_stays_so_on_the_next_loop():
+    async def interrupted():
+        async with pool:
+            await pool.run(forever)
+
+    async def main():
+        tasks.append(asyncio.create_task(interrupted()))
+        await steps(9)
+
+    pool, tasks = Pool(), []
+    asyncio.run(main())
+    assert pool.closed
+    with pytest.raises(PoolClosed):
+        asyncio.run(pool.run(echo))
+
+
+def test_a_thread_that_outlives_its_loop_does_not_keep_its_worker():
+    async def main():
+        await pool.submit(in_thread(lambda: (started.set(), release.wait(60))))
+        await asyncio.to_thread(started.wait)
+
+    pool, started, release = Pool(1), threading.Event(), threading.Event()
+    asyncio.run(main())
+    assert asyncio.run(pool.run(in_thread(int), "1")) == 1
+    release.set()
 
 
 @pytest.mark.real_time
@@ -143,7 +235,9 @@ async def test_close_lifts_pauses_drains_and_refuses():
     closer = asyncio.create_task(pool.close())
     with pytest.raises(PoolClosed):
         await blocked
-    pool.pause()
+    for pause in pool.pause, partial(pool.pause, key="k"), pool.lanes["default"].pause:
+        with pytest.raises(PoolClosed, match=r"timed pauses.*pool\.join\(\)"):
+            pause()
     await closer
     assert (job.result(), pool.closed, round(now())) == ("done", True, 1)
     with pytest.raises(PoolClosed):
@@ -184,7 +278,8 @@ async def test_close_without_draining_lets_running_jobs_finish_but_not_retry():
     await quiet()
     await pool.close(drain=False)
     assert (running.result(), queued.cancelled(), queued.attempts) == ("x", True, 0)
-    assert (type(failing.exception()), failing.attempts) == (ValueError, 1)
+    assert (failing.cancelled(), failing.attempts) == (True, 1)
+    assert type(failing.exception().__cause__) is ValueError
 
 
 @pytest.mark.parametrize(("grace", "finished"), [(0, False), (5, True), (None, True)])
@@ -231,7 +326,10 @@ async def test_a_cancelled_dispatcher_settles_every_job(loop_steps, everything):
             task.cancel()
     await pool.join()
     assert all(job.cancelled() for job in jobs)
-    assert log == ["cleaned up"] or loop_steps < 5
+    # The first step makes the job's task, which begins then if it is eager, and else in the next.
+    is_eager = asyncio.get_running_loop().get_task_factory() is not None
+    has_begun = loop_steps > (1 if everything and not is_eager else 0)
+    assert log == ["cleaned up"] * has_begun
     with pytest.raises(PoolClosed):
         pool.submit_nowait(echo)
     await pool.close()

@@ -165,8 +165,12 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(paused=st.booleans())
     def pause(self, paused):
-        self.model.paused = paused and not self.model.closing
-        self.act(self.pool.pause if paused else self.pool.resume)
+        if paused and self.model.closing:
+            with pytest.raises(PoolClosed):
+                self.act(self.pool.pause)
+        else:
+            self.model.paused = paused
+            self.act(self.pool.pause if paused else self.pool.resume)
 
     @rule()
     def let_time_pass(self):

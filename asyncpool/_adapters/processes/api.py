@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
+import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from functools import partial, wraps
@@ -18,18 +19,21 @@ from asyncpool._adapters.processes.process import ProcessSettings
 from asyncpool._adapters.processes.process_set import ProcessSet
 from asyncpool._base import checks
 from asyncpool._base.functions import name_of
+from asyncpool._base.settings import ReadOnly
 
 Lifespan: TypeAlias = Callable[
     [], AbstractContextManager[object] | AbstractAsyncContextManager[object]
 ]
 
 
-class Processes:
+class Processes(ReadOnly):
     """A set of `count` processes for `in_process`, by default one for each CPU that may be used.
 
     Each runs inside `lifespan()`, a sync or async context manager, and is replaced after `max_jobs`
     calls. It gets `startup` seconds to start and `cleanup` seconds to exit, and is then killed.
     """
+
+    _instead = "pass it to Processes(...)"
 
     def __init__(
         self,
@@ -191,7 +195,7 @@ def in_process(fn: Callable[..., Any], cores: Processes | None = None) -> Callab
             if remote.was_cut_short():
                 raise
             value, error = remote.outcome()
-            if not outweighs_cancellation(error, call):
+            if not outweighs_cancellation(error, itself()):
                 raise
         else:
             value, error = remote.outcome()
@@ -202,6 +206,7 @@ def in_process(fn: Callable[..., Any], cores: Processes | None = None) -> Callab
         finally:
             del error  # or its traceback would be a cycle
 
+    itself = weakref.ref(call)  # a cycle would keep `fn` until a collection
     call.__qualname__ = target.name
     target.keys = pickling.note_wrapper(call, target.name)
     return call

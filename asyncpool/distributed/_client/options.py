@@ -8,7 +8,7 @@ import msgspec
 
 from asyncpool import JobOptions, Retry
 from asyncpool._base import checks
-from asyncpool._base.functions import check_not_declared
+from asyncpool._base.functions import Spellings, check_not_declared
 from asyncpool._base.settings import check_retry, ignores_cost
 from asyncpool.distributed import format
 from asyncpool.distributed._client.job import RemoteJob, check_id
@@ -18,10 +18,6 @@ from asyncpool.distributed.tasks import TaskRegistry
 
 MAX_KEY: Final = 1024  # bytes of JSON, which must fit in an index
 MAX_AFTER: Final = 100_000
-SPELLINGS: Final = (
-    "write options({0}=...).submit({1}, ...) for the job, "
-    "or options().submit({1}, ..., {0}=...) for the task"
-)
 
 
 class RemoteOptions(TypedDict, total=False):
@@ -40,6 +36,14 @@ class RemoteOptions(TypedDict, total=False):
     key: Hashable
     after: Iterable[RemoteJob[Any] | str] | None
     connection: Any
+
+
+SPELLINGS: Final = Spellings(
+    RemoteOptions.__annotations__,
+    "write options({0}=...).submit({1}, ...) for the job, "
+    "or options().submit({1}, ..., {0}=...) for the task",
+    "write options().submit({1}, ..., {0}=...)",
+)
 
 
 def check_keywords(

@@ -18,6 +18,7 @@ from asyncpool import (
     in_process,
     in_thread,
 )
+from asyncpool._adapters.processes import process_set
 from tests.adapters.processes import work
 from tests.adapters.processes.helpers import begun, until
 from tests.adapters.processes.work import hold, hold_async, note, notes, release
@@ -69,13 +70,12 @@ async def test_the_default_set_starts_on_demand_and_stops_at_the_usable_cpus():
         assert len(set(await pool.map(in_process(work.call), [os.getpid] * 50))) <= cpus
 
 
-async def test_a_burst_of_async_calls_waits_for_a_set_that_grows():
+async def test_a_burst_of_async_calls_waits_for_a_set_that_grows(monkeypatch):
+    monkeypatch.setattr(process_set, "PATIENCE", 600)  # a busy machine takes longer to start one
     call = in_process(asyncio.sleep, cores := Processes(2))
     await call(0)
-    began = time.monotonic()
     pids = set(await asyncio.gather(*(in_process(nap_pid, cores)() for _ in range(400))))
-    has_given_up = time.monotonic() - began >= 1  # as on a busy machine, where a start takes longer
-    assert len(pids) == 2 or has_given_up
+    assert len(pids) == 2
 
 
 @pytest.mark.parametrize("workers", [5, 10_000], ids=["for a worker", "for a process"])

@@ -1,0 +1,141 @@
+"""A finished job leaves no reference cycle, so what it held is freed without a collection."""
+
+import asyncio
+import gc
+import weakref
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+
+from asyncpool import Pool, ResourcePool, Retry, batched, in_process, in_thread
+from tests.helpers import forever
+
+pytestmark = pytest.mark.real_time
+
+
+class Work:
+    """It stands for a job's function, its argument and its result."""
+
+    def __init__(self, ending):
+        self.ending = ending
+
+    def __call__(self, argument):
+        if self.ending == "fails":
+            raise KeyError(argument)
+        return argument
+
+    async def run(self, argument):
+        await (forever() if self.ending == "times out" else asyncio.sleep(0))
+        return self(argument)
+
+
+async def submit(pool, work):
+    await (await pool.submit(work.run, work))
+
+
+async def as_future(pool, work):
+    await (await pool.submit(work.run, work)).as_future()
+
+
+async def run(pool, work):
+    await pool.run(work.run, work)
+
+
+async def options(pool, work):
+    await pool.options(priority=1).run(work.run, argument=work)
+
+
+async def map_(pool, work):
+    await pool.map(work.run, [work] * 2)
+
+
+async def as_completed(pool, work):
+    for job in await pool.as_completed(work.run, [work] * 2):
+        job.exception()
+
+
+async def for_each(pool, work):
+    await pool.for_each(work.run, [work])
+
+
+async def first(pool, work):
+    await pool.first(work.run, [work] * 2, stagger=0.001)
+
+
+async def group(pool, work):
+    async with pool.group() as jobs:
+        await jobs.submit(work.run, work)
+
+
+async def batches(pool, work):
+    await pool.map(work.run, batched([work] * 2, 2, timeout=1))
+
+
+async def executor(pool, work):
+    await asyncio.to_thread(wait_for, pool.executor().submit, work)
+
+
+async def executor_map(pool, work):
+    await asyncio.to_thread(read, pool.executor().map, work)
+
+
+def wait_for(submit, work):
+    with suppress(KeyError, TimeoutError):
+        submit(work.run, work).result()
+
+
+def read(map_, work):
+    with suppress(KeyError, TimeoutError):
+        list(map_(work.run, [work]))
+
+
+async def thread(pool, work):
+    await pool.run(in_thread(work), work, timeout=None)
+
+
+async def process(pool, work):
+    await pool.run(in_process(work), work, timeout=None)
+
+
+async def resource(pool, work):
+    @asynccontextmanager
+    async def opened():
+        yield work
+
+    async def borrow():
+        async with resources.acquire() as lent:
+            return await lent.run(lent)
+
+    async with ResourcePool(opened, 1) as resources:
+        await pool.run(borrow)
+
+
+WAYS = [submit, as_future, run, options, map_, as_completed, for_each, first, group, batches]
+WAYS += [executor, executor_map, thread, resource]
+ENDINGS = ["succeeds", "fails", "times out"]
+
+
+@pytest.mark.parametrize(
+    ("way", "endings"),
+    [*((way, [ending]) for way in WAYS for ending in ENDINGS), (process, ENDINGS[:2])],
+    ids=lambda each: getattr(each, "__name__", None) or each[0],
+)
+async def test_a_finished_job_leaves_no_cycle(way, endings, caplog):
+    caplog.set_level("CRITICAL", "asyncpool")  # a record would hold its error
+    gc.disable()
+    try:
+        async with Pool(
+            retry=Retry(2, backoff=0), timeout=0.01 if "times out" in endings else None
+        ) as pool:
+            pool.add_observer(id)
+            for ending in endings:
+                alive = weakref.ref(work := Work(ending))
+                with suppress(KeyError, TimeoutError, ExceptionGroup):
+                    await way(pool, work)
+                del work
+                for _ in range(200):  # another thread may take a moment to let go
+                    if alive() is not None:
+                        await asyncio.sleep(0.005)
+                assert alive() is None
+    finally:
+        gc.enable()
