@@ -15,7 +15,8 @@ from setuptools import setup
 HOT = {
     "_base": "checks functions",
     "_scheduling": "entry heap keys lane limits nesting preemption queue_bound scheduler timers",
-    "_core": "admission attempts clock dispatcher factory hooks meter record settling pool",
+    "_core": "admission attempts cancelling clock control dispatcher factory hooks lowlevel "
+    "meter pool record settling worker",
     "_api": "buffer scope",
 }
 COMPILER = "mypy~=2.5.0"  # the one that the tests have run on

@@ -13,12 +13,8 @@ The rest is private, in layers that import only those before them:
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from asyncpool._adapters.processes.api import Processes, in_process
-from asyncpool._adapters.resources import ResourcePool
-from asyncpool._adapters.threads import in_thread
 from asyncpool._api.batched import batched
 from asyncpool._api.current import add_job_fields, checkpoint, current_job
-from asyncpool._api.executor import PoolExecutor
 from asyncpool._api.group import Group
 from asyncpool._api.options import BoundOptions
 from asyncpool._api.pool import Pool, PoolLane
@@ -81,18 +77,37 @@ __all__ = [
     "run",
 ]
 
+# These take as long to import as all the rest, so they are loaded when they are asked for.
+_LAZY = {
+    "PoolExecutor": "_api.executor",
+    "Processes": "_adapters.processes.api",
+    "ResourcePool": "_adapters.resources",
+    "in_process": "_adapters.processes.api",
+    "in_thread": "_adapters.threads",
+}
+
 # Tracebacks, reprs and pickles then say asyncpool.JobTimeout, whichever module defines it.
-for _name in __all__:
+for _name in set(__all__) - _LAZY.keys():
     globals()[_name].__module__ = __name__
 
 if TYPE_CHECKING:
     from asyncpool import monitor as monitor
     from asyncpool import otel as otel
     from asyncpool import prometheus as prometheus
+    from asyncpool._adapters.processes.api import Processes, in_process
+    from asyncpool._adapters.resources import ResourcePool
+    from asyncpool._adapters.threads import in_thread
+    from asyncpool._api.executor import PoolExecutor
 else:
 
     def __getattr__(name):
-        # Each of these needs an extra, so it is loaded only when it is asked for.
-        if name in ("monitor", "otel", "prometheus"):
+        if name in _LAZY:
+            found = globals()[name] = getattr(import_module(f"asyncpool.{_LAZY[name]}"), name)
+            found.__module__ = __name__
+            return found
+        if name in ("monitor", "otel", "prometheus"):  # each needs an extra
             return import_module(f"asyncpool.{name}")
         raise AttributeError(f"module 'asyncpool' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

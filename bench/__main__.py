@@ -17,6 +17,7 @@ from bench import (
     defaults,
     distributed,
     durable,
+    interfaces,
     memory,
     page,
     peers,
@@ -30,7 +31,16 @@ from tests.rig.postgres import POSTGRES_BIN
 from tests.rig.released import released_code
 from tests.rig.servers import NATS_SERVER
 
-COMPARE_BUILDS = ("short", "peers", "memory", "defaults", "scheduling", "batches", "processes")
+COMPARE_BUILDS = (
+    "short",
+    "interfaces",
+    "peers",
+    "memory",
+    "defaults",
+    "scheduling",
+    "batches",
+    "processes",
+)
 NEED_INSTALL = (*COMPARE_BUILDS, "stores")
 PARTS = (*COMPARE_BUILDS, "distributed", "durable", "stores")
 
@@ -64,6 +74,8 @@ def main():
         with_released = builds | {"0.1.0": released_code(Path(folder, "released"))}
         if "short" in options.only:
             short.report(options.scale, with_released)
+        if "interfaces" in options.only:
+            interfaces.report(options.scale, builds)
         if "peers" in options.only:
             ratios = peers.compare(options.scale, builds)
         if "memory" in options.only:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import enum
+import itertools
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -18,7 +18,7 @@ import anyio
 
 from asyncpool._base import checks
 from asyncpool._base.errors import PoolClosed
-from asyncpool._base.functions import name_of
+from asyncpool._base.functions import name_of, noop
 from asyncpool._base.log import EXITS, guarded, log
 from asyncpool._base.settings import ErrorFilter, ReadOnly, matches
 from asyncpool._base.tasks import LAST_CHANCE, detach
@@ -30,8 +30,9 @@ from asyncpool._core.lowlevel import (
     Usage,
     borrower,
     count_holding,
+    has_timeout,
     leave_job,
-    parked,
+    park,
     usage_of,
 )
 
@@ -100,15 +101,15 @@ class ResourcePool(ReadOnly, Generic[T]):
     async def acquire(self) -> AsyncIterator[T]:
         """Borrow one, in the order of job priority. If cancelled as it waits, it has taken none."""
         resources, job = self._open_set(), borrower()
-        usage = self._usage_of(job)
-        usage.count(waiting=1, running=0)
+        count = self._usage_of(job).count if has_timeout(job) else noop
+        count(1, 0)  # waiting, and running
         try:
             resource = await resources.check_out(job)
         except BaseException:
-            usage.count(waiting=-1, running=0)
-            del job, usage  # the error's traceback holds this frame, and the job holds the error
+            count(-1, 0)
+            del job, count  # the error's traceback holds this frame, and the job holds the error
             raise
-        usage.count(waiting=-1, running=1)
+        count(-1, 1)
         count_holding(job, 1)
         is_broken = True
         try:
@@ -120,7 +121,7 @@ class ResourcePool(ReadOnly, Generic[T]):
             raise
         finally:
             count_holding(job, -1)
-            usage.count(waiting=0, running=-1)
+            count(0, -1)
             resources.check_in(resource, is_broken)
 
     def _open_set(self) -> ResourceSet:
@@ -170,7 +171,7 @@ class ResourceSet:
             OrderedDict()
         )  # the newest is lent first, so the rest can time out
         self._queue: BorrowerQueue[asyncio.Future[Resource]] = BorrowerQueue()
-        self._sequence = count()
+        self._sequence = itertools.count()
 
     async def check_out(self, job: Borrower) -> Resource:
         task = asyncio.current_task()
@@ -192,15 +193,18 @@ class ResourceSet:
         self._queue.join(turn, job, next(self._sequence))
         self._serve()
         _waiting[task := asyncio.current_task()] = self, turn
+        parking = None
         try:
             if not turn.done():
-                with parked(job):
-                    await turn
+                parking = park(job)
+                await turn
         except BaseException:
             self._give_up(turn)
             raise
         finally:
-            del _waiting[task], job, task, turn
+            if parking is not None:
+                parking.end()
+            del _waiting[task], job, task, turn, parking
 
     def would_deadlock(self, asker: object, seen: set[ResourceSet]) -> bool:
         """Whether none can come back while `asker` waits."""

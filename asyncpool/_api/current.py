@@ -28,8 +28,8 @@ async def checkpoint() -> None:
     If cancelled here, it takes a worker back at once for its clean-up.
     """
     await asyncio.sleep(0)
-    if (job := CURRENT.get()) is not None:
-        await core_of(job).control.checkpoint(job)
+    if (job := CURRENT.get()) is not None and core_of(job).nesting.is_in_task_of(job):
+        await core_of(job).checkpoints.give_way(job)
 
 
 def add_job_fields(

@@ -9,13 +9,24 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, InvalidStateError, wait
+from concurrent.futures import CancelledError, Executor, Future, InvalidStateError
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from itertools import islice
 from math import inf
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, ParamSpec, TypeVar, Unpack, cast
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Final,
+    NamedTuple,
+    ParamSpec,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    cast,
+)
 from weakref import WeakSet
 
 from asyncpool._api.run import new_event_loop
@@ -24,11 +35,12 @@ from asyncpool._base.cpython import before_threads_are_joined, running_loop
 from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.settings import JobOptions, ReadOnly
 from asyncpool._base.threads import LoopThread
+from asyncpool._base.timers import Timer
 from asyncpool._core.admission import Submitted, WhenFull
-from asyncpool._core.clock import Clock
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, JobState, record_of
-from asyncpool._core.record import JobRecord, core_of, failure_of
+from asyncpool._core.pool import PoolCore
+from asyncpool._core.record import JobRecord, failure_of
 from asyncpool._core.unread import ErrorReader
 
 if TYPE_CHECKING:
@@ -36,6 +48,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 P = ParamSpec("P")
+Args: TypeAlias = tuple[Any, ...]
+# The futures of the jobs that were accepted, and the error that kept out the rest.
+Accepted: TypeAlias = "tuple[list[JobFuture[Any]], Exception | None]"
 
 
 class PoolExecutor(ReadOnly, Executor):
@@ -68,7 +83,11 @@ class PoolExecutor(ReadOnly, Executor):
     ) -> Future[T]:
         """Queue `fn(*args, **kwargs)`, waiting for room. If interrupted, it leaves no job."""
         checks.job_function(fn)
-        return self._submit(partial(fn, **kwargs) if kwargs else fn, "obey", args, None)
+        answer = self._send(partial(fn, **kwargs) if kwargs else fn, "obey", [args], None)
+        futures, error = self._bridge.receive(answer, None)
+        if error is not None:
+            raise error
+        return futures[0]
 
     def map(  # type: ignore[override]
         self,
@@ -87,21 +106,24 @@ class PoolExecutor(ReadOnly, Executor):
             raise TypeError("an executor's key is the same for every item: use submit for each")
         ahead = 2 * self._bridge.pool.workers if buffersize is None else buffersize
         limits = checks.count("buffersize", ahead), checks.allowance("timeout", timeout)
-        return _Results(partial(self._submit, fn, "wait"), zip(*iterables, strict=False), *limits)
+        return _Results(
+            self._bridge, partial(self._send, fn, "wait"), zip(*iterables, strict=False), *limits
+        )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse more jobs and finish the rest. Interrupting the wait cancels them."""
         self._bridge.shut_down(wait, cancel_futures)
 
-    def _submit(
+    def _send(
         self,
         fn: Callable[..., object],
         when_full: WhenFull,
-        args: tuple[Any, ...],
+        calls: list[Args],
         timeout: float | None,
-    ) -> Future[Any]:
-        make = partial(self._bridge.factory.make_with, fn, args, self._options.copy())
-        return self._bridge.submit(make, when_full, timeout)
+    ) -> Future[Accepted]:
+        make_with, options = self._bridge.factory.make_with, self._options
+        jobs = (make_with(fn, args, options.copy()) for args in calls)
+        return self._bridge.send(jobs, when_full, timeout)
 
 
 class _Results(Iterator[Any]):
@@ -109,19 +131,23 @@ class _Results(Iterator[Any]):
 
     def __init__(
         self,
-        submit: Callable[[tuple[Any, ...], float | None], Future[Any]],
+        bridge: ExecutorBridge,
+        send: Callable[[list[Args], float | None], Future[Accepted]],
         items: Iterator[tuple[Any, ...]],
         ahead: int,
         timeout: float | None,
     ) -> None:
-        self._submit = submit
+        self._bridge = bridge
+        self._send = send
+        self._on_the_way: Future[Accepted] | None = None  # the answer for the latest items
         self._items: Iterator[tuple[Any, ...]] | None = items
         self._ahead = ahead
         self._ends_at = None if timeout is None else time.monotonic() + timeout
-        self._futures: deque[Future[Any]] = deque()
+        self._futures: deque[JobFuture[Any]] = deque()
         self._input_error: Exception | None = None
         self._was_read = False
         self._top_up()
+        self._receive()
         if self._input_error is not None and not self._futures:
             raise self._input_error
 
@@ -135,18 +161,25 @@ class _Results(Iterator[Any]):
     def __next__(self) -> Any:
         self._was_read = True
         try:
-            self._top_up()
+            # Each call to the loop takes as long as several jobs, so it can wait while results do.
+            if 2 * len(self._futures) <= self._ahead or not self._futures[0].done():
+                self._top_up()
+            if not self._futures:
+                self._receive()
             if not self._futures:
                 error, self._input_error = self._input_error, None
                 raise error or StopIteration
             self._futures[0].exception(self._time_left())
-            return self._futures.popleft().result()
+            return self._futures.popleft().job.result()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         self._items = self._input_error = None
+        if self._on_the_way is not None:
+            withdraw(self._on_the_way)
+            self._on_the_way = None
         while self._futures:
             self._futures.pop().cancel()
 
@@ -154,14 +187,27 @@ class _Results(Iterator[Any]):
         return None if self._ends_at is None else max(0, self._ends_at - time.monotonic())
 
     def _top_up(self) -> None:
-        """An error of the input waits its turn, behind the results of the items before it."""
-        while self._items is not None and len(self._futures) < self._ahead:
-            try:
-                self._futures.append(self._submit(next(self._items), self._time_left()))
-            except StopIteration:
-                self._items = None
-            except Exception as error:
-                self._items, self._input_error = None, error
+        """Submit more items. An error waits its turn, behind the results of the items before it."""
+        self._receive()  # first, so that the items are accepted in order
+        calls: list[Args] = []
+        if self._items is None or not (wanted := self._ahead - len(self._futures)):
+            return
+        try:
+            calls += islice(self._items, wanted)  # which keeps those before an error
+        except Exception as error:
+            self._input_error = error
+        if len(calls) < wanted:
+            self._items = None
+        if calls:
+            self._on_the_way = self._send(calls, self._time_left())
+
+    def _receive(self) -> None:
+        if (answer := self._on_the_way) is not None:
+            self._on_the_way = None
+            futures, refusal = self._bridge.receive(answer, self._time_left())
+            self._futures += futures
+            if refusal is not None:
+                self._items, self._input_error = None, refusal
 
 
 def refuse_to_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
@@ -220,57 +266,83 @@ _binding = threading.Lock()
 _with_threads: Final[WeakSet[ExecutorBridge]] = WeakSet()
 
 
+class _Batch(NamedTuple):
+    """Jobs that another thread has sent to the loop in one call."""
+
+    jobs: Iterator[JobRecord]
+    when_full: WhenFull | None  # None if they come from the loop itself, which cannot wait
+    ends: float | None  # when the wait for room does
+    answer: Future[Accepted]
+    futures: list[JobFuture[Any]]  # of those accepted so far
+
+
+class _Listener(partial[object]):
+    waits = False  # nobody may be reading the future
+
+
 class ExecutorBridge:
     def __init__(
         self,
         pool: Pool,
-        clock: Clock,
+        core: PoolCore,
         factory: JobFactory,
-        accept: Callable[[JobRecord, WhenFull], Submitted],
     ) -> None:
         self.pool = pool
         self.factory = factory
-        self._accept = accept
+        self._core = core
         self._is_shut_down = False
         self._unfinished: set[JobFuture[Any]] = set()
-        self._submitting: set[Future[JobFuture[Any]]] = set()
-        self._waiting_for_room: set[asyncio.Task[None]] = set()
+        self._submitting: set[Future[Accepted]] = set()
+        self._waiting_for_room: set[asyncio.Future[Job[Any]]] = set()
         self._reader = ErrorReader()
         self._reader.is_reading = False
         self._thread: LoopThread[Pool] | None = None
         with _binding:
-            if clock.bound_loop() is None:
+            if core.clock.bound_loop() is None:
                 self._thread = LoopThread(
                     lambda: pool, "asyncpool executor", new_event_loop, _loop_closed
                 )
                 self._thread.value()
                 _with_threads.add(self)
-            self.loop = clock.loop
+            self.loop = core.clock.loop
 
-    def submit(
-        self, make: Callable[[], JobRecord], when_full: WhenFull, timeout: float | None
-    ) -> JobFuture[Any]:
-        """Wait until the job is accepted. The pool's loop cannot, so there it may be refused."""
-        accepted: Future[JobFuture[Any]] = Future()
-        self._submitting.add(accepted)  # first, so that a shutdown either sees it or refuses it
+    def send(
+        self, jobs: Iterator[JobRecord], when_full: WhenFull, timeout: float | None
+    ) -> Future[Accepted]:
+        """Have the loop read and submit `jobs`. On the loop itself, none waits for room."""
+        answer: Future[Accepted] = Future()
+        self._submitting.add(answer)  # first, so that a shutdown either sees it or refuses it
         try:
             if self._is_shut_down:
                 raise RuntimeError("this executor is shut down, and takes no more jobs")
             if running_loop() is self.loop:
-                job = self._accept(make(), "nowait")
-                assert isinstance(job, Job)
-                return self._future_for(job)
-            if not self.loop.is_running():
+                self._accept(_Batch(jobs, None, None, answer, []))
+            elif self.loop.is_running():
+                ends = None if timeout is None else time.monotonic() + timeout
+                self.loop.call_soon_threadsafe(
+                    self._accept, _Batch(jobs, when_full, ends, answer, [])
+                )
+            else:
                 raise RuntimeError("the pool's event loop is not running, so nothing would start")
-            self.loop.call_soon_threadsafe(self._begin, make, when_full, accepted)
-            self._wait_for([accepted], timeout)
-        except BaseException:
-            if not accepted.cancel() and accepted.exception() is None:
-                accepted.result().cancel()
+        except RuntimeError as error:
+            self._submitting.discard(answer)
+            answer.set_result(([], error))
+        except BaseException:  # Ctrl-C
+            self._submitting.discard(answer)
+            withdraw(answer)
             raise
-        finally:
-            self._submitting.discard(accepted)
-        return accepted.result()
+        return answer
+
+    def receive(self, answer: Future[Accepted], timeout: float | None) -> Accepted:
+        """Wait until the jobs of a `send` are accepted. If interrupted, it leaves none behind."""
+        try:
+            self._wait_for(answer, None if timeout is None else timeout + LOOK_EVERY)
+            return answer.result()
+        except BaseException as error:
+            withdraw(answer)
+            if not isinstance(error, Exception):
+                raise
+            return [], error
 
     def shut_down(self, waits: bool, cancels_waiting: bool) -> None:
         if waits and (self._unfinished or self._submitting or self._thread):
@@ -304,16 +376,21 @@ class ExecutorBridge:
         if self._thread is not None:
             self._thread.join()
         while self._submitting or self._unfinished:
-            time.sleep(0.001)  # a submission leaves its set in its own thread
-            self._wait_for(list(self._unfinished.copy()), None)
+            time.sleep(0.001)  # the loop takes each out of its set
+            if self.loop.is_closed() and (self._submitting or self._unfinished):
+                raise _loop_closed()
+            for future in self._unfinished.copy():
+                self._wait_for(future, None)
 
-    def _wait_for(self, futures: list[Future[Any]], timeout: float | None) -> None:
+    def _wait_for(self, future: Future[Any], timeout: float | None) -> None:
         ends = inf if timeout is None else time.monotonic() + timeout
-        while wait(futures, min(LOOK_EVERY, max(0, ends - time.monotonic()))).not_done:
+        while not future.done():
             if self.loop.is_closed():
                 raise _loop_closed()
             if time.monotonic() >= ends:
-                raise TimeoutError("the time ran out while a job waited for room")
+                raise _out_of_time()
+            with suppress(TimeoutError, CancelledError):
+                Future.exception(future, LOOK_EVERY)  # a `JobFuture`'s own would count as reading
 
     def _call_and_wait(self, call: Callable[[], object]) -> None:
         if running_loop() is self.loop:
@@ -321,7 +398,7 @@ class ExecutorBridge:
         elif self.loop.is_running():
             called: Future[object] = Future()
             self._call_soon(lambda: called.set_result(call()))
-            self._wait_for([called], None)
+            self._wait_for(called, None)
 
     def _call_soon(self, call: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -330,43 +407,66 @@ class ExecutorBridge:
     # On the loop
 
     def _cancel_waiting(self) -> None:
-        for task in self._waiting_for_room:
-            task.cancel()
+        for waiting in self._waiting_for_room:
+            waiting.cancel()
         for future in self._unfinished.copy():
             if future.job.started_at is None:
                 future.cancel()
 
-    def _begin(
-        self, make: Callable[[], JobRecord], when_full: WhenFull, accepted: Future[JobFuture[Any]]
-    ) -> None:
-        task = self.loop.create_task(self._submit(make, when_full, accepted))
-        self._waiting_for_room.add(task)
-        task.add_done_callback(self._waiting_for_room.discard)
-        task.add_done_callback(partial(_refuse_if_unanswered, accepted))
-        accepted.add_done_callback(partial(self._if_cancelled, task.cancel))
-
-    async def _submit(
-        self, make: Callable[[], JobRecord], when_full: WhenFull, accepted: Future[JobFuture[Any]]
-    ) -> None:
+    def _accept(self, batch: _Batch) -> None:
+        """Submit the rest of its jobs. Only one that has to wait needs a task."""
+        admission = self._core.admission
         try:
-            submitted = self._accept(make(), when_full)
-            job = submitted if isinstance(submitted, Job) else await submitted
+            for record in () if batch.answer.cancelled() else batch.jobs:
+                if batch.when_full is None:
+                    job: Submitted = admission.submit_nowait(record)
+                else:
+                    job = admission.submit(record, batch.when_full, None)
+                if not isinstance(job, Job):
+                    return self._wait_for_room(batch, asyncio.ensure_future(job))
+                batch.futures.append(self._future_for(job))
         except Exception as error:
-            if accepted.set_running_or_notify_cancel():
-                accepted.set_exception(error)
-            return
-        future = self._future_for(job)
-        if accepted.set_running_or_notify_cancel():
-            accepted.set_result(future)
+            return self._answer(batch, error)
+        self._answer(batch, None)
+
+    def _wait_for_room(self, batch: _Batch, waiting: asyncio.Future[Job[Any]]) -> None:
+        def go_on(_: object) -> None:
+            is_late = batch.ends is not None and not timer.is_set
+            timer.cancel()
+            self._waiting_for_room.discard(waiting)
+            if waiting.cancelled():
+                stopped = PoolClosed("the executor shut down, or its loop ended, during this call")
+                self._answer(batch, _out_of_time() if is_late else stopped)
+            elif isinstance(error := waiting.exception(), Exception):
+                self._answer(batch, error)
+            else:
+                batch.futures.append(self._future_for(waiting.result()))
+                self._accept(batch)
+
+        self._waiting_for_room.add(waiting)
+        waiting.add_done_callback(go_on)
+        timer = Timer()
+        timer.set(None if batch.ends is None else batch.ends - time.monotonic(), waiting.cancel)
+        batch.answer.add_done_callback(partial(self._if_cancelled, waiting.cancel))
+
+    def _answer(self, batch: _Batch, error: Exception | None) -> None:
+        if batch.answer.set_running_or_notify_cancel():
+            batch.answer.set_result((batch.futures, error))
         else:
-            future.cancel()
+            for future in batch.futures:
+                future.cancel()
+        self._submitting.discard(batch.answer)
 
     def _future_for(self, job: Job[Any]) -> JobFuture[Any]:
         future, record = JobFuture(self.loop, job, self._reader), record_of(job)
         self._unfinished.add(future)
-        core_of(record).control.hold(record)
-        core_of(record).control.park_on(record)
-        job.add_done_callback(partial(self._resolve, future))
+        self._core.control.hold(record)
+        if job.done():
+            self._resolve(future)
+        else:
+            self._core.control.park_on(record)
+            # Not a done callback, which would take as long as the job. The future's own are users'.
+            self._core.watchers.add(record, _Listener(self.loop.call_soon, self._resolve, future))
         future.add_done_callback(self._leave_if_cancelled)
         return future
 
@@ -379,7 +479,7 @@ class ExecutorBridge:
 
     def _leave(self, future: JobFuture[Any]) -> None:
         record = record_of(future.job)
-        if not core_of(record).control.release(record):  # others share it through `unique`
+        if not self._core.control.release(record):  # others share it through `unique`
             self._resolve(future)
 
     def _resolve(self, future: JobFuture[Any], *_: object) -> None:
@@ -387,15 +487,18 @@ class ExecutorBridge:
         self._unfinished.discard(future)
 
 
+def withdraw(answer: Future[Accepted]) -> None:
+    """Cancel the jobs of one `send`, whether they have been accepted or not."""
+    for future in [] if answer.cancel() else answer.result()[0]:
+        future.cancel()
+
+
 def _loop_closed() -> PoolClosed:
     return PoolClosed("the pool's event loop has closed")
 
 
-def _refuse_if_unanswered(accepted: Future[Any], _: object) -> None:
-    if not accepted.done() and accepted.set_running_or_notify_cancel():
-        accepted.set_exception(
-            PoolClosed("the executor shut down, or its loop ended, during this call")
-        )
+def _out_of_time() -> TimeoutError:
+    return TimeoutError("the time ran out while a job waited for room")
 
 
 def _finish_at_exit() -> None:

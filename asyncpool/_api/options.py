@@ -23,6 +23,11 @@ class BoundOptions(ReadOnly):
 
     _instead = "pass it to options(...)"
 
+    _factory: JobFactory
+    _accept: Callable[[JobRecord], Submitted]
+    _accept_nowait: Callable[[JobRecord], Job[Any]]
+    _options: JobOptions
+
     def __init__(
         self,
         factory: JobFactory,
@@ -31,10 +36,10 @@ class BoundOptions(ReadOnly):
         accept_nowait: Callable[[JobRecord], Job[Any]],
     ) -> None:
         factory.check(options.copy())
-        self._factory = factory
-        self._accept = accept
-        self._accept_nowait = accept_nowait
-        self._options = options
+        # One is made for each call, and `ReadOnly` would be slow to check four assignments.
+        vars(self).update(
+            _factory=factory, _accept=accept, _accept_nowait=accept_nowait, _options=options
+        )
 
     async def submit(
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
@@ -51,7 +56,8 @@ class BoundOptions(ReadOnly):
 
     async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result. Cancelling this cancels the job."""
-        return await result_or_leave(await self.submit(fn, *args, **kwargs))
+        result: T = await result_or_leave(self._accept(self._make(fn, args, kwargs)))
+        return result
 
     def _make(
         self, fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -65,8 +71,10 @@ class BoundOptions(ReadOnly):
         return job
 
 
-async def result_or_leave(job: Job[T]) -> T:
+async def result_or_leave(job: Job[T] | Awaitable[Job[T]]) -> T:
     """Await a job as one of its callers, which leaves if it is cancelled."""
+    if not isinstance(job, Job):
+        job = await job
     record = record_of(job)
     control = core_of(record).control
     control.hold(record)

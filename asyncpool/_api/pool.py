@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
 from types import MappingProxyType, TracebackType
-from typing import Any, Final, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Final, Self, TypedDict, Unpack
 
 import anyio
 
-from asyncpool._api.executor import ExecutorBridge, PoolExecutor
 from asyncpool._api.submitter import Submitter
 from asyncpool._base import checks
 from asyncpool._base.cpython import running_loop
@@ -33,6 +31,9 @@ from asyncpool._core.pool import PoolCore
 from asyncpool._core.record import JobRecord
 from asyncpool._core.shutdown import GracePeriod
 from asyncpool._scheduling.lane import LaneState
+
+if TYPE_CHECKING:
+    from asyncpool._api.executor import PoolExecutor
 
 NO_SEMAPHORE: Final = (
     "`async with pool` limits nothing, and closes the pool at its end: "
@@ -219,8 +220,9 @@ class Pool(Submitter):
         """
         if self.closed:
             raise PoolClosed("this pool is closed: make a new one")
-        submit = partial(self._admission.submit, gate=None)
-        return PoolExecutor(ExecutorBridge(self, self._core.clock, self._factory, submit), {})
+        from asyncpool._api.executor import ExecutorBridge, PoolExecutor  # slow to import
+
+        return PoolExecutor(ExecutorBridge(self, self._core, self._factory), {})
 
     def add_observer(self, observer: Callable[[AttemptReport], object]) -> Callable[[], None]:
         """Call `observer(report)` as each attempt ends. Returns a function that undoes this."""

@@ -48,7 +48,10 @@ class Submitter(ReadOnly):
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> T:
         """Submit a job and return its result. Cancelling this cancels the job."""
-        return await result_or_leave(await self.submit(fn, *args, **options))
+        result: T = await result_or_leave(
+            self._admission.submit(self._factory.make(fn, args, options), "obey", None)
+        )
+        return result
 
     def options(self, **options: Unpack[JobOptions]) -> BoundOptions:
         """`submit`, `submit_nowait` and `run` with these options. Their keywords go to `fn`."""

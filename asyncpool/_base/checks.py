@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from difflib import get_close_matches
 from numbers import Real
 from types import FunctionType
 from typing import Any, NoReturn
@@ -127,5 +126,7 @@ def job_function(fn: Callable[..., object]) -> None:
 
 
 def unknown_option(name: str, known: Iterable[str], otherwise: str) -> NoReturn:
+    from difflib import get_close_matches  # slow to import
+
     close = get_close_matches(name, list(known), n=1)
     raise TypeError(f"unknown option {name!r}: " + (f"use {close[0]!r}" if close else otherwise))

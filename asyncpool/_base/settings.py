@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-import random
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass, replace
@@ -84,11 +84,12 @@ class Retry:
         if callable(self.backoff):
             return checks.not_negative("the result of backoff", self.backoff(error, attempt))
         wait = min(self.backoff * 2.0 ** min(attempt - 1, 100), max(self.backoff, self.max_backoff))
-        return wait * _jitter.uniform(0.5, 1) if self.jitter else wait
+        return wait * _jitter() if self.jitter else wait
 
 
-# Unseeded, so that forked or identically seeded processes do not retry in step.
-_jitter = random.SystemRandom()
+def _jitter() -> float:
+    """From 0.5 to 1. Unseeded, so that forked or identically seeded processes do not keep step."""
+    return 0.5 + int.from_bytes(os.urandom(4)) / 2**33
 
 
 @dataclass(frozen=True, slots=True)

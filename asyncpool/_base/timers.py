@@ -23,7 +23,7 @@ class Timer:
     def is_set(self) -> bool:
         return self._handle is not None
 
-    def set(self, seconds: float | None, callback: Callable[..., None], *args: object) -> None:
+    def set(self, seconds: float | None, callback: Callable[..., object], *args: object) -> None:
         """Replace the pending call with one in so many seconds, or with none for None."""
         self.cancel()
         if seconds is not None:
@@ -34,7 +34,7 @@ class Timer:
         self,
         loop: asyncio.AbstractEventLoop,
         when: float,
-        callback: Callable[..., None],
+        callback: Callable[..., object],
         *args: object,
     ) -> None:
         """Make the call at `when`, unless an earlier one is pending.
@@ -54,7 +54,7 @@ class Timer:
     def _fire(
         self,
         loop: asyncio.AbstractEventLoop,
-        callback: Callable[..., None],
+        callback: Callable[..., object],
         args: tuple[object, ...],
     ) -> None:
         early_by = self._when - loop.time()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
 
@@ -192,10 +191,10 @@ class BlockedSubmitters:
         peers.clear()
 
 
-@dataclass(slots=True)
 class _Callers:
-    count: int = 1
-    held: int = 0  # those that will leave by themselves: a `run`, a group or a map
+    def __init__(self) -> None:
+        self.count = 1
+        self.held = 0  # those that will leave by themselves: a `run`, a group or a map
 
 
 class SharedJobs:

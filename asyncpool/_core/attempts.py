@@ -15,7 +15,7 @@ from asyncpool._base.durable import NotRetried, durable_call_of
 from asyncpool._base.log import EXITS, guarded, report_hook_failure
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.settings import matches
-from asyncpool._core.calling import call, interruption_of
+from asyncpool._core.coroutines import call
 from asyncpool._core.record import (
     BY_CALLER,
     CURRENT,
@@ -23,6 +23,7 @@ from asyncpool._core.record import (
     POOL_CLOSED,
     Cancellation,
     JobRecord,
+    interruption_of,
 )
 from asyncpool._scheduling.entry import (
     CANCELLED,
@@ -86,7 +87,7 @@ class Attempts:
         coroutine: Any = None
         task: Future[object]
         try:
-            function: Any = fn if type(fn) is _FUNCTION else _function_of_method(fn)
+            function: Any = fn if type(fn) is _FUNCTION else _function_behind(fn)
             if self._core.hooks.in_use():
                 coroutine = self._core.hooks.call(job, fn, wait)
             elif function is not None and function.__code__.co_flags & _IS_ASYNC:
@@ -270,8 +271,11 @@ class Attempts:
             self._scheduler.adapt(lane, True, began, self._clock.now())
 
 
-def _function_of_method(fn: object) -> object:
-    return fn.__func__ if type(fn) is MethodType and type(fn.__func__) is FunctionType else None
+def _function_behind(fn: Any) -> object:
+    """The plain function that a method or a partial calls, or None."""
+    while type(fn) is MethodType or type(fn) is partial:
+        fn = fn.__func__ if type(fn) is MethodType else fn.func
+    return fn if type(fn) is FunctionType else None
 
 
 def _is_ending(task: Future[object]) -> bool:

@@ -7,8 +7,14 @@ from typing import TYPE_CHECKING
 from asyncpool._base.errors import JobExpired
 from asyncpool._base.log import log
 from asyncpool._base.numbers import EPSILON
-from asyncpool._core.calling import missed_deadline
-from asyncpool._core.record import BY_CALLER, DAMAGED, PAST_DEADLINE, Cancellation, JobRecord
+from asyncpool._core.record import (
+    BY_CALLER,
+    DAMAGED,
+    PAST_DEADLINE,
+    Cancellation,
+    JobRecord,
+    missed_deadline,
+)
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,

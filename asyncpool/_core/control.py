@@ -3,20 +3,42 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._base import checks
 from asyncpool._base.cpython import is_asyncio_wait, running_loop
-from asyncpool._base.waiting import wake
 from asyncpool._core.nesting import Parking, Waiter, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._scheduling.entry import SUCCEEDED, SUSPENDED
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
+
+
+_current: Final = CURRENT.get
+
+
+class JobWait:
+    """One task's wait for a job. It is also the watcher that ends that."""
+
+    def __init__(self, core: PoolCore, job: JobRecord, finished: asyncio.Future[None]) -> None:
+        self.finished = finished
+        self.parking: Parking | None = None
+        self._core = core
+        self._job = job
+
+    def __call__(self, _: JobRecord) -> None:
+        if not self.finished.done():
+            self.finished.set_result(None)
+
+    def end(self) -> None:
+        self._core.attempts.call_graph.discard(self._job, self.finished)
+        self._core.watchers.discard(self._job, self)
+        if self.parking is not None:
+            self.parking.end()
 
 
 class JobControl:
@@ -57,23 +79,17 @@ class JobControl:
         self._clock.bind()
         return self._core.canceller.leave(job)
 
-    def wait(self, job: JobRecord) -> Generator[Any, None, None]:
-        finished: asyncio.Future[None] = self._clock.bind().create_future()
-        if CURRENT.get() is job:
-            yield from self._core.nesting.refuse_inside_job("itself").__await__()
-        if job.phase >= SUCCEEDED:
-            return
-        watcher = partial(wake, finished)
-        self._core.watchers.add(job, watcher)
-        parking = self._core.nesting.park(job)
-        self._core.attempts.call_graph.add(job, finished)
-        try:
-            yield from finished
-        finally:
-            self._core.attempts.call_graph.discard(job, finished)
-            self._core.watchers.discard(job, watcher)
-            if parking is not None:
-                parking.end()
+    def begin_wait(self, job: JobRecord) -> JobWait:
+        """Begin the current task's wait for a job. Call `end` on it afterwards."""
+        wait = JobWait(self._core, job, self._clock.bind().create_future())
+        if job.phase >= SUCCEEDED:  # its loop had closed
+            wait.finished.set_result(None)
+            return wait
+        self._core.watchers.add(job, wait)
+        if _current() is not None:
+            wait.parking = self._core.nesting.park(job)
+        self._core.attempts.call_graph.add(job, wait.finished)
+        return wait
 
     def hold(self, job: JobRecord) -> None:
         """Become a caller whose share only `release` gives up, and never `job.cancel()`."""
@@ -113,19 +129,8 @@ class JobControl:
 
     def park_on(self, job: JobRecord) -> None:
         """Until it ends, for a caller whose wait the pool cannot see."""
-        if job.phase < SUCCEEDED:
+        if job.phase < SUCCEEDED and _current() is not None:
             self._core.nesting.park(job, waiter=Waiter(self._clock.loop.create_future()))
-
-    def park(self, job: JobRecord) -> Parking | None:
-        """For a wait that another job of the pool may have to end."""
-        return self._core.nesting.park(None, job)
-
-    def is_in_task_of(self, job: JobRecord) -> bool:
-        return self._core.nesting.is_in_task_of(job)
-
-    async def checkpoint(self, job: JobRecord) -> None:
-        if self._core.nesting.is_in_task_of(job):
-            await self._core.checkpoints.give_way(job)
 
 
 class _Callback:

@@ -12,9 +12,9 @@ from asyncpool._base.log import EXITS, log
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.tasks import detach
 from asyncpool._base.timers import Timer
+from asyncpool._core.coroutines import dispatch
 from asyncpool._core.gc import GcPacer
 from asyncpool._core.record import LOOP_ENDED, JobRecord
-from asyncpool._core.worker import dispatch
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.limits import Capacity
 

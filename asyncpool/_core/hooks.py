@@ -15,7 +15,7 @@ from asyncpool._base.hooks import (
     with_own_error,
 )
 from asyncpool._base.log import guarded, log_retry
-from asyncpool._core.calling import call_wrapped
+from asyncpool._core.coroutines import call_wrapped
 from asyncpool._core.job import AttemptReport, handle_of
 from asyncpool._core.record import JobRecord
 

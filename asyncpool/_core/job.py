@@ -12,7 +12,7 @@ from typing import Any, Final, Generic, TypeVar
 
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.hooks import AttemptEnd
-from asyncpool._core.record import Cancellation, JobRecord, core_of
+from asyncpool._core.record import CURRENT, Cancellation, JobRecord, core_of
 from asyncpool._core.unread import Failure
 from asyncpool._scheduling.entry import CANCELLED, NOT_YET, RUNNING, SUCCEEDED
 
@@ -175,7 +175,15 @@ class Job(Generic[T_co]):
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if self._record.phase < SUCCEEDED:
-            yield from core_of(self._record).control.wait(self._record)
+            core = core_of(self._record)
+            if CURRENT.get() is self._record:
+                yield from core.nesting.refuse_inside_job("itself").__await__()
+            wait = core.control.begin_wait(self._record)
+            try:
+                yield from wait.finished
+            finally:
+                wait.end()
+                del wait
         try:
             return self.result()
         finally:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from asyncio import Task, get_running_loop
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,6 +12,7 @@ from weakref import WeakKeyDictionary
 from asyncpool._base.durable import durable_call_of
 from asyncpool._base.rates import RateLimiter
 from asyncpool._core.cleanup import OrphanThread
+from asyncpool._core.nesting import Parking
 from asyncpool._core.record import CURRENT, JobRecord, core_of
 from asyncpool._scheduling.entry import RUNNING, SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.heap import Handle, Heap
@@ -184,11 +184,12 @@ class BorrowerQueue(Generic[Waiter]):
 
     def first(self, now: float) -> tuple[float, int, Waiter]:
         """With its place in the order, which can be compared with that in another line."""
-        heads = [(aging, heap.handles[0]) for aging, heap in self._heaps.items() if heap.live]
-        return min(
-            (order if aging is None else order - now / aging, sequence, waiter)
-            for aging, (order, sequence, waiter) in heads
-        )
+        heads = []
+        for aging, heap in self._heaps.items():
+            if heap.live:
+                order, sequence, waiter = heap.handles[0]
+                heads.append((order if aging is None else order - now / aging, sequence, waiter))
+        return min(heads)
 
     def _rerank(self, waiter: Waiter) -> None:
         job, _, (_, sequence, _) = self.waiters[waiter]
@@ -202,7 +203,7 @@ Borrower: TypeAlias = JobRecord | None  # adapters only pass it back
 def is_the_whole_job(fn: object) -> bool:
     """Whether this is the task of a job that consists of one call of `fn`."""
     job = CURRENT.get()
-    if job is None or not core_of(job).control.is_in_task_of(job):
+    if job is None or not core_of(job).nesting.is_in_task_of(job):
         return False
     called = job.fn if (durable := durable_call_of(job.fn)) is None else durable.function
     while isinstance(called, partial):
@@ -231,6 +232,10 @@ def borrower() -> Borrower:
     return job if job is not None and core_of(job).borrowers.runs_here(job) else None
 
 
+def has_timeout(job: Borrower) -> bool:
+    return job is not None and job.spec.timeout is not None
+
+
 def usage_of(job: Borrower) -> Usage | None:
     """What stops its timeout clock, if it has one. Ask in the job's context."""
     if job is None or job.spec.timeout is None:
@@ -251,15 +256,9 @@ def count_holding(job: Borrower, change: int) -> None:
         core_of(job).borrowers.count_holding(job, change)
 
 
-@contextmanager
-def parked(job: Borrower) -> Iterator[None]:
-    """Around a wait for what another job may hold while it awaits a job that has no worker."""
-    parking = None if job is None else core_of(job).control.park(job)
-    try:
-        yield
-    finally:
-        if parking is not None:
-            parking.end()
+def park(job: Borrower) -> Parking | None:
+    """Note a wait for what another job may hold while that awaits a job which has no worker."""
+    return None if job is None else core_of(job).nesting.park(None, job)
 
 
 def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:

@@ -6,7 +6,6 @@ import math
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from math import floor, inf
@@ -63,14 +62,13 @@ SLICE: Final = 5.0
 MAX_SAMPLES: Final = 2048
 
 
-@dataclass(slots=True)
 class Period:
-    began: float
-    wait: Histogram = field(default_factory=Histogram)
-    run: Histogram = field(default_factory=Histogram)
-    finished: int = 0
-    judged: int = 0  # against the target
-    on_target: int = 0
+    def __init__(self, began: float) -> None:
+        self.began = began
+        self.wait, self.run = Histogram(), Histogram()
+        self.finished = 0
+        self.judged = 0  # against the target
+        self.on_target = 0
 
     def merge(self, other: Period) -> None:
         self.wait.merge(other.wait)

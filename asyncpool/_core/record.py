@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, Final, cast
 
+from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.numbers import Number, i32
 from asyncpool._core.unread import Failure
-from asyncpool._scheduling.entry import NOT_YET, Entry, JobSpec
+from asyncpool._scheduling.entry import NOT_YET, PREEMPTED, TIMED_OUT, Entry, JobSpec
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
@@ -68,6 +69,23 @@ def failure_of(job: JobRecord) -> Failure | None:
     if isinstance(outcome, Cancellation):
         return outcome.cause
     return outcome if isinstance(outcome, Failure) else None
+
+
+def interruption_of(job: JobRecord | None) -> Exception:
+    """The error that the cancellation of a job's task stands for."""
+    if job is not None and job.phase == TIMED_OUT:
+        if job.outcome is PAST_DEADLINE:
+            return missed_deadline(job)
+        spec = job.spec
+        return JobTimeout(f"job {spec.name!r} ran longer than its timeout of {spec.timeout:g} s")
+    if job is not None and job.phase == PREEMPTED:
+        return JobPreempted(f"job {job.spec.name!r} gave way")
+    return JobCancelled("the attempt was cancelled")
+
+
+def missed_deadline(job: JobRecord) -> JobTimeout:
+    spec = job.spec
+    return JobTimeout(f"job {spec.name!r} did not end within its deadline of {spec.deadline:g} s")
 
 
 # The job whose attempt this code is part of, or was started by.

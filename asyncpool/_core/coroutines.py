@@ -1,25 +1,43 @@
-"""The coroutines that call a job's function from inside its Task, when it needs one.
+"""The coroutines of the dispatcher and of an attempt, which are apart as they cannot be compiled.
 
-Their frames end up in tracebacks, so they must not refer to the job: that cycle would put off
-logging an unread failure.
+An attempt's frames end up in tracebacks, so they must not refer to the job. That cycle would put
+off logging an unread failure.
 """
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
 from functools import partial
 from inspect import isawaitable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncpool._base.durable import NotRetried
-from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
 from asyncpool._base.functions import name_of
 from asyncpool._base.hooks import Attempt, Wrapped, Wrapper, with_own_error
-from asyncpool._core.record import CURRENT, PAST_DEADLINE, JobRecord
-from asyncpool._scheduling.entry import PREEMPTED, TIMED_OUT
+from asyncpool._core.record import CURRENT, interruption_of
+
+if TYPE_CHECKING:
+    from asyncpool._core.pool import PoolCore
 
 
 class NotAwaitable(TypeError, NotRetried):
     """A job's function returned something that cannot be awaited."""
+
+
+async def dispatch(core: PoolCore) -> None:
+    """The dispatcher's task: do a round, and sleep until there is more to do."""
+    clock, dispatcher, task = core.clock, core.dispatcher, core.dispatcher_task
+    if task.task is None:
+        await asyncio.sleep(0)  # an eager task factory started us inside `submit`
+    while True:
+        now = clock.now()
+        if dispatcher.do_round(now):
+            await asyncio.sleep(0)
+        elif (wakeup := task.fall_asleep(now)) is not None:
+            await wakeup
+        else:
+            return
 
 
 async def call(fn: Callable[..., object], args: tuple[Any, ...]) -> object:
@@ -52,20 +70,3 @@ async def call_wrapped(
     finally:
         with_own_error(own, partial(wrapped.leave, seen))
         del own, seen
-
-
-def interruption_of(job: JobRecord | None) -> Exception:
-    """The error that the cancellation of a job's task stands for."""
-    if job is not None and job.phase == TIMED_OUT:
-        if job.outcome is PAST_DEADLINE:
-            return missed_deadline(job)
-        spec = job.spec
-        return JobTimeout(f"job {spec.name!r} ran longer than its timeout of {spec.timeout:g} s")
-    if job is not None and job.phase == PREEMPTED:
-        return JobPreempted(f"job {job.spec.name!r} gave way")
-    return JobCancelled("the attempt was cancelled")
-
-
-def missed_deadline(job: JobRecord) -> JobTimeout:
-    spec = job.spec
-    return JobTimeout(f"job {spec.name!r} did not end within its deadline of {spec.deadline:g} s")
