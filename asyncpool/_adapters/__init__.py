@@ -1,1 +1,1 @@
-"""Jobs that run outside the event loop."""
+"""What a job can run on, or with: threads, processes and resources."""

@@ -1,4 +1,4 @@
-"""`ResourcePool`, and what `acquire` returns."""
+"""Lends expensive things to jobs."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ class ResourcePool(ReadOnly, Generic[T]):
         return self._resources
 
     def _usage_of(self, job: Borrower) -> Usage:
-        """A job's clock runs while it holds one of these, or a hung loan could keep it stopped."""
+        """Count a job's use of this pool. Its clock runs while it holds one, in case that hangs."""
         if job not in self._usage:
             self._usage[job] = Usage(partial(self._usage_changed, job, []))
         return self._usage[job]
@@ -155,6 +155,8 @@ _waiting: dict[
 
 
 class ResourceSet:
+    """The resources of one `ResourcePool`, and the queue for them."""
+
     def __init__(self, settings: ResourceSettings) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_closed = False
@@ -313,7 +315,10 @@ class ResourceSettings:
 
 
 class Resource:
-    """No borrower's cancellation reaches its task, so it is closed once, where it was opened."""
+    """One resource, which a task of its own opens, holds and closes.
+
+    No borrower's cancellation reaches that task, so it is closed once, where it was opened.
+    """
 
     value: Any
 
@@ -401,7 +406,10 @@ class Step(enum.IntEnum):
 
 
 class ResourceShutdown:
-    """Each step but the first has a time limit. A second interruption does not wait for that."""
+    """Ends a `ResourcePool`'s block, in steps.
+
+    Each step but the first has a time limit. A second interruption does not wait for that.
+    """
 
     def __init__(self, resources: ResourceSet, cleanup: float | None) -> None:
         self._resources = resources
@@ -423,7 +431,7 @@ class ResourceShutdown:
             self._timer.cancel()
 
     def _review(self) -> bool:
-        """Returns whether it is over."""
+        """Take the steps that are due. Returns whether it is over."""
         while self._step < Step.CLOSING and not self._resources.is_in_use():
             self._go_on()
         return not self._resources.members or self._step is Step.GIVEN_UP
@@ -439,7 +447,7 @@ class ResourceShutdown:
         if self._step is Step.AWAITING_BORROWERS:
             resources.close(refuses_waiters=True)
             self._timer.set(cleanup, self._go_on)
-        elif self._step is Step.CLOSING:  # each keeper cancels its own closing after `cleanup`
+        elif self._step is Step.CLOSING:  # each one cancels its own closing after `cleanup`
             for resource in resources.members:
                 resource.retire()
             self._timer.set(None if cleanup is None else cleanup + LAST_CHANCE, self._go_on)

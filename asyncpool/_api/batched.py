@@ -29,7 +29,7 @@ def batched(
 
 
 class _Batcher:
-    """One task reads the input, since cancelling a read at the timeout would end a generator."""
+    """Gathers the lists. A task reads the input, as a cancelled read would end a generator."""
 
     def __init__(self, items: Input, size: int, timeout: float | None) -> None:
         self._items = items

@@ -32,6 +32,8 @@ SPELLINGS: Final = Spellings(
 
 
 class StreamInput:
+    """A stream's input, and how to make the job for an item."""
+
     def __init__(
         self,
         factory: JobFactory,
@@ -70,6 +72,8 @@ SHARE_OF_QUEUE_THAT_SHEDS: Final = 0.5
 
 
 class StreamBuffer:
+    """Holds a stream's jobs until they are read, and says how far it may read ahead."""
+
     def __init__(
         self,
         core: PoolCore,
@@ -97,7 +101,7 @@ class StreamBuffer:
         self._scope.enter(None if self._ordered else self._collect, None)
 
     def submit(self, item: object) -> Awaitable[Job[Any]] | None:
-        """If this returns a submission that has to wait, pass its job to `take` afterwards."""
+        """Submit an item. If that has to wait, await what this returns, and `take` the job."""
         submitted = self._scope.submit(self._source.job_for(item), "wait")
         if not isinstance(submitted, Job):
             return submitted
@@ -112,7 +116,10 @@ class StreamBuffer:
             self._scope.changed.notify()  # the reader may have something new to park on
 
     def is_full(self) -> bool:
-        """By default it reads further ahead for an idle worker, but never for a slow reader."""
+        """Whether to stop reading.
+
+        By default an idle worker allows more, but no slow reader does.
+        """
         if self._size is not None:
             return self._unconsumed >= self._size
         extra = self._unconsumed - 2 * self._capacity.workers
@@ -136,7 +143,7 @@ class StreamBuffer:
         self._scope.changed.notify()
 
     def close(self, discards_errors: bool) -> None:
-        """If what is left `discards_errors`, its failures are not logged."""
+        """Drop what is left. Its failures are logged, unless it `discards_errors`."""
         if discards_errors:
             errors_of(list(self._out))
         self._out.clear()

@@ -1,4 +1,4 @@
-"""What code inside a job can ask of its pool. Adapters use nothing else of the core."""
+"""What code inside a job can call."""
 
 from __future__ import annotations
 

@@ -54,7 +54,10 @@ Accepted: TypeAlias = "tuple[list[JobFuture[Any]], Exception | None]"
 
 
 class PoolExecutor(ReadOnly, Executor):
-    """Made by `pool.executor()`. Cancelling one of its futures cancels the job, even if it runs."""
+    """Runs async functions from any thread.
+
+    Cancelling a future cancels its job, even if it runs.
+    """
 
     _instead = "pass it to Pool(...), or to executor.options(...)"
 
@@ -127,7 +130,10 @@ class PoolExecutor(ReadOnly, Executor):
 
 
 class _Results(Iterator[Any]):
-    """An error cancels the jobs that are outstanding, and so does dropping this once it is read."""
+    """What `map` returns.
+
+    An error cancels the jobs that are outstanding, and so does dropping this once it is read.
+    """
 
     def __init__(
         self,
@@ -219,7 +225,10 @@ def refuse_to_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
 
 
 class JobFuture(Future[T]):
-    """It stays pending until its job ends, so that `cancel` works on a running job too."""
+    """A job as a future.
+
+    It stays pending until the end, so that `cancel` works on a running job.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, job: Job[T], reader: ErrorReader) -> None:
         super().__init__()
@@ -245,7 +254,7 @@ class JobFuture(Future[T]):
         return self.job.exception()  # which counts as reading it
 
     def resolve(self) -> None:
-        """On the loop, once the job has ended or this caller has left it."""
+        """Copy the outcome, on the loop, once the job has ended or this caller has left it."""
         if self._is_resolved:
             return
         self._is_resolved = True
@@ -277,10 +286,14 @@ class _Batch(NamedTuple):
 
 
 class _Listener(partial[object]):
+    """A watcher that does not count as waiting for the job."""
+
     waits = False  # nobody may be reading the future
 
 
 class ExecutorBridge:
+    """Carries an executor's calls to the pool's loop, and runs one in a thread if there is none."""
+
     def __init__(
         self,
         pool: Pool,
@@ -361,7 +374,7 @@ class ExecutorBridge:
                 raise
 
     def interrupt(self) -> None:
-        """For Ctrl-C: leave the pool's block as that would, or else cancel only our own jobs."""
+        """Stop as on Ctrl-C: leave the pool's block as that would, or cancel only our own jobs."""
         self._is_shut_down = True
         if self._thread is not None:
             self._thread.stop(at_once=True)

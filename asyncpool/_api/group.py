@@ -22,7 +22,7 @@ Args = TypeVarTuple("Args")
 
 
 class Group(ReadOnly):
-    """Made by `pool.group()`. Cancelling the block cancels its jobs after the pool's `grace`."""
+    """A block that waits for its jobs. Cancelling it cancels them after the pool's `grace`."""
 
     _instead = "pass it to pool.group(...), or to one job"
 
@@ -50,11 +50,11 @@ class Group(ReadOnly):
     def submit_nowait(
         self, fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, **options: Unpack[JobOptions]
     ) -> Job[T]:
-        """Like `pool.submit_nowait`."""
+        """Queue a job of the group, or raise `QueueFull` where `submit` would wait."""
         return self._scope.submit_nowait(self._factory.make(fn, args, options))
 
     def options(self, **options: Unpack[JobOptions]) -> BoundOptions:
-        """Like `pool.options`."""
+        """`submit`, `submit_nowait` and `run` for the group, as from `pool.options`."""
         return BoundOptions(self._factory, options, self._accept, self._scope.submit_nowait)
 
     async def __aexit__(

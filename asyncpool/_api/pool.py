@@ -123,7 +123,7 @@ class Pool(Submitter):
 
     @property
     def workers(self) -> int:
-        """Read-only: `resize` changes it."""
+        """How many jobs may run at once. `resize` changes it."""
         return self._core.scheduler.capacity.workers
 
     @property

@@ -17,7 +17,9 @@ with needs_extra("rich", "progress=True"):
 
 
 class ProgressBar:
-    """Counts in plain integers, and is drawn from a loop timer.
+    """Shows how far a stream or a group has got.
+
+    Counts in plain integers, and is drawn from a loop timer.
 
     With no `items`, as in a group, the total grows with each submission.
     """

@@ -52,7 +52,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _end_tasks(loop: asyncio.AbstractEventLoop) -> None:
-    """As the runner would, but another task's exit, or the same one passed on, cuts none short."""
+    """Cancel and await every task as the runner would, but let no task's exit cut that short."""
     tasks = asyncio.all_tasks(loop)
     for task in tasks:
         task.cancel()
@@ -68,7 +68,9 @@ def _end_tasks(loop: asyncio.AbstractEventLoop) -> None:
 
 @contextmanager
 def _exits_reaching(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """Python ignores a signal handler's `sys.exit()` if that happens to run inside a finaliser.
+    """Pass on the exits that Python would drop.
+
+    Python ignores a signal handler's `sys.exit()` if that happens to run inside a finaliser.
 
     Every Task has one, so in a busy program about one exit in twenty would be lost.
     """
@@ -131,7 +133,10 @@ class SigtermHandler:
 
 
 def _die() -> None:
-    """Python does the same after a `KeyboardInterrupt`, so that a supervisor learns the cause."""
+    """End as killed by SIGTERM, so that a supervisor learns the cause.
+
+    Python does so for Ctrl-C.
+    """
     import multiprocessing
 
     if multiprocessing.parent_process() is None:  # a forked child's would be its parent's

@@ -30,6 +30,8 @@ OnBadEnd: TypeAlias = Callable[[Job[Any]], None]  # told of those that `has_fail
 
 
 class Scope:
+    """Owns the jobs of a group or a stream, and stops them when its block is left."""
+
     def __init__(self, core: PoolCore, progress: ProgressBar | None) -> None:
         self._core = core
         self.pending: dict[JobRecord, int] = {}  # and how many times each was submitted
@@ -119,7 +121,7 @@ class Scope:
         return self.take_in(self._core.admission.submit_nowait(job))
 
     def hand_over(self, handle: Job[Any]) -> None:
-        """The user has this finished job now, and may or may not read it."""
+        """Leave a finished job to the user, who may or may not read it."""
         _set_reader(record_of(handle), None)
 
     def abandon(self) -> None:
@@ -244,7 +246,7 @@ def is_cancellation(error: BaseException | None) -> bool:
 
 
 def has_failed(handle: Job[Any]) -> bool:
-    """A cancellation is work not done too, unless a caller asked for it."""
+    """Whether its work was not done. A cancellation counts, unless a caller asked for it."""
     job = record_of(handle)
     if job.phase == CANCELLED and isinstance(job.outcome, Cancellation):
         return job.outcome.reason is not None
@@ -252,7 +254,7 @@ def has_failed(handle: Job[Any]) -> bool:
 
 
 def errors_of(failed: list[Job[Any]]) -> dict[int, BaseException]:
-    """Reads them. They are keyed by identity, as several jobs may share one."""
+    """Read these jobs' errors. They are keyed by identity, as several jobs may share one."""
     return {id(error): error for error in map(Job.exception, failed) if error is not None}
 
 

@@ -1,4 +1,4 @@
-"""What `map` and `as_completed` return."""
+"""What `map` and `as_completed` return, and `for_each` and `first`, which read one."""
 
 from __future__ import annotations
 
@@ -28,11 +28,13 @@ Method: TypeAlias = Literal["map", "as_completed", "for_each", "first"]
 
 
 class Stream(Generic[T]):
-    """Enter it with `async with` and read it with `async for`, or await it for a list.
+    """The results of a batch.
+
+    Enter it with `async with` and read it with `async for`, or await it for a list.
 
     Cancelling one read loses nothing. Leaving the block cancels what is outstanding, waits for
-    that, and closes the input if it is a generator. Cancelling the block, or the wait for the
-    list, does the same after the pool's `grace`.
+    that, and closes the input if it is a generator. Cancelling the block, or the wait for the list,
+    does the same after the pool's `grace`.
     """
 
     def __init__(
@@ -111,7 +113,7 @@ class Stream(Generic[T]):
 
 
 class InputReader:
-    """Once stopped, the input gets as long to end as a cancelled job does."""
+    """The task that reads a stream's input. Once stopped, it gets as long to end as a job does."""
 
     def __init__(self, core: PoolCore, items: Input, buffer: StreamBuffer, scope: Scope) -> None:
         self._core = core
@@ -194,6 +196,8 @@ JUDGED_FROM: Final = 100  # finished jobs; a share of fewer would be chance
 
 
 class FailureBudget:
+    """Says when `for_each` has had more than `max_failures`."""
+
     def __init__(self, most: float | None) -> None:
         if most is not None and checks.not_negative("max_failures", most) >= 1 and most % 1:
             raise ValueError(f"max_failures is a whole number or a share below 1, not {most}")
@@ -208,7 +212,7 @@ class FailureBudget:
 
 
 async def failures_among(jobs: Stream[Job[Any]], budget: FailureBudget) -> list[Job[Any]]:
-    """Those that are returned are still unread, so a caller that ignores them loses nothing."""
+    """Read a stream, and return its failed jobs. They stay unread, so ignoring them loses none."""
     failed: list[Job[Any]] = []
     finished, is_spent = 0, False
     async with jobs:
@@ -225,6 +229,8 @@ async def failures_among(jobs: Stream[Job[Any]], budget: FailureBudget) -> list[
 
 
 class Race:
+    """Starts the items of `first` in turn, and picks the first success."""
+
     def __init__(self, stagger: float | None) -> None:
         self._stagger = stagger
         self._early_starts = asyncio.Semaphore(0)  # one for each failure

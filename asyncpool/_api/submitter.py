@@ -25,6 +25,8 @@ Args = TypeVarTuple("Args")
 
 
 class Submitter(ReadOnly):
+    """The methods that a `Pool` and a `PoolLane` have in common."""
+
     def __init__(self, core: PoolCore, lane: LaneState | None) -> None:
         self._core = core
         self._lane = lane

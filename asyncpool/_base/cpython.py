@@ -61,7 +61,10 @@ def blocking_future(waiter: asyncio.Future[Any]) -> asyncio.Future[Any] | None:
 
 
 def await_chain(task: asyncio.Future[Any]) -> Iterator[tuple[object, FrameType]]:
-    """Each coroutine or generator with its frame, outermost first. `get_stack` gives only one."""
+    """Walk down what a task awaits.
+
+    Each coroutine or generator with its frame, outermost first. `get_stack` gives only one.
+    """
     link: object = task.get_coro() if hasattr(task, "get_coro") else None
     while type(link) in _KINDS:
         frame, awaited = (getattr(link, name) for name in _KINDS[type(link)])
@@ -74,11 +77,14 @@ def await_chain(task: asyncio.Future[Any]) -> Iterator[tuple[object, FrameType]]
 
 
 class Awaited(NamedTuple):
+    """What a task or a future is blocked on."""
+
     members: list[Any]
     any_will_do: bool = False  # the first to end could end the wait
 
 
 def awaited_by(waiter: Any) -> Awaited:
+    """The tasks and futures that it waits for, seen through `wait`, `gather` and task groups."""
     if not hasattr(waiter, "_fut_waiter"):
         return Awaited(list(getattr(waiter, "_children", ())))  # of a gather
     library, names = _innermost(waiter)
@@ -94,7 +100,10 @@ def awaited_by(waiter: Any) -> Awaited:
 
 
 def has_time_limit(task: Any) -> bool:
-    """A `with` block's manager is in no variable, but the collector sees it."""
+    """Whether a timeout could end this task's wait.
+
+    A `with` block's manager is in no variable, but the collector sees it.
+    """
     if _innermost(task)[1].get("timeout") is not None:
         return True
     holders = [link for link, _ in await_chain(task)]
@@ -125,7 +134,7 @@ def _innermost(task: Any) -> tuple[str, Mapping[str, Any]]:
 
 
 def has_gil() -> bool:
-    """False if threads run in parallel. It is then unsafe to touch another thread's frames."""
+    """Whether threads take turns. If not, it is unsafe to touch another thread's frames."""
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 

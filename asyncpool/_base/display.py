@@ -13,7 +13,9 @@ PRINT_EVERY: Final = 10.0  # when stderr is a file or a pipe
 
 
 class View:
-    """Redrawn in place on a terminal, and printed now and then anywhere else.
+    """One thing to show on stderr.
+
+    Redrawn in place on a terminal, and printed now and then anywhere else.
 
     `render` is told which of the two it is.
     """

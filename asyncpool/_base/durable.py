@@ -16,7 +16,7 @@ AROUND_BLOCKING: Final[ContextVar[Callable[..., Any] | None]] = ContextVar(
 class DurableCall:
     """One attempt of a job that is kept elsewhere. A pool knows it by a method that is submitted.
 
-    The pool decides whether the job is to be retried, but leaves the waiting to its keeper.
+    The pool decides whether the job is to be retried, but leaves the waiting to its worker.
     """
 
     __slots__ = ("id", "function", "earlier_attempts", "wait", "retry_in", "threads")

@@ -1,4 +1,4 @@
-"""Stand-ins for a callback that is yet to be set."""
+"""Names users' functions, and finds the keywords that they take."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def noop(*_: object) -> None:
 
 
 def name_of(fn: object) -> str:
-    """Never the repr, which could show a partial's arguments."""
+    """A function's name in logs, errors and metrics. Never its repr, which could show arguments."""
     name = getattr(fn, "__qualname__", None)
     if name and isinstance(name, str):
         return name

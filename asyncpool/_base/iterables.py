@@ -1,4 +1,4 @@
-"""Users' inputs, which may be sync or async."""
+"""Reads users' inputs, which may be sync or async."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterator
 from typing import Any, Final, TypeAlias
@@ -18,7 +18,7 @@ def as_input(items: Any) -> Input:
 
 
 async def close_if_generator(items: object) -> None:
-    """Call this in the task that read it, as it may hold a cancel scope that was entered there."""
+    """Close a generator. Do so in the task that read it, whose cancel scope it may hold."""
     if isinstance(items, AsyncGenerator):
         await items.aclose()
     elif isinstance(items, Generator):
@@ -26,7 +26,7 @@ async def close_if_generator(items: object) -> None:
 
 
 async def each_of(items: Input) -> AsyncGenerator[Any, None]:
-    """Closing this closes the input."""
+    """Iterate over either kind of input. Closing this closes the input."""
     iterator: Any = aiter(items) if isinstance(items, AsyncIterable) else items
     try:
         if isinstance(items, AsyncIterable):

@@ -25,7 +25,7 @@ _CONTROL: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Log:
-    """A handler that raises, as on a full disk, does not raise through this."""
+    """Logs an event with fields. A handler that raises, as on a full disk, harms no caller."""
 
     def info(self, event: str, /, **fields: object) -> None:
         _emit("info", event, fields)
@@ -66,7 +66,7 @@ def _report_elsewhere(message: str, trouble: BaseException) -> None:
 
 
 def _configured_structlog() -> Any:
-    """We never import it, which takes as long as 10,000 jobs: whoever configures it has done so."""
+    """structlog, if the program has configured it. It is too slow to import just to ask."""
     structlog: Any = sys.modules.get("structlog")
     return structlog if hasattr(structlog, "is_configured") and structlog.is_configured() else None
 
@@ -95,7 +95,7 @@ def log_retry(error: BaseException, attempt: int, wait: float, **job: object) ->
 
 
 def raise_(error: BaseException) -> None:
-    """For `loop.call_soon`, to exit from a place where that tears nothing."""
+    """Raise it. Through `loop.call_soon`, this exits from a place where that tears nothing."""
     raise error
 
 

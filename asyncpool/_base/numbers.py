@@ -1,7 +1,7 @@
-"""What the compiled build needs. `setup.py` lists the modules that mypyc compiles.
+"""The number types of the compiled build, and how finely the pool tells times apart.
 
-Those modules give the imports that every job uses a `Final` alias, such as `_Task`. Compiled code
-looks up any other global by name, each time.
+`setup.py` lists the modules that mypyc compiles. They give the imports that every job uses a
+`Final` alias, such as `_Task`, since compiled code looks up any other global by name, each time.
 """
 
 from __future__ import annotations

@@ -66,7 +66,7 @@ class TokenBucket:
             self.worst_lateness = 0.0
 
     def correct(self, extra: float, age: float, now: float) -> None:
-        """A start cost this much more than it was charged, or less if that is negative.
+        """Charge a start `extra` more, or refund it if that is negative.
 
         What a refund cannot put in the bucket goes to the jobs that start at once. Otherwise a
         small `burst` would lose most of it. That is only for an attempt whose `age`, from its end,
@@ -125,7 +125,7 @@ class RateLimiter:
             bucket.correct(extra, age, now)
 
     def note_timer(self, due: float, now: float) -> None:
-        """A wait that was to end at `due` ended at `now`. The starts it missed are made up."""
+        """Make up the starts that were missed as a wait for `due` ended only at `now`."""
         if now > due + EPSILON:
             self._catch_up_until = now + MAX_CATCH_UP
 

@@ -1,4 +1,4 @@
-"""Frozen, validated settings."""
+"""Frozen, validated settings, and the types of job options."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Retry:
 
 
 def _jitter() -> float:
-    """From 0.5 to 1. Unseeded, so that forked or identically seeded processes do not keep step."""
+    """A factor from 0.5 to 1. Unseeded, so that forked or seeded processes do not keep step."""
     return 0.5 + int.from_bytes(os.urandom(4)) / 2**33
 
 

@@ -20,7 +20,7 @@ def _ours() -> list[signal.Signals]:
 
 
 def _hold_back() -> None:
-    """A signal that is sent straight after the fork must find the default handler."""
+    """Block our signals, as one sent straight after a fork must find the default handler."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ours())
 
 

@@ -1,4 +1,7 @@
-"""A pipe from a parent to its child. The system closes it when the parent dies, however it does."""
+"""Starts, kills and reaps child processes, for `Processes` and for the command's workers.
+
+Each is a fresh interpreter from `multiprocessing`, in its own process group.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,10 @@ _held: set[Any] = set()  # the parent's ends
 
 
 class ParentPipe:
-    """The parent's side. If it `is_fatal`, it carries no message, and its end kills the child."""
+    """The parent's end of a pipe to its child, which the system closes when the parent dies.
+
+    If it `is_fatal`, it carries no message, and its end kills the child.
+    """
 
     def __init__(self, is_fatal: bool) -> None:
         self._reader, self._writer = Pipe(duplex=False)
@@ -57,13 +63,13 @@ class ParentPipe:
 
 
 class Parent:
-    """The child's side."""
+    """The child's end of a `ParentPipe`."""
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader
 
     def watch(self, on_stop_request: Callable[[], object], on_death: Callable[[], object]) -> None:
-        """Both are called in another thread."""
+        """Call one or the other, in another thread, when the parent asks for a stop or dies."""
 
         def listen() -> None:
             with suppress(EOFError, OSError):
@@ -75,7 +81,7 @@ class Parent:
         threading.Thread(target=listen, name="asyncpool lifeline", daemon=True).start()
 
     def die_with(self) -> None:
-        """For a fatal lifeline. The processes that this one started die too."""
+        """Die when the parent does, with the processes that this one started. For a fatal pipe."""
         if sys.platform == "linux":
             while not fcntl.fcntl(self._reader, fcntl.F_GETOWN) and not self._reader.poll(0.001):
                 pass  # the parent names this process as the one to kill, and must not undo this:
@@ -91,7 +97,7 @@ def die() -> NoReturn:
 
 
 def _let_go_in_fork() -> None:
-    """Or a fork that outlived the parent would keep the parent's children alive."""
+    """Close our pipes, or a fork that outlived the parent would keep its children alive."""
     while _held:
         _held.pop().close()
 
@@ -119,11 +125,11 @@ class Subprocess:
         self._lock = threading.Lock()  # so that a reaped child's pid gets no signal
         self._pipe = ParentPipe(is_fatal=dies_with_us)
         self._spare_at_exit = before_children_are_joined(self.kill)
-        keeper = threading.Thread(
-            target=self._keep, args=(target, args), name="asyncpool child", daemon=True
+        reaper = threading.Thread(
+            target=self._supervise, args=(target, args), name="asyncpool child", daemon=True
         )
         try:
-            keeper.start()
+            reaper.start()
         except RuntimeError as error:
             self._report(error)
 
@@ -141,7 +147,7 @@ class Subprocess:
                     os.kill(self.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
                 _kill_group(self.pid)
 
-    def _keep(self, target: Callable[..., object], args: tuple[object, ...]) -> None:
+    def _supervise(self, target: Callable[..., object], args: tuple[object, ...]) -> None:
         try:
             code = self._start_and_reap(target, args)
         except Exception as error:
@@ -150,7 +156,10 @@ class Subprocess:
             self._report(code)
 
     def _start_and_reap(self, *work: object) -> int | None:
-        """Its descriptors close on return. `close()` would break others who list the children."""
+        """Start it and wait for its exit code.
+
+        Its descriptors close on return. `close()` would break others who list the children.
+        """
         arguments = self._pipe.for_child(), *work
         process = multiprocessing.get_context("spawn").Process(target=_main, args=arguments)
         try:

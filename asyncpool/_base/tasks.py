@@ -1,4 +1,4 @@
-"""Tasks that may never end, and that the end of the program must not wait for."""
+"""Follows what tasks wait for, and gets rid of those that will not end."""
 
 import asyncio
 import atexit
@@ -25,27 +25,30 @@ _tasks: set[asyncio.Future[Any]] = set()
 
 
 def detach(task: asyncio.Future[Any]) -> None:
-    """Keep it alive but out of `all_tasks`, for which `asyncio.run` would wait at its end."""
+    """Keep a task alive but out of `all_tasks`, for which `asyncio.run` would wait at its end."""
     _tasks.add(task)
     task.add_done_callback(_tasks.discard, context=Context())  # the caller's would keep its job
     hide_from_all_tasks(task)
 
 
 def mark_as_cancelled(task: asyncio.Future[Any]) -> None:
-    """For a detached task that `asyncio.run` waits for already. It never runs again."""
+    """End a detached task that `asyncio.run` waits for already. It never runs again."""
     if not task.done():
         task.remove_done_callback(_tasks.discard)
         force_cancelled(task)
 
 
 def log_late_error(name: str, ended: asyncio.Future[Any]) -> None:
-    """For a task or a thread that outlived whoever could have read its error."""
+    """Log the error of a task or a thread that outlived whoever could have read it."""
     if not ended.cancelled() and (error := ended.exception()) is not None:
         log.error("work failed after it was given up", job=name, exc_info=error)
 
 
 def cancel_again(task: asyncio.Future[Any], is_loop_ending: bool) -> None:
-    """The fault may be in a task that it awaits, which must not hold up the exit either."""
+    """Cancel a stuck task a second time.
+
+    The fault may be in a task that it awaits, which must not hold up the exit either.
+    """
     for child in list(tasks_behind(task)):
         if child.cancelling():
             detach(child)
@@ -55,6 +58,7 @@ def cancel_again(task: asyncio.Future[Any], is_loop_ending: bool) -> None:
 
 
 def abandon(task: asyncio.Future[Any], name: str, is_loop_ending: bool) -> None:
+    """Stop waiting for a stuck task, and log any error that it still raises."""
     detach(task)
     task.add_done_callback(partial(log_late_error, name))
     if is_loop_ending:
@@ -95,6 +99,6 @@ def raise_in(waiter: asyncio.Future[Any], error: Exception) -> None:
 
 @atexit.register
 def _spare_from_finalisation() -> None:
-    """Python would throw GeneratorExit into each, and one with a bare `except` would spin."""
+    """Keep detached tasks from GeneratorExit, on which one with a bare `except` would spin."""
     if _tasks:
         keep_for_ever(_tasks)

@@ -1,4 +1,4 @@
-"""Threads, locks and waits for the synchronous client, which hold under gevent too.
+"""An event loop in a thread, with locks and waits for it that hold under gevent too.
 
 gevent would run our event loop in a greenlet, where every other greenlet would see it. So we use
 real threads, and share none of gevent's locks with them.
@@ -127,7 +127,7 @@ def _gevent() -> Any:
 
 
 def real_lock() -> threading.Lock:
-    """For a moment's work, as waiting for it blocks every greenlet."""
+    """A lock between real threads. Hold it only briefly, as waiting blocks every greenlet."""
     gevent = _gevent()
     lock: threading.Lock = (
         gevent.monkey.get_original("_thread", "allocate_lock") if gevent else threading.Lock
@@ -166,7 +166,7 @@ def new_standard_loop() -> asyncio.AbstractEventLoop:
 
 
 class _InGreenlets(ThreadPoolExecutor):
-    """For resolving names. The usual one's greenlets, in our thread, would hang the exit."""
+    """Resolves names under gevent. The usual executor's greenlets would hang the exit."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         def run() -> None:

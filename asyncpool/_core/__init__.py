@@ -1,4 +1,4 @@
 """A job's life, from admission to settling. Start with `worker` and `dispatcher`.
 
-Each part is given the collaborators that it needs. `Pool._assemble` makes them, in order.
+`pool.PoolCore` holds every part, and each reaches the others through it.
 """

@@ -30,6 +30,8 @@ _current: Final = CURRENT.get
 
 
 class Admission:
+    """Decides whether a submitted job is accepted, and makes its handle."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -57,7 +59,7 @@ class Admission:
         self._burst = 0
 
     def _accept(self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None) -> Submitted:
-        """The handle is another job's, if this one duplicates that through `unique`."""
+        """Queue a job, and give its handle: another job's, if it duplicates that by `unique`."""
         scheduler, now = self._scheduler, self._clock.latest
         parent = None if _current() is None else self._core.nesting.submitter()
         if self._status.closing and (parent is None or not self._status.draining):
@@ -136,6 +138,8 @@ _BlockedSubmit: Final = BlockedSubmit
 
 
 class BlockedSubmitters:
+    """Holds the submitters that wait for room. The scheduler decides their order."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._by_job: dict[JobRecord, dict[BlockedSubmit, None]] = {}
@@ -149,7 +153,7 @@ class BlockedSubmitters:
         parent: JobRecord | None,
         gate: SubmitGate | None,
     ) -> BlockedSubmit:
-        """Returns what the submitter awaits."""
+        """Add a submitter of this job, and return what it must await."""
         submit = _BlockedSubmit(loop=self._clock.loop)
         submit.job = job
         submit.parking = None if parent is None else self._core.nesting.park_for_room(job, parent)
@@ -198,6 +202,8 @@ class _Callers:
 
 
 class SharedJobs:
+    """Counts the callers that share a job through `unique`."""
+
     def __init__(self) -> None:
         self._by_id: dict[Hashable, JobRecord] = {}
         self._callers: dict[JobRecord, _Callers] = {}
@@ -221,7 +227,7 @@ class SharedJobs:
         return self._callers[job].count if job in self._callers else 1
 
     def drop_caller(self, job: JobRecord) -> bool:
-        """One caller no longer wants the job. Returns whether that was the last."""
+        """Count one caller out. Returns whether that was the last."""
         callers = self._callers.get(job)
         if callers is None or callers.count == 1:
             return True

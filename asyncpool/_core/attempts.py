@@ -50,6 +50,8 @@ _set_current: Final = CURRENT.set
 
 
 class Attempts:
+    """Starts attempts, and settles or retries each job when its attempt ends."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         # Of every running or suspended job. None while an eager task takes its first step.
@@ -65,7 +67,7 @@ class Attempts:
         self._status = core.status
 
     def prepare_batch(self, now: float) -> bool:
-        """Returns whether a start may run user code, as an eager task factory does."""
+        """Note the time for some starts. Returns whether one may run user code, as if eager."""
         self._now = now
         self._has_factory = self._clock.loop.get_task_factory() is not None
         return self._has_factory
@@ -144,7 +146,7 @@ class Attempts:
         return self._restarted_at.get(job, job.started_at)
 
     def let_run_on(self, job: JobRecord) -> None:
-        """Giving up a preempted job's thread would free no worker, and lose its work."""
+        """Stop preempting a job: to give up its thread would free no worker, and lose its work."""
         self._core.stuck.cleanup.stop(job)
         self._scheduler.keep_timeout(job)
 
@@ -257,7 +259,10 @@ class Attempts:
         return wait if self._clock.now() + wait + EPSILON < job.ends_by() else None
 
     def _learn_from_failure(self, job: JobRecord, error: BaseException) -> None:
-        """A missed deadline is no sign of overload: the job may have spent it in the queue."""
+        """Tell an adaptive limit of a failure.
+
+        A deadline may have passed in the queue, so not that.
+        """
         lane = self._scheduler.lanes[job.spec.lane]
         if lane.adaptive is not None and job.outcome is not PAST_DEADLINE:
             self._core.settler.afterwards(
@@ -283,7 +288,7 @@ def _is_ending(task: Future[object]) -> bool:
 
 
 def _cancellation_of(task: Future[object]) -> BaseException | None:
-    """It shows where the job was stuck."""
+    """The task's `CancelledError`, whose traceback shows where the job was."""
     try:
         task.result()
     except CancelledError as error:
@@ -292,7 +297,7 @@ def _cancellation_of(task: Future[object]) -> BaseException | None:
 
 
 def _without_our_frames(error: BaseException) -> BaseException:
-    """They refer to the job, and that cycle would put off logging an unread failure."""
+    """Drop this module's frames: their cycle through the job would put off logging a failure."""
     traceback = error.__traceback__
     while traceback is not None and traceback.tb_frame.f_globals.get("__name__") == __name__:
         traceback = traceback.tb_next
@@ -304,7 +309,10 @@ _discard: Final = getattr(asyncio, "future_discard_from_awaited_by", None)
 
 
 class CallGraph:
-    """A job has no task while it is queued, and a new one for each attempt."""
+    """Shows who awaits a job in asyncio's call graph, which Python has from 3.14.
+
+    A job has no task while it is queued, and a new one for each attempt.
+    """
 
     def __init__(self, tasks: Mapping[JobRecord, asyncio.Future[Any] | None]) -> None:
         self.waiters: dict[JobRecord, set[asyncio.Future[Any]]] = {}

@@ -13,7 +13,7 @@ from asyncpool._scheduling.entry import CANCELLING, NEW, SUCCEEDED
 
 
 class BlockedSubmit(asyncio.Future[Any]):
-    """Its result is the job's handle.
+    """A submitter's wait for room, whose result is the job's handle.
 
     Every way out takes effect at once, not when the submitter wakes a loop step later. The
     dispatcher could otherwise start the job of a submitter that has given up.
@@ -63,7 +63,7 @@ class BlockedSubmit(asyncio.Future[Any]):
 
 
 class SubmitGate:
-    """How a block such as a group calls off the submissions that were made through it."""
+    """Lets a block, such as a group, call off the submissions that were made through it."""
 
     def __init__(self) -> None:
         self.is_closed = False

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 
 class Canceller:
+    """Cancels, times out, expires and preempts jobs."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -41,14 +43,14 @@ class Canceller:
         self._is_damaged = False
 
     def leave(self, job: JobRecord) -> bool:
-        """One caller no longer wants this job. It is cancelled if that was the last."""
+        """Count one caller out, and cancel the job if that was the last. Returns whether it was."""
         was_last = job.spec.unique is None or self._core.shared.drop_caller(job)
         if was_last:
             self._cancel(job, BY_CALLER)
         return was_last
 
     def time_is_up(self, job: JobRecord, now: float) -> None:
-        """Its timeout, its expiry or its deadline has come."""
+        """End or interrupt a job whose timeout, expiry or deadline has come."""
         is_past_deadline = job.ends_by() <= now + EPSILON
         if job.phase >= SUSPENDED:
             if job.phase != CANCELLING:
@@ -101,7 +103,7 @@ class Canceller:
             self._give_up_on_tables(error)
 
     def _give_up_on_tables(self, error: Exception) -> None:
-        """A signal has cut a transition short. `SignalRecovery` ends what cannot be cancelled."""
+        """Stop a pool in which a signal cut a transition short. `SignalRecovery` ends the rest."""
         if not self._is_damaged:
             self._is_damaged = self._status.is_final = True
             log.error("pool is damaged, and cancels all its jobs", exc_info=error)

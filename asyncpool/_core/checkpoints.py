@@ -14,13 +14,15 @@ if TYPE_CHECKING:
 
 
 class Checkpoints:
+    """Suspends jobs at `checkpoint()`, and wakes them when they have a worker again."""
+
     def __init__(self, core: PoolCore) -> None:
         self.suspended: dict[Entry, asyncio.Future[None]] = {}
         self._clock = core.clock
         self._scheduler = core.scheduler
 
     async def give_way(self, job: JobRecord) -> None:
-        """Call this in the job's own task. It gives up its place if that is needed."""
+        """Give up the job's place while that is needed. Call this in its own task."""
         scheduler, now = self._scheduler, self._clock.now()
         lane = scheduler.lanes[job.spec.lane]
         if job.phase != RUNNING or not scheduler.preemption.should_give_way(lane, job, now):

@@ -1,4 +1,4 @@
-"""The time that cancelled work gets to end."""
+"""What becomes of cancelled work that does not end: stuck tasks, and threads that run on."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ Subject = TypeVar("Subject")
 
 
 class CleanupClock(Generic[Subject]):
-    """It is apart from the deadline heap, since it must run on when the dispatcher has stopped.
+    """Times clean-ups. It calls `on_overdue` after `seconds`, and `on_given_up` a second later.
 
-    Every subject gets the same time, so each table is in the order of its deadlines.
+    It is apart from the scheduler's timers, since it must run on when the dispatcher has stopped.
+    Every subject gets the same time, so each table is in the order of its ends.
     """
 
     def __init__(
@@ -51,14 +52,14 @@ class CleanupClock(Generic[Subject]):
         self._timer = Timer()
 
     def start(self, subject: Subject, now: float) -> None:
-        """A clock that is running goes on as it was."""
+        """Start a subject's clock, unless that is running."""
         if (
             self.seconds is not None
             and subject not in self._in_time
             and subject not in self._overdue
         ):
             if not self._in_time:
-                self._timer.set_by(self._clock.loop, now + self.seconds, self._ring)
+                self._timer.set_by(self._clock.loop, now + self.seconds, self._fire)
             self._in_time[subject] = now + self.seconds
 
     def stop(self, subject: Subject) -> None:
@@ -71,7 +72,7 @@ class CleanupClock(Generic[Subject]):
         self._in_time.clear()
         self._overdue.clear()
 
-    def _ring(self) -> None:
+    def _fire(self) -> None:
         now = self._clock.now()
         try:
             for subject in _due(self._overdue, now):
@@ -84,7 +85,7 @@ class CleanupClock(Generic[Subject]):
         finally:
             for table in self._overdue, self._in_time:
                 if (earliest := next(iter(table.values()), inf)) < inf:
-                    self._timer.set_by(self._clock.loop, earliest, self._ring)
+                    self._timer.set_by(self._clock.loop, earliest, self._fire)
 
 
 def _due(table: dict[Subject, float], now: float) -> list[Subject]:
@@ -97,13 +98,15 @@ def _due(table: dict[Subject, float], now: float) -> list[Subject]:
 
 
 class OrphanThread(NamedTuple):
+    """A thread that runs on after its attempt was interrupted, since nothing can stop it."""
+
     outcome: Future[object]  # cancelled, if the thread noticed its cancellation and gave up
     is_whole_job: bool  # so that its outcome can stand for the attempt's
     stack: Callable[[], str]
 
 
 class OrphanThreads:
-    """A straggler keeps its attempt's worker. Its job ends at once, unless it is to run again."""
+    """Lets each such thread keep its worker. Its job ends at once, unless it is to run again."""
 
     def __init__(self, core: PoolCore) -> None:
         self._core = core
@@ -124,7 +127,7 @@ class OrphanThreads:
         return self._late.pop(job, None)
 
     def hold_for_threads(self, job: JobRecord) -> bool:
-        """Returns whether there are any, and so whether `on_released` will be called."""
+        """Put off the attempt's end until its threads have ended. Returns whether it has any."""
         if job in self.threads:
             self._held.add(job)
         return job in self.threads
@@ -138,7 +141,7 @@ class OrphanThreads:
         return was_held
 
     def keep_worker(self, job: JobRecord) -> bool:
-        """Call this as a job ends. Returns whether a thread takes its worker over."""
+        """Give an ending job's worker to its threads. Returns whether it has any."""
         if job in self.threads:
             self._scheduler.orphan_attempt(job)
         return job in self.threads
@@ -151,7 +154,7 @@ class OrphanThreads:
         self._status.changed.notify()
 
     def begin_closing(self, now: float) -> None:
-        """However long a thread has had, closing waits for it for the time of one clean-up."""
+        """Give each thread the time of one clean-up, however long it has had."""
         if self._has_begun_closing:
             return
         self._has_begun_closing = True
@@ -195,6 +198,8 @@ MOST_STACKS: Final = 100
 
 
 class StuckJobs:
+    """Cancels a job again when its clean-up is overdue, then abandons it, and logs both."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -233,7 +238,7 @@ class StuckJobs:
         self._give_up_threads(job)
 
     def _give_up_threads(self, job: JobRecord) -> None:
-        """An open pool lets a thread keep its worker for as long as it runs."""
+        """Log an ended job's threads. Only a closing pool takes their worker back."""
         threads = self._core.orphans.threads.get(job)
         if threads and job.phase >= SUCCEEDED:
             event = "thread has outlived its job, and keeps its worker"

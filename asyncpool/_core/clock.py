@@ -17,6 +17,8 @@ _NO_LOOP: Final = asyncio.AbstractEventLoop()  # type: ignore[abstract]
 
 
 class Clock:
+    """Binds a pool to one loop at a time, and reads that loop's clock."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self.loop: asyncio.AbstractEventLoop = _NO_LOOP  # until `bind`
@@ -50,7 +52,7 @@ class Clock:
         return self.latest
 
     def check_if_bound(self) -> None:
-        """For a change of limits, which is allowed before the pool has a loop too."""
+        """Refuse another thread or loop, but allow a call before the pool has one."""
         if self._is_bound():
             self.bind()
 

@@ -42,7 +42,7 @@ class JobWait:
 
 
 class JobControl:
-    """Each pool has one, which `core_of` finds from any of its jobs."""
+    """Does what is asked of an unfinished job, through its handle or by a block."""
 
     def __init__(self, core: PoolCore) -> None:
         self._core = core
@@ -59,7 +59,7 @@ class JobControl:
         return self._costs_on_the_way.get(job, job.spec.cost)
 
     def set_cost(self, job: JobRecord, cost: object) -> None:
-        """From any thread, as a blocking job learns its cost in one."""
+        """Change a job's cost. Any thread may, as a blocking job learns its cost in one."""
         self._costs_on_the_way[job] = checked = checks.cost(cost, self._core.ignores_cost)
         if running_loop() is self._clock.loop or not self._clock.loop.is_running():
             self._charge(job, checked)
@@ -96,7 +96,7 @@ class JobControl:
         self._core.shared.hold(job, 1)
 
     def release(self, job: JobRecord) -> bool:
-        """Returns whether the job is over or ending. If not, other callers still want it."""
+        """Give up a share from `hold`. Returns False if other callers keep the job going."""
         self._core.shared.hold(job, -1)
         return job.phase >= SUCCEEDED or self._core.canceller.leave(job)
 
@@ -128,7 +128,7 @@ class JobControl:
         return future
 
     def park_on(self, job: JobRecord) -> None:
-        """Until it ends, for a caller whose wait the pool cannot see."""
+        """Park the calling job until this one ends, for a wait that the pool cannot see."""
         if job.phase < SUCCEEDED and _current() is not None:
             self._core.nesting.park(job, waiter=Waiter(self._clock.loop.create_future()))
 
@@ -147,6 +147,8 @@ class _Callback:
 
 
 class DoneCallbacks:
+    """Keeps users' done callbacks, which are also all that the pool sees of `asyncio.wait`."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock

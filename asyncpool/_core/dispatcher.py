@@ -25,6 +25,8 @@ BATCH: Final = 256  # pieces of work between two yields to the loop
 
 
 class Dispatcher:
+    """Does one round at a time: timers, starts, preemption and deadlocks."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -32,7 +34,7 @@ class Dispatcher:
         self.pacer = GcPacer()
 
     def do_round(self, now: float) -> bool:
-        """This and its steps return True if there is more to do after the loop has had a turn."""
+        """Do what is due. Like its steps, it returns True if more is left for the next round."""
         scheduler = self._scheduler
         self._core.admission.end_burst()
         if (scheduler.timers.live and self._fire_timers(now)) or self._hand_out(now):
@@ -46,7 +48,7 @@ class Dispatcher:
         return self._core.workers.trim(scheduler.capacity.running)
 
     def _hand_out(self, now: float) -> bool:
-        """A job is chosen only once a worker is free for it, so an urgent one can overtake."""
+        """Start jobs. Each is chosen only once a worker is free, so an urgent one can overtake."""
         scheduler, started = self._scheduler, 0
         while started < BATCH:
             one_by_one = self._core.attempts.prepare_batch(now)
@@ -82,7 +84,7 @@ IDLE_TIMEOUT: Final = 1.0
 
 
 class DispatcherTask:
-    """`run` is the task's body. `on_end` is told when that has ended, and what stopped it."""
+    """Starts the dispatcher's task on demand, wakes it for each round, and retires it when idle."""
 
     def __init__(self, core: PoolCore) -> None:
         self._core = core
@@ -136,6 +138,7 @@ class DispatcherTask:
         return self._clock.has_loop() and not is_ending
 
     def is_loop_ending(self) -> bool:
+        """Whether the task has been cancelled, as a loop that ends does to every task."""
         if self.task is None:
             return self._clock.loop is self._ending_loop
         return self.task.done() or self.task.cancelling() > 0
@@ -183,6 +186,8 @@ class DispatcherTask:
 
 
 class FreeWorkerWatch:
+    """Tells streams when a lane has a worker with nothing to do."""
+
     def __init__(self, capacity: Capacity) -> None:
         self.wanted: dict[LaneState, dict[Callable[[], None], None]] = {}
         self.capacity = capacity

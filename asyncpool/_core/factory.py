@@ -56,7 +56,7 @@ class SharedSpecs:
 
 
 class LaneSpecs:
-    """A run of jobs with equal options shares one spec, and is checked once."""
+    """The latest specs of one lane. A run of jobs with equal options is checked only once."""
 
     def __init__(self, core: PoolCore, lane: LaneState) -> None:
         self.lane = lane
@@ -82,7 +82,7 @@ class JobFactory:
         self._default = core.specs.get("default" if only_lane is None else only_lane)
 
     def make(self, fn: Callable[..., object], args: tuple[Any, ...], options: Any) -> JobRecord:
-        """For the plain form of a call, whose keywords could be meant for `fn`."""
+        """Make the job for the plain form of a call, whose keywords could be meant for `fn`."""
         if options:
             check_not_declared(fn, len(args), options, SPELLINGS)
         return self.make_with(fn, args, options)
@@ -95,7 +95,7 @@ class JobFactory:
     def make_with(
         self, fn: Callable[..., object], args: tuple[Any, ...], options: Any
     ) -> JobRecord:
-        """This uses up `options`."""
+        """Make a job with these options, which this uses up."""
         if not callable(fn):
             checks.job_function(fn)
         clock, specs = self._clock, self._default
@@ -123,7 +123,7 @@ class JobFactory:
 
 
 def _apply(options: dict[str, Any], job: JobRecord, specs: LaneSpecs) -> None:
-    """The options that differ from job to job go on the job, and the rest into its spec."""
+    """Put the options that differ from job to job on the job, and the rest into its spec."""
     if "priority" in options:
         job.rank = specs.lane.rank_for(checks.number("priority", options.pop("priority")))
     if "key" in options:

@@ -1,4 +1,4 @@
-"""How much memory the process may take while its garbage is left lying."""
+"""Spaces garbage collections in proportion to the running jobs, for as long as memory allows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ Advice: TypeAlias = Literal["wait", "collect", "as usual"]
 
 
 class MemoryBudget:
-    """Freed memory stays resident, so only growth under the usual collector counts as need."""
+    """Says how much memory the process may take while its garbage is left lying.
+
+    Freed memory stays resident, so only growth under the usual collector counts as need.
+    """
 
     def __init__(self) -> None:
         self._statm: int | None = None
@@ -57,7 +60,7 @@ class MemoryBudget:
             os.close(self._statm)
 
     def _resident(self) -> int:
-        """In bytes, or 0 where that cannot be known."""
+        """The resident memory in bytes, or 0 where that cannot be known."""
         if sys.platform == "darwin":
             import resource
 
@@ -76,7 +79,7 @@ WATCH_EVERY: Final = 0.005
 
 
 class _Collector:
-    """The collector is one per process, so this is too."""
+    """Sets the thresholds of Python's collector. There is one for the whole process."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -102,7 +105,7 @@ class _Collector:
                 self._budget = None
 
     def adjust(self) -> bool:
-        """Hold the lock. Returns whether memory needs watching."""
+        """Set the thresholds, under the lock. Returns whether memory needs watching."""
         is_wanted = self.users > 0 and self.running > SMALL
         advice = "as usual"
         if self._budget is not None:
@@ -128,7 +131,7 @@ class _Collector:
         return is_wanted
 
     def reset_in_child(self) -> None:
-        """A forked process has neither the jobs nor the thread."""
+        """Start afresh in a forked process, which has neither the jobs nor the thread."""
         self.lock, self.running, self._is_watched = threading.RLock(), 0, False
         if self._budget is not None:
             self._budget.close()
@@ -136,7 +139,7 @@ class _Collector:
         self.adjust()
 
     def _watch(self) -> None:
-        """In a thread, since one step of a loop with so many jobs can make gigabytes of garbage."""
+        """Watch memory from a thread, as one step of a busy loop can make gigabytes of garbage."""
         while True:
             time.sleep(WATCH_EVERY)
             with self.lock:

@@ -26,6 +26,8 @@ Observer: TypeAlias = Callable[[AttemptReport], object]
 
 
 class Hooks:
+    """Runs each attempt inside the wrappers, and reports its end to the observers."""
+
     def __init__(self, core: PoolCore) -> None:
         self.observers: Registry[Observer] = Registry()
         self.wrappers: Registry[Wrapper] = Registry()
@@ -53,7 +55,7 @@ class Hooks:
         is_own: bool,
         retry_in: float | None,
     ) -> None:
-        """Unless it `is_own`, which the job raised, the error stands for an interruption."""
+        """Tell the observers. Unless the error `is_own`, it stands for an interruption."""
         if (attempt := self.observed.pop(job, None)) is not None:
             tell = partial(with_own_error, error if is_own else None)
             outcome = tell(partial(outcome_of, error))

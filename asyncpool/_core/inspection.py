@@ -1,4 +1,4 @@
-"""Builds `PoolStats`. It only reads, so any thread may call it."""
+"""Describes a pool: its stats, its dump and its jobs' stacks."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ _INTERRUPTED: Final = {PREEMPTED: "preempted", TIMED_OUT: "timed out", CANCELLIN
 
 
 class Inspector:
+    """Builds what `stats`, `dump` and `stack` return. It only reads, so any thread may ask."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -149,7 +151,7 @@ def _timings(period: Period, span: float) -> dict[str, Any]:
 
 
 def waits_for(scheduler: Scheduler, entry: Entry, now: float) -> str:
-    """Of several things that hold it back, the first that is tested here."""
+    """What a job waits for, in words. Of several things, it is the first that is tested here."""
     capacity, lane = scheduler.capacity, scheduler.lanes[entry.spec.lane]
     if scheduler.is_blocked(entry):
         return "room in the queue"

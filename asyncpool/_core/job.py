@@ -59,6 +59,7 @@ class Job(Generic[T_co]):
 
     @name.setter
     def name(self, name: str) -> None:
+        """Its name in logs and errors. Writable."""
         self._record.spec = self._record.spec.named(str(name))
 
     @property
@@ -68,6 +69,7 @@ class Job(Generic[T_co]):
 
     @priority.setter
     def priority(self, priority: float) -> None:
+        """Its priority, of which higher starts first. Writable."""
         core_of(self._record).control.reprioritise(self._record, priority)
 
     @property
@@ -213,7 +215,7 @@ class Job(Generic[T_co]):
 
 
 def handle_of(job: JobRecord) -> Job[Any]:
-    """A job has its handle from when it is accepted until its watchers have been told its end."""
+    """The `Job` of a record, which it has from its acceptance until its watchers are told."""
     handle = job.handle
     assert isinstance(handle, Job)
     return handle

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class LimitControl:
-    """A `lane` of None stands for the whole pool. Only a timed pause needs a loop."""
+    """Pauses, resumes and resizes.
+
+    A `lane` of None is the pool. Only a timed pause needs a loop.
+    """
 
     def __init__(self, core: PoolCore) -> None:
         self._core = core

@@ -1,4 +1,4 @@
-"""Tells when an attempt does nothing but wait for something to run on, such as a process."""
+"""What threads, processes and resources can ask of a job's pool. Adapters use nothing else."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 
 
 class Usage:
-    """Its timeout clock stops while some of its calls wait and none runs.
+    """Counts an attempt's calls that wait for something to run on, and those that have it.
 
-    Were one that waits enough, a call that hangs could keep the rest waiting for ever.
+    The timeout clock stops while some wait and none runs. Were one that waits enough, a call that
+    hangs could keep the rest waiting for ever.
     """
 
     def __init__(self, on_change: Callable[[Usage], None]) -> None:
@@ -53,6 +54,8 @@ class JobRates(NamedTuple):
 
 
 class Borrowers:
+    """Keeps track of running jobs that wait for something outside the pool, such as a process."""
+
     def __init__(self, core: PoolCore) -> None:
         self._clock = core.clock
         self._scheduler = core.scheduler
@@ -61,17 +64,17 @@ class Borrowers:
         self._queued: dict[JobRecord, dict[object, Callable[[], None]]] = {}
 
     def runs_here(self, job: JobRecord) -> bool:
-        """A thread of the job's may have a loop of its own, and must not touch the scheduler."""
+        """Whether the job runs on this loop. Its thread may have another, and must keep out."""
         return SUSPENDED <= job.phase < SUCCEEDED and self._clock.loop is get_running_loop()
 
     def usage_of(self, job: JobRecord) -> Usage:
-        """Count on it at once: it is forgotten when its last loan is over."""
+        """The job's `Usage`. Count on it at once: it is forgotten when its last call is over."""
         if job not in self._usage:
             self._usage[job] = Usage(partial(self._set_clock, job))
         return self._usage[job]
 
     def rates_for(self, job: JobRecord) -> JobRates | None:
-        """Only for an attempt's first loan, since a rate counts attempts."""
+        """The rates for an attempt's first call. Later ones have none: a rate counts attempts."""
         limiters = self._call_limiters(job)
         if not limiters or self._rated.get(job.handle) == job.attempts:
             return None
@@ -159,7 +162,10 @@ Waiter = TypeVar("Waiter")
 
 
 class BorrowerQueue(Generic[Waiter]):
-    """It follows aging and changes of priority. A waiter that has no job has priority 0."""
+    """Orders the waiters for something as their pools would start their jobs.
+
+    It follows aging and changes of priority. A waiter that has no job has priority 0.
+    """
 
     def __init__(self) -> None:
         self._heaps: dict[float | None, Heap] = {}  # for each pace of aging
@@ -183,7 +189,7 @@ class BorrowerQueue(Generic[Waiter]):
             core_of(job).borrowers.stop_following(job, waiter)
 
     def first(self, now: float) -> tuple[float, int, Waiter]:
-        """With its place in the order, which can be compared with that in another line."""
+        """The first waiter, after its place in an order that holds across queues."""
         heads = []
         for aging, heap in self._heaps.items():
             if heap.live:

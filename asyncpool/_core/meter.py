@@ -21,6 +21,8 @@ SHORTEST: Final = 1e-7  # anything shorter counts as zero
 
 
 class Histogram:
+    """Gives percentiles of durations, in constant memory."""
+
     __slots__ = ("counts", "max")
 
     def __init__(self) -> None:
@@ -28,7 +30,7 @@ class Histogram:
         self.max = 0.0
 
     def add(self, samples: list[float]) -> None:
-        """Sorting first makes the cost one step per bucket, not one per sample."""
+        """Count the samples. Sorting first makes that one step for each bucket."""
         samples = sorted(samples)
         start = 0
         while start < len(samples):
@@ -63,6 +65,8 @@ MAX_SAMPLES: Final = 2048
 
 
 class Period:
+    """What a lane did in some span of time."""
+
     def __init__(self, began: float) -> None:
         self.began = began
         self.wait, self.run = Histogram(), Histogram()
@@ -79,7 +83,7 @@ class Period:
 
 
 class Meter:
-    """Recording is a list append. The samples are folded into histograms in bulk."""
+    """Counts and times a lane's jobs. Samples are appended, and folded into histograms in bulk."""
 
     def __init__(self, pool: str, lane: str, target: float | None) -> None:
         self.target = target

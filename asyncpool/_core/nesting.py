@@ -50,6 +50,8 @@ class Parking:
 
 
 class Nesting:
+    """Recognises calls from the pool's own jobs, and parks those jobs while they wait."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -67,7 +69,7 @@ class Nesting:
         return job
 
     def submitter(self) -> JobRecord | None:
-        """The caller, which is no longer preempted: it would only submit its preemptors again."""
+        """The caller, now exempt from preemption: it would only submit its preemptors again."""
         job = self.caller()
         if job is not None:
             self._scheduler.spare(job)
@@ -94,7 +96,7 @@ class Nesting:
 
     @asynccontextmanager
     async def waiting_for_all(self, awaited: str) -> AsyncIterator[None]:
-        """Around a wait for every job of the pool, and so for the caller too."""
+        """Guard a wait for every job of the pool, which a job itself could never get past."""
         await self.refuse_inside_job(awaited)
         job = self.caller()
         parking = None if job is None else self.park(job)
@@ -147,7 +149,7 @@ class Nesting:
         return blocked in self._scheduler.lanes[blocked.spec.lane].bound.from_jobs
 
     def is_held_up(self, awaited: JobRecord) -> bool:
-        """Whether its lane is stuck, and awaiting this job lets none start."""
+        """Whether its lane is deadlocked, and awaiting this job lets none start."""
         scheduler = self._scheduler
         is_deadlocked = scheduler.nesting.is_deadlocked(scheduler.lanes[awaited.spec.lane])
         return is_deadlocked and scheduler.next_job(self._clock.now()) is None
@@ -170,7 +172,7 @@ class Nesting:
 
 # A search is followed by a rest of this much for each wait that it saw, which bounds their cost.
 REST_PER_WAIT: Final = 5e-5
-LOOK_AGAIN: Final = 1.0  # at a ring that has a way out, since it may lose that
+LOOK_AGAIN: Final = 1.0  # at a cycle that has a way out, since it may lose that
 
 
 def waits_for_itself(awaited: str, kind: type[RuntimeError] = RuntimeError) -> RuntimeError:
@@ -178,6 +180,8 @@ def waits_for_itself(awaited: str, kind: type[RuntimeError] = RuntimeError) -> R
 
 
 class Waiter(NamedTuple):
+    """How a job waits for another."""
+
     future: asyncio.Future[Any]  # the task that waits, or the future that was handed out
     alternatives: Collection[JobRecord] = ()  # jobs whose end could end the wait as well
 
@@ -188,6 +192,8 @@ def current_waiter(alternatives: Collection[JobRecord] = ()) -> Waiter | None:
 
 
 class Wait(NamedTuple):
+    """An edge in the graph of jobs that wait for each other."""
+
     number: int  # later waits have higher ones
     parent: JobRecord
     awaited: JobRecord
@@ -198,6 +204,8 @@ Graph: TypeAlias = dict[JobRecord, list[Wait]]
 
 
 class DeadlockDetector:
+    """Finds jobs that wait for each other in a cycle, and has one of the waits raise."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -244,7 +252,10 @@ class DeadlockDetector:
         return list(self._waits[job].values()) if job in self._waits else []
 
     def _holding_up(self, job: JobRecord, waits: list[Wait]) -> list[Wait]:
-        """Those that the job's own task cannot get past. It can, one that a stray task is in."""
+        """The waits that the job's own task cannot get past.
+
+        One in a stray task is not among them.
+        """
         task = self._core.attempts.tasks.get(job)
         sure = [w for w in waits if all(other in self._waits for other in w.waiter.alternatives)]
         endless = Counter(wait.waiter.future for wait in sure)
@@ -284,7 +295,7 @@ def _leading_to_cycles(graph: Graph) -> Graph:
 
 
 def _closing_cycles(graph: Graph) -> Iterator[Wait]:
-    """Waits without which there is no ring. For a lone ring, that is its newest."""
+    """The waits without which there is no cycle. For a lone cycle, that is its newest."""
     seen: set[JobRecord] = set()
     waits = [wait for of_job in graph.values() for wait in of_job]
     for newest in sorted(waits, key=attrgetter("number"), reverse=True):

@@ -34,7 +34,7 @@ PAST_DEADLINE: Final = object()  # the outcome of a job that is being interrupte
 
 
 class JobRecord(Entry):
-    """Each field costs every waiting job 8 bytes, so a feature keeps a table of its own instead."""
+    """One job. Each field costs every waiting job 8 bytes, so a feature keeps a table instead."""
 
     __slots__ = ("attempts", "args", "fn", "context", "handle", "finished_at", "outcome")
 

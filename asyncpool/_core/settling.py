@@ -22,6 +22,8 @@ Watcher: TypeAlias = Callable[[JobRecord], object]
 
 
 class Watchers:
+    """Holds the pool's own callbacks for the end of each job."""
+
     def __init__(self) -> None:
         # Most jobs have one at most, which is not worth a dict of its own.
         self.by_job: dict[JobRecord, Watcher | dict[Watcher, None]] = {}
@@ -60,7 +62,7 @@ class Watchers:
 
 
 class Settler:
-    """Updates all state and wakes every waiter. Only then does it log, or call user code."""
+    """Ends jobs. It updates all state and wakes every waiter before it logs or calls user code."""
 
     def __init__(self, core: PoolCore, on_done: Callable[[Any], object] | None) -> None:
         self._core = core
@@ -118,7 +120,7 @@ class Settler:
             self.settle(job, CANCELLED, POOL_CLOSED, now)
 
     def _own_cancellation(self, job: JobRecord, why: object) -> Cancellation:
-        """Jobs share one `Cancellation`, unless something of it could go unread."""
+        """The job's `Cancellation`: a shared one, unless something of it could go unread."""
         assert isinstance(why, Cancellation)
         if job in self.last_errors:
             why = Cancellation(

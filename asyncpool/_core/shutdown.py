@@ -1,4 +1,4 @@
-"""Closing a pool."""
+"""Stops a pool: when it is closed, when its loop has closed, or when a signal has damaged it."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ _STAMPS: Final = "_asyncpool_grace_began"
 
 
 class GracePeriod:
+    """The time that running jobs get when a block is left by cancellation."""
+
     def __init__(self, clock: Clock, seconds: float | None) -> None:
         self._clock = clock
         self._seconds = seconds
 
     def left_after(self, error: BaseException) -> float | None:
-        """One cancellation that leaves a map and then its pool gets the grace once, not twice."""
+        """The seconds left. A cancellation that leaves a map and then its pool gets them once."""
         if not self._seconds:
             return self._seconds
         now = self._clock.now()
@@ -34,6 +36,8 @@ class GracePeriod:
 
 
 class Shutdown:
+    """Closes a pool, or takes it off a loop that has closed."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -44,7 +48,7 @@ class Shutdown:
     async def close(
         self, grace: float | None, drain: bool, if_cancelled: GracePeriod | None
     ) -> None:
-        """A cancellation cancels every job, but the first one grants them `if_cancelled`."""
+        """Close, and wait. A cancellation cancels every job; the first grants `if_cancelled`."""
 
         def on_cancel(error: BaseException) -> None:
             nonlocal if_cancelled
@@ -134,6 +138,14 @@ FIRST_LOOK: Final = 0.05
 
 
 class SignalRecovery:
+    """Ends a pool whose own code was cut short.
+
+    A signal handler that raises, as `sys.exit()` or a second Ctrl-C does, can do so between any two
+    steps of a transition. A job is then counted but is nowhere, and no wait for it would end.
+    Guarding each step would slow every job. So a pool that is stopping goes by its tasks instead:
+    once none is left, whatever has not settled never will.
+    """
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -144,7 +156,7 @@ class SignalRecovery:
         self._was_quiet = False
 
     def watch(self) -> None:
-        """Call this once no more jobs will start."""
+        """Begin to look for the end of the last task. Call this once no more jobs will start."""
         self._began, self._was_quiet = self._clock.now(), False
         self._timer.set_by(self._clock.loop, self._began + FIRST_LOOK, self._look)
 

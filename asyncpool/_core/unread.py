@@ -24,7 +24,10 @@ class ErrorReader:
 
 
 class Failure:
-    """Only its job refers to it, so it is finalised when the job's handle is dropped."""
+    """A job's exception, which is logged if nobody reads it.
+
+    Only its job refers to it, so it is finalised when the job's handle is dropped.
+    """
 
     __slots__ = ("error", "traceback", "is_unread", "reader", "_fields", "__weakref__")
 
@@ -52,6 +55,8 @@ LOOK_EVERY: Final = 5.0
 
 
 class UnreadErrors:
+    """Logs the failures whose handles are held unread, and counts unread cancellations."""
+
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self._clock = core.clock
@@ -73,7 +78,7 @@ class UnreadErrors:
         return failure
 
     def add_cancellation(self, cancellation: Cancellation) -> None:
-        """These are counted up, so that one close gives one warning."""
+        """Count a cancellation, so that one close gives one warning."""
         if not self._cancellations:
             self._cancellation_timer.set_by(
                 self._clock.loop, self._clock.now() + TIME_TO_READ, self._report_cancellations
@@ -87,7 +92,7 @@ class UnreadErrors:
             loop.call_soon(loop.call_soon, self._report_cancellations)
 
     def report_all(self) -> None:
-        """All but the failures that an open block will come to."""
+        """Log all but the failures that an open block will come to."""
         self._report_cancellations()
         self._report_failures(inf)
         if not self._failures:
@@ -132,6 +137,6 @@ _of_every_pool: Final[WeakSet[UnreadErrors]] = WeakSet()
 
 @atexit.register
 def _report_for_unclosed_pools() -> None:
-    """Logging no longer works by the time that the interpreter finalises objects."""
+    """Log what is unread now, as logging no longer works when Python finalises objects."""
     for unread in list(_of_every_pool):
         unread.report_at_exit()

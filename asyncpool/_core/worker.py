@@ -17,7 +17,7 @@ STOP_AT_ONCE: Final = 1024
 
 
 def worker(idle: list[Inbox], attempts: Attempts) -> Generator[None, Any, None]:
-    """Only `idle` refers to an idle worker, so taking it off that list ends it."""
+    """Run one job after another. Only `idle` refers to an idle worker, so leaving that ends it."""
     while True:
         job, inbox = yield
         attempts.start(job, inbox)

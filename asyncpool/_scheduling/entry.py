@@ -1,4 +1,7 @@
-"""A job as the scheduler sees it."""
+"""A job as the scheduler sees it, and its phases.
+
+The phases are ordered, so a range test tells waiting from running from finished.
+"""
 
 from __future__ import annotations
 
@@ -80,9 +83,10 @@ class JobSpec:
 
 
 class Entry(Timed):
-    """Only what every job needs. A feature keeps its own table of the jobs that use it.
+    """The scheduler's part of a job: only what every job needs.
 
-    Its alarm is the end of its delay, its expiry or its timeout, by phase.
+    A feature keeps its own table of the jobs that use it. The job's timer is for the end of its
+    delay, its expiry or its timeout, by phase.
     """
 
     __slots__ = ("spec", "rank", "key", "sequence", "place", "submitted_at", "started_at", "phase")
@@ -102,14 +106,14 @@ class Entry(Timed):
         return inf if self.spec.deadline is None else self.submitted_at + self.spec.deadline
 
     def order(self, aging: float | None) -> Number:
-        """Lower starts first. Jobs age at one pace, so their order never needs recomputing."""
+        """Its place in a queue, lowest first. Jobs age at one pace, so this never changes."""
         if aging is None:
             return self.rank
         return self.rank + (self.submitted_at + self.spec.delay) / aging
 
 
 class Deadline(Timed):
-    """The alarm for a job's `deadline`, which stays set through all its phases."""
+    """The timer for a job's `deadline`, which stays set through all its phases."""
 
     __slots__ = ("entry",)
 

@@ -7,7 +7,7 @@ from typing import Any, Final, TypeAlias
 from asyncpool._base.numbers import Number
 
 # [order, tie-breaker, item]. Removal pops the item off, which frees it at once and leaves a
-# two-element husk that still sorts where it did.
+# two-element tombstone that still sorts where it did.
 Handle: TypeAlias = list[Any]
 
 _push: Final = heappush
@@ -18,7 +18,7 @@ class Heap:
     __slots__ = ("handles", "live")
 
     def __init__(self) -> None:
-        self.handles: list[Handle] = []  # the first is never a husk
+        self.handles: list[Handle] = []  # the first is never a tombstone
         self.live = 0
 
     def add(self, order: Number, tie: int, item: object) -> Handle:
@@ -44,7 +44,7 @@ class Heap:
         return self.handles[0][2]
 
     def items(self) -> list[Any]:
-        """Safe from any thread, as each copy is one atomic step."""
+        """All the items, in no order. Safe from any thread, as each copy is one atomic step."""
         return [item for handle in self.handles.copy() for item in handle[2:]]
 
     def in_order(self) -> Iterator[Handle]:

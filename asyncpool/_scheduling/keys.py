@@ -10,11 +10,13 @@ from asyncpool._scheduling.heap import Handle, Heap
 from asyncpool._scheduling.limits import Throttle
 from asyncpool._scheduling.timers import TimerHeap
 
-# The order of a job that goes ahead of every rank, and past a stuck key's limit.
+# The order of a job that goes ahead of every rank, and past a deadlocked key's limit.
 PROMOTED: Final = -inf
 
 
 class Key(Throttle):
+    """The ready jobs, the counts and the throttle of one key in one lane."""
+
     __slots__ = (
         "name",
         "lane",
@@ -34,7 +36,7 @@ class Key(Throttle):
         self.lane = lane  # its place in the scheduler's list
         self.ready = Heap()
         self.offered: Handle | None = None  # the first of `ready`, while it may start
-        self.offer: Handle | None = None  # its twin in the lane's heap
+        self.offer: Handle | None = None  # its copy in the lane's heap
         self.surplus = 0.0  # how many more of `ready` could start as well
         self.members = 0  # unfinished jobs, blocked ones too
         self.waiting = 0
@@ -108,13 +110,13 @@ class Keys:
             self.known.clear()  # a dict keeps its table otherwise
 
     def forget_all(self) -> None:
-        """For a closed pool, whose idle keys need not wait until their rates have rested."""
+        """Drop every key of a closed pool, without waiting until their rates have rested."""
         for key in self.known.values():
             self._timers.unset(key)
         self.known.clear()
 
     def _review_deadlock(self, key: Key, free: float) -> float:
-        """Returns the places that are free, with the one that a stuck key lends."""
+        """The places that are free, with the one that a deadlocked key lends."""
         if free > 0 or key.parked != key.running:
             self.deadlocked.discard(key)
             return free

@@ -21,7 +21,10 @@ IN_FIFO: Final[Handle] = []
 
 
 class ReadyQueue:
-    """A FIFO for newcomers of one rank, which costs a pointer a job, and a heap for the rest."""
+    """The priority queue of a lane's startable jobs.
+
+    A FIFO for newcomers of one rank, which costs a pointer a job, and a heap for the rest.
+    """
 
     __slots__ = ("fifo", "heap", "_fifo_rank", "_leftovers")
 
@@ -91,6 +94,8 @@ class ReadyQueue:
 
 
 class LaneState(Throttle):
+    """A lane's queue, keys, bound and counts. Its own throttle is the lane's pause and rates."""
+
     __slots__ = (
         "index",
         "name",
@@ -191,7 +196,7 @@ class LaneState(Throttle):
         return [first]
 
     def reorder(self, entry: Entry, now: float) -> None:
-        """Call this when a job's rank or promotion has changed."""
+        """Move a queued job to its new place, after its rank or promotion has changed."""
         if entry.phase in (READY, SUSPENDED):
             self.dequeue(entry)
             self.enqueue(entry, now)
@@ -213,7 +218,7 @@ class LaneState(Throttle):
         return found
 
     def oldest_wait(self, now: float) -> float:
-        """Safe from any thread: each read of a container is one atomic step."""
+        """How long the oldest ready job has waited. Each read is atomic, so any thread may ask."""
         since = min(self._ready_counts.copy(), default=inf) / 1000
         try:
             since = min(since, self.ready.fifo[0].submitted_at)

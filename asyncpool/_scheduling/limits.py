@@ -1,4 +1,4 @@
-"""Limits on when a job may start: pauses and rates."""
+"""What limits a start: pauses and rates, adaptive limits, and the lanes' shares of workers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Throttle(Timed):
         self._call_limiter: RateLimiter | None = None
 
     def call_limiter(self) -> RateLimiter | None:
-        """The same rates, for jobs that have started but whose work begins only after a wait."""
+        """A second copy of the rates, for started jobs whose work begins only after a wait."""
         if self._call_limiter is None and self._rates is not None:
             self._call_limiter = self._rates.fresh()
         return self._call_limiter
@@ -71,7 +71,7 @@ class Throttle(Timed):
             self._rates.correct(extra, age, now)
 
     def fire(self, due: float, now: float) -> None:
-        """Note that the alarm set for `due` went off at `now`."""
+        """Note that the timer set for `due` fired at `now`."""
         if self._rates is None:
             if not self.is_paused(now):
                 self.resume()
@@ -94,10 +94,10 @@ ROUNDS_TO_PLATEAU: Final = 24
 
 
 class AdaptiveLimit:
-    """Doubles each round until the first overload, then follows a cubic, as TCP does.
+    """A limit that finds what a downstream service can bear.
 
-    The cubic climbs back quickly, lingers just below the known ceiling, and then probes
-    above it.
+    It doubles each round until the first overload, then follows a cubic, as TCP does: that climbs
+    back quickly, stays just below the known ceiling, and then probes above it.
     """
 
     __slots__ = ("settings", "value", "in_use", "_ceiling", "_rounds", "_cut_at")
@@ -141,7 +141,7 @@ class AdaptiveLimit:
 
 
 class Capacity(Throttle):
-    """Answers "what could start now?". Its own throttle is the pool's pause and shared rates."""
+    """Shares the workers between the lanes. Its own throttle is the pool's pause and rates."""
 
     __slots__ = (
         "workers",
@@ -184,7 +184,7 @@ class Capacity(Throttle):
         return 0.0 if self._rate_bound else (lane.running - lane.reserved) / lane.weight
 
     def turn_of(self, lane: LaneState) -> float:
-        """Among lanes with equal shares, the lowest goes first."""
+        """Its virtual time. Among lanes with equal shares, the lowest goes first."""
         return lane.turn if lane.turn > self._turn else self._turn
 
     def free_for(self, lane: LaneState) -> int:
@@ -228,7 +228,7 @@ class Capacity(Throttle):
         return entry
 
     def lets_through(self, throttle: Throttle, entry: Entry, now: float) -> bool:
-        """A throttle that holds the job back gets an alarm for when it opens."""
+        """Whether the throttle lets this job start. If not, it gets a timer for when it opens."""
         # Going on from a checkpoint is no new start, so rates do not apply.
         resuming = entry.phase == SUSPENDED
         when = throttle.paused_until if resuming else throttle.opens_at(entry.spec.cost)
@@ -254,7 +254,7 @@ class Capacity(Throttle):
         return entry
 
     def _fairest_head(self, now: float) -> Entry | None:
-        """Lanes that are owed a worker first, then the fewest workers for the weight."""
+        """The first job of a lane with an earmarked worker, or else of the one with the least."""
         best, least, earliest = None, inf, inf
         for lane in self.lanes:
             if lane.earmarked:

@@ -1,7 +1,7 @@
 """The rule that keeps jobs from deadlocking when they wait on their own pool.
 
-A job is *parked* while it waits on its pool, for a job or for room. A limit is *stuck* when it is
-used up and all its holders are parked. A stuck limit lets one *awaited* job start, or else one
+A job is *parked* while it waits on its pool, for a job or for room. A limit is *deadlocked* when
+it is used up and all its holders are parked. It then lets one *awaited* job start, or else one
 blocked submission in.
 """
 
@@ -13,8 +13,10 @@ from asyncpool._scheduling.limits import Capacity
 
 
 class NestingRule:
+    """Counts parked jobs, and finds the limit that must give way."""
+
     def __init__(self, capacity: Capacity) -> None:
-        self.in_use = False  # until a job waits on its pool, or uses a pass
+        self.in_use = False  # until a job waits on its pool, or overfills its queue
         self.waits: dict[Entry, int] = {}  # how many waits on its pool each job is in
         self.orphans: set[Entry] = set()  # finished, but their threads hold workers and may wait
         self._holders: dict[Entry, int] = {}  # of resources, which parked jobs may wait for
@@ -30,7 +32,7 @@ class NestingRule:
     # What the scheduler tells it
 
     def count_wait(self, parent: Entry, awaited: Entry | None, change: int, now: float) -> None:
-        """A wait has begun (+1) or ended (-1). With no `awaited`, it is for room."""
+        """Count a wait as begun (+1) or ended (-1). With no `awaited`, it is for room."""
         self.in_use = True
         is_waiting = _count(self.waits, parent, change)
         has_worker = RUNNING <= parent.phase < SUCCEEDED or parent in self.orphans
@@ -76,7 +78,7 @@ class NestingRule:
     # What must give
 
     def awaited_to_start(self, now: float) -> Entry | None:
-        """The most newly awaited job that has a worker, or that a stuck lane lends one."""
+        """The most newly awaited job that has a worker, or that a deadlocked lane lends one."""
         capacity, best, newest = self._capacity, None, 0
         for lane in capacity.lanes:
             entry = lane.ready.first()
@@ -137,7 +139,7 @@ class NestingRule:
 
 
 def _count(counts: dict[Entry, int], entry: Entry, change: int) -> bool:
-    """Keeps no zeros. Returns whether the entry still has a count."""
+    """Change a count, keeping no zeros. Returns whether the entry still has one."""
     if count := counts.pop(entry, 0) + change:
         counts[entry] = count
     return count > 0

@@ -9,7 +9,10 @@ from asyncpool._scheduling.limits import Capacity
 
 
 class Preemption:
-    """Only `victims` and `should_give_way` are for use outside the scheduler."""
+    """Ranks the running jobs that could give way.
+
+    Only `victims` and `should_give_way` are for use outside the scheduler.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
         self.candidates: dict[Entry, Handle] = {}  # running jobs that could be preempted
@@ -50,7 +53,7 @@ class Preemption:
             self.candidates[entry] = self._lowest_first[lane].add(order, tie, entry)
 
     def discard(self, lane: LaneState, entry: Entry) -> bool:
-        """Returns whether it was a candidate."""
+        """Make it no candidate. Returns whether it was one."""
         place = self.candidates.pop(entry, None)
         if place is not None:
             self._lowest_first[lane].discard(place)
@@ -64,7 +67,7 @@ class Preemption:
         self._yielding[lane].add(victim)
 
     def end_attempt(self, lane: LaneState, entry: Entry) -> bool:
-        """Returns whether it was preempted."""
+        """Forget the attempt. Returns whether it was preempted."""
         self.discard(lane, entry)
         self._spared.discard(entry)
         was_preempted = entry in self._yielding[lane]

@@ -1,4 +1,4 @@
-"""The bound on a lane's waiting jobs, and the line of submitters behind it."""
+"""The bound on a lane's waiting jobs: who gets room next, and which job a full queue drops."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class QueueBound:
         self.overflow = str(settings.overflow)
         self.waiting = 0
         self.accepted = 0  # ever
-        # Each with its place in a line. One that has been alone all along needs none.
+        # Each with its place in a queue. One that has been alone all along needs none.
         self.blocked: dict[Entry, tuple[Heap, Handle] | None] = {}
         # The blocked ones that running jobs submitted. A dict is slow to empty from the front.
         self.from_jobs: OrderedDict[Entry, None] = OrderedDict()
@@ -76,7 +76,7 @@ class QueueBound:
             self.drops.add(entry)
 
     def leave(self, entry: Entry, count: int = 1) -> None:
-        """`count` includes others that leave with it, which have no key and cannot be dropped."""
+        """Count a job out, with `count - 1` others that have no key and cannot be dropped."""
         self.waiting -= count
         if entry.key is not None:
             key = self._keys.named(entry.key)
@@ -126,7 +126,7 @@ class QueueBound:
             self.drops.move(entry)
 
     def _requeue_key(self, left: Entry) -> None:
-        """Bring the first of a key's own line back to the lane's, now that a job has left."""
+        """Bring the first of a key's own queue back to the lane's, now that a job has left."""
         queue = self._key_queues.get(left.key)
         if queue is not None and self.full_key(left) is None:
             self._enqueue(queue.first())
@@ -218,7 +218,7 @@ def _left_by_other_lanes(capacity: Capacity, lane: LaneState, now: float) -> flo
 
 
 def _about_to_start(capacity: Capacity, lane: LaneState, lowest: Entry, now: float) -> bool:
-    """The lowest job of a key starts only if all the rest do."""
+    """Whether this job is about to start. The lowest of a key is only if all the rest are."""
     if lowest.phase != READY or _starts_now(capacity, lane, lowest, now) < lane.startable():
         return False
     if lowest.key is None:
@@ -258,7 +258,7 @@ class DropOrder:
             self.reconsider(entry.key)
 
     def move(self, entry: Entry) -> None:
-        """Call this when a job's rank or phase has changed."""
+        """Put a job in its new place, after its rank or phase has changed."""
         if entry in self._places:
             self.discard(entry)
             self.add(entry)

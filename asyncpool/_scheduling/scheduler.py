@@ -25,7 +25,11 @@ from asyncpool._scheduling.timers import Timed, TimeoutClocks, TimerHeap
 
 
 class Scheduler:
-    """A transition that could let a job start, or that sets an alarm, wakes the dispatcher."""
+    """Queues, starts and removes jobs.
+
+    A transition that could let a job start, or that sets a timer, calls `on_wake`. `on_admit` is
+    told when a blocked submission is accepted.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Scheduler:
             self._on_wake()
 
     def expect_wake(self) -> None:
-        """The dispatcher has seen everything so far."""
+        """Note that the dispatcher has seen everything so far."""
         self.dispatcher_awake = False
 
     # Coming in
@@ -112,7 +116,7 @@ class Scheduler:
             self.wake()
 
     def note_from_job(self, blocked: Entry) -> None:
-        """A running job waits for this submission to be accepted."""
+        """Note that a running job waits for this submission to be accepted."""
         self.lanes[blocked.spec.lane].bound.note_from_job(blocked)
         self.wake()
 
@@ -208,14 +212,14 @@ class Scheduler:
             self._timeouts.stop(entry, reason, now)
 
     def keep_timeout(self, entry: Entry) -> None:
-        """For a preempted job that cannot give way, and so runs on."""
+        """Restore the timeout of a preempted job that cannot give way, and so runs on."""
         self._timeouts.restore(entry)
         self.wake()
 
     # Going out. An attempt and its job end apart, so that either can come first.
 
     def orphan_attempt(self, entry: Entry) -> None:
-        """The job is about to end, while its attempt keeps the worker."""
+        """Let an attempt's thread keep its worker, though the job is about to end."""
         self.lanes[entry.spec.lane].orphans += 1
         self.nesting.orphans.add(entry)
 
@@ -307,16 +311,16 @@ class Scheduler:
             self.preemption.spare(self.lanes[entry.spec.lane], entry)
 
     def count_wait(self, parent: Entry, awaited: Entry | None, change: int, now: float) -> None:
-        """A job's wait on its own pool has begun (+1) or ended (-1)."""
+        """Count a job's wait on its own pool as begun (+1) or ended (-1)."""
         self.nesting.count_wait(parent, awaited, change, now)
         self.wake()
 
     def count_holding(self, entry: Entry, change: int) -> None:
-        """A job has taken (+1) or returned (-1) a resource."""
+        """Count a resource as taken (+1) or returned (-1) by a job."""
         self.nesting.count_holding(entry, change)
 
     def fire(self, due: float, target: Timed, now: float) -> Entry | None:
-        """Act on an alarm. Returns the job, if its expiry, timeout or own deadline has come."""
+        """Act on a timer. Returns the job, if its expiry, timeout or deadline has come."""
         if isinstance(target, Entry):
             if target.phase != DELAYED:
                 return target
@@ -355,7 +359,7 @@ class Scheduler:
     def pause(
         self, lane: LaneState | None, key: Hashable, until: float, survives_close: bool, now: float
     ) -> None:
-        """With no lane, this is for the pool. Closing does not lift a `survives_close` pause."""
+        """Pause a key, a lane or, with neither, the pool."""
         for throttle in self._throttles(lane, key):
             throttle.pause(until, survives_close)
             self._review(throttle, now)

@@ -24,9 +24,10 @@ class Timed:
 
 
 class TimerHeap(Heap):
-    """Each target has at most one deadline, whose handle it keeps in `timer`.
+    """The times at which jobs and throttles need attention, earliest first.
 
-    A handle's item is a dict of targets: jobs that start together share one place in the heap.
+    Each target has at most one, whose handle it keeps in `timer`. A handle's item is a dict of
+    targets: jobs that start together share one place in the heap.
     """
 
     __slots__ = ("_added", "_latest")
@@ -73,9 +74,9 @@ class TimerHeap(Heap):
 
 
 class TimeoutClocks:
-    """A clock can be stopped, for time that is not the job's own doing.
+    """Stops and restarts the clock of an attempt's `timeout`, for time that is not its doing.
 
-    It runs again once every reason for which it was stopped is over.
+    A clock runs again once every reason for which it was stopped is over.
     """
 
     def __init__(self, timers: TimerHeap) -> None:

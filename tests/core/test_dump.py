@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from asyncpool import Lane, Pool, Rate, Retry, current_job, in_thread
-from tests.helpers import boom, echo, forever, nap, quiet
+from tests.helpers import boom, echo, forever, nap, quiet, script
 
 
 async def outer():
@@ -120,6 +120,38 @@ async def test_another_thread_can_dump_a_busy_pool():
     finally:
         sys.setswitchinterval(interval)
     assert any("Job 'nap'" in dump for dump in dumps)
+
+
+def test_other_threads_can_read_the_stacks_of_jobs_that_come_and_go():
+    """With no GIL, a look at a running coroutine crashes Python. CI runs this there too."""
+    result = script("""
+        import asyncio, sys, asyncpool
+
+        async def nested(depth):
+            await (nested(depth - 1) if depth else asyncio.sleep(0))
+
+        async def job():
+            for _ in range(20):
+                await nested(5)
+
+        def look():
+            while len(stacks) < 1000:
+                stacks.extend(filter(None, [each.stack() for each in jobs]))
+
+        async def main():
+            lookers = asyncio.gather(asyncio.to_thread(look), asyncio.to_thread(look))
+            async with asyncpool.Pool() as pool:
+                while not lookers.done():
+                    jobs[:] = [await pool.submit(job) for _ in range(4)]
+                    await pool.join()
+            await lookers
+
+        jobs, stacks = [], []
+        sys.setswitchinterval(1e-5)
+        asyncio.run(main())
+        print(any("in nested" in stack for stack in stacks))
+    """)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="the call graph is new in Python 3.14")

@@ -1,20 +1,6 @@
 """Runs a pool's jobs on every core.
 
-In the parent, each uses those below it:
-
-    wrapper     in_process
-    cores       Processes, and the default set of each loop
-    fleet       starts, replaces and stops processes
-    placing     which waiting call goes to which process
-    spacing     holds waiting calls to their jobs' rates
-    member      one process: its state, its calls and its end
-    cancelling  cancels that process's async calls
-    pulse       tells whether its loop is blocked
-    channel     the socket to it
-    call        one call
-
-In a child, `serving` reads its `pipe` and has `execution` run the calls, inside the `lifespan`.
-
-Both sides use `wire` for messages, `pickling` (with `by_value`, `main_module` and `shadowed`) for
-what those carry, and `errors` and `logs`.
+In the parent, each of `api`, `process_set`, `process` and `call` uses those after it. `child` is
+all that runs in a child. Both sides use `transport` for messages, `pickling` for what those carry,
+and `errors` and `logs`.
 """

@@ -1,4 +1,4 @@
-"""`Processes`, and the default set that each loop starts on demand."""
+"""`in_process`, `Processes`, and the default set that each loop starts on demand."""
 
 from __future__ import annotations
 
@@ -132,9 +132,9 @@ def process_set_of(cores: Processes | None) -> ProcessSet:
 
 
 async def _close_with_loop(processes: ProcessSet) -> AsyncGenerator[None, None]:
-    """A loop closes its async generators last of all, once its tasks have cleaned up.
+    """Close the set when the loop ends, or when its `Processes` is dropped.
 
-    It also closes one that is dropped, as this is with its `Processes`.
+    A loop closes its async generators last of all, once its tasks have cleaned up.
     """
     try:
         yield

@@ -51,7 +51,10 @@ class RemoteFunction:
 
 
 class RemoteCall:
-    """It is pickled only once it has a process, so that calls which wait hold no copies."""
+    """One call.
+
+    It is pickled only once it has a process, so that calls which wait hold no copies.
+    """
 
     __slots__ = (
         "id",
@@ -104,7 +107,7 @@ class RemoteCall:
         return ASYNC if target.is_async else PLAIN, self.id, target.name, fn, arguments
 
     def count_as(self, is_running: bool) -> None:
-        """For its job's timeout clock."""
+        """Tell its job's timeout clock whether it runs or waits."""
         if self._usage is not None and is_running != self._is_running:
             change = 1 if is_running else -1
             self._usage.count(waiting=-change, running=change)
@@ -115,15 +118,12 @@ class RemoteCall:
         if self.ending is None:
             self.on_cancel(self)
 
-    def end(self, kind: int, carried: object) -> None:
-        self.ending = kind, carried
+    def end(self, kind: int, payload: object) -> None:
+        self.ending = kind, payload
         if self._usage is not None:
             self._usage.count(*((0, -1) if self._is_running else (-1, 0)))
-        self.job, self._usage, self.context = (
-            None,
-            None,
-            _NO_CONTEXT,
-        )  # an error's traceback has this
+        self.job = self._usage = None  # an error's traceback holds this call
+        self.context = _NO_CONTEXT
         self.ended.notify()
 
     def has_ended(self) -> bool:
@@ -135,13 +135,13 @@ class RemoteCall:
     def outcome(self) -> tuple[Any, Exception | None]:
         """Its value and its error. It can be asked once, as an error's traceback refers to it."""
         assert self.ending is not None
-        (kind, carried), self.ending, name = self.ending, (CANCELLED, None), self.target.name
+        (kind, payload), self.ending, name = self.ending, (CANCELLED, None), self.target.name
         if kind == CANCELLED:
             return None, PoolClosed(f"{name}() was cancelled, as its Processes were closed")
         if kind != VALUE:
-            return None, errors.unpack(carried, name) if kind == ERROR else carried
+            return None, errors.unpack(payload, name) if kind == ERROR else payload
         try:
-            return pickle.loads(carried), None
+            return pickle.loads(payload), None
         except Exception as error:
             return None, pickling.cannot("unpickle", f"the result of {name}()", error)
 

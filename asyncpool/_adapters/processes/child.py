@@ -64,6 +64,8 @@ def serve(parent: Parent, end: socket.socket, left_out: pickling.LeftOut | None)
 
 
 class _Server:
+    """Acts on the parent's messages."""
+
     def __init__(
         self, loop: asyncio.AbstractEventLoop, pipe: ChildTransport, forwarder: LogForwarder
     ) -> None:
@@ -146,7 +148,7 @@ CALL_ID: Final[ContextVar[int | None]] = ContextVar("asyncpool.call", default=No
 
 
 def run_to_end(awaited: asyncio.Future[T]) -> T:
-    """An exit in any task stops the loop. It reaches that task's awaiter, and must end no more."""
+    """Run the loop until this is done. An exit in any task stops the loop, but must end no more."""
     while not awaited.done():
         with suppress(*EXITS):
             awaited.get_loop().run_until_complete(awaited)
@@ -154,7 +156,7 @@ def run_to_end(awaited: asyncio.Future[T]) -> T:
 
 
 class CallRunner:
-    """Each call runs in a copy of `context`, which is the lifespan's."""
+    """Runs calls, each in a copy of the lifespan's `context`, and sends back what they come to."""
 
     def __init__(
         self,
@@ -174,7 +176,10 @@ class CallRunner:
         self._collection: asyncio.TimerHandle | None = None
 
     def run_plain(self, _: int, call_id: int, name: str, fn: bytes, arguments: bytes) -> None:
-        """The loop is not running, so the function may run one of its own."""
+        """Call a plain function.
+
+        The loop is not running, so the function may run one of its own.
+        """
         context = self._context_for(call_id)
         try:
             work = self._load(name, fn, arguments)
@@ -221,7 +226,7 @@ class CallRunner:
         self._note_size(arguments)
 
     def _cancelled_task_ended(self, call_id: int, _: object) -> None:
-        """It may never have started."""
+        """Answer for a cancelled call, which may never have started."""
         self._cancelled.remove(call_id)
         if self._tasks.pop(call_id, None) is not None:
             self._pipe.send((CANCELLED, call_id, None))
@@ -232,7 +237,10 @@ class CallRunner:
         return context
 
     def _load(self, name: str, fn: bytes, arguments: bytes) -> Callable[[], Any]:
-        """An import may take longer than a job's timeout, and a kill would only repeat it."""
+        """Unpickle a call.
+
+        A first import is off the job's clock, as a kill would only repeat it.
+        """
         if name in self._loaded:
             return self._unpickle(name, fn, arguments)
         self._loaded.add(name)
@@ -269,7 +277,7 @@ class CallRunner:
         return ERROR, call_id, errors.pack(error, name)
 
     def _exit_if_forked(self, code: int) -> None:
-        """A fork that comes back from the call must not answer for it."""
+        """End a fork that comes back from the call, since it must not answer for that."""
         if os.getpid() != self._pid:
             os._exit(code)
 
@@ -281,13 +289,15 @@ class CallRunner:
 
 
 def _flush_output() -> None:
-    """A line that is not yet ended would be lost to a later kill."""
+    """Write out a line that is not yet ended, which a later kill would lose."""
     with suppress(Exception):
         sys.stdout.flush()
 
 
 class LifespanRunner:
-    """An async one is entered and left in one task, as cancel scopes and task groups need.
+    """Holds the context manager around a child's calls.
+
+    An async one is entered and left in one task, as cancel scopes and task groups need.
 
     `on_error` gets what it raises once it has been entered, which may be long before `leave`.
     """

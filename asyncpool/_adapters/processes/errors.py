@@ -18,7 +18,7 @@ _NOT_CARRIED: Final = {BaseException, BaseExceptionGroup, AttributeError}  # its
 
 
 def pack(error: BaseException, name: str) -> Packed:
-    """It never raises, or the call would get no answer."""
+    """Pickle an error with its traceback text. It never raises, or the call would get no answer."""
     try:
         return _pack(error, name)
     except Exception:
@@ -46,6 +46,8 @@ def unpack(packed: Packed, name: str) -> Exception:
 
 
 class _Copier:
+    """Takes an error apart, as far as that is needed to pickle it."""
+
     def __init__(self) -> None:
         self._copies: dict[int, object] = {}
         self._depth = 0
@@ -71,7 +73,7 @@ class _Copier:
         return getattr(value, "_make", type(value))(map(self.copy, value))
 
     def _ways_to_make(self, error: BaseException) -> Iterator[object]:
-        """The best first. A class that cannot be sent gives way to the nearest base that can."""
+        """Ways to rebuild it, the best first. A class that cannot be sent gives way to a base."""
         kind = type(error)
         reducers = kind.__reduce__, kind.__reduce_ex__
         if not all(_is_built_in(getattr(each, "__objclass__", kind)) for each in reducers):

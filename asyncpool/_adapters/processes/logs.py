@@ -15,6 +15,8 @@ from asyncpool._base.cpython import log_levels_have_changed
 
 
 class LogSettings(NamedTuple):
+    """What a child must know of the parent's loggers."""
+
     levels: dict[str, int]
     handled: frozenset[str]  # the loggers that have handlers
     filtered: frozenset[str]
@@ -26,7 +28,7 @@ _latest = _UNKNOWN
 
 
 def current_settings() -> LogSettings:
-    """The same object until a level changes. Logging tells of that only by emptying its caches."""
+    """The parent's settings, which are the same object until a level changes."""
     global _latest
     root: Any = logging.root
     if log_levels_have_changed():
@@ -51,7 +53,10 @@ def _has_handlers(logger: logging.Logger) -> bool:
 
 
 class LogForwarder(QueueHandler):
-    """It replaces the handlers that importing the program set up again, or lines would double."""
+    """Sends a child's records to the parent.
+
+    It replaces the handlers that importing the program set up again, or lines would double.
+    """
 
     def __init__(self, send: Callable[[bytes], object]) -> None:
         queue: Any = SimpleNamespace(put_nowait=send)
@@ -70,7 +75,7 @@ class LogForwarder(QueueHandler):
 
     @contextmanager
     def importing(self) -> Iterator[None]:
-        """The parent has imported the same modules, and so has what they add to the root logger."""
+        """Undo what an import adds to the root logger. The parent has imported the same modules."""
         before = logging.root.handlers.copy()
         try:
             yield

@@ -37,7 +37,10 @@ MAIN_NAMES: Final = ("__main__", "__mp_main__")
 
 
 class ChildsMain(NamedTuple):
-    """What a child has of it: nothing from under the guard, and nothing of a notebook."""
+    """What a child has of the main module, which it imports anew.
+
+    That is nothing from under the guard, and nothing of a notebook.
+    """
 
     names: frozenset[str]
     shadowed: frozenset[object]  # the keys of `shadowed`
@@ -101,7 +104,7 @@ class _Pickler(pickle.Pickler):
 
 
 def by_name(value: object, main: ChildsMain | None) -> bytes:
-    """`main` is None for what goes to the parent, whose main module is whole."""
+    """Pickle by name alone. `main` is None for what goes to the parent, whose main is whole."""
     file = io.BytesIO()
     pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.main = main
@@ -171,7 +174,12 @@ _as_sent: dict[str, Any] = {}
 
 
 def dumps_by_value(value: object, by_name: Callable[[object], Any], is_lifespan: bool) -> bytes:
-    """`by_name` gives a reduction, or None to leave an object to cloudpickle."""
+    """Pickle with cloudpickle, for lambdas and a notebook's functions.
+
+    `by_name` gives a reduction, or None to leave an object to cloudpickle. A function takes along
+    copies of the globals that it names. In a child, what a lifespan that came this way has put in
+    those globals stands in for the copies.
+    """
     import cloudpickle
 
     def reduce(obj: Any) -> Any:
@@ -198,7 +206,7 @@ def dumps_by_value(value: object, by_name: Callable[[object], Any], is_lifespan:
 
 
 def original_of(obj: object) -> Any:
-    """A class goes home as a token. By value, its copies of globals would replace the real ones."""
+    """Send a class home as a token. By value, its copies of globals would replace the real ones."""
     if isinstance(obj, type) and _received and obj in _received:
         return _class_for, (_received[obj],)
     return None
@@ -226,12 +234,18 @@ def _arrive(
 
 
 def _may_hold_state(value: object) -> bool:
-    """What is immutable hashes by its value."""
+    """Whether it may be mutable. What is not hashes by its value."""
     is_code = isinstance(value, FunctionType | ModuleType | type | None)
     return not is_code and type(value).__hash__ in (None, object.__hash__)
 
 
 class Key(NamedTuple):
+    """Finds a function that pickle cannot, because decorators have taken its name.
+
+    Importing a module wraps the same functions in a child as it did in the parent. So each side
+    notes them as it goes, under the same keys.
+    """
+
     module: str  # that was being imported
     name: str
     line: int | None  # only where the name is not enough, since an edit moves lines
@@ -247,7 +261,7 @@ _imports: dict[str, _Import] = {}
 
 
 def note_wrapper(wrapper: Callable[..., object], name: str) -> tuple[Key, ...]:
-    """Returns its keys, the best first. It has none unless a module's top level is running."""
+    """Note a wrapper, and return its keys, the best first. It has none outside an import."""
     frame = currentframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = None if frame.f_code.co_flags & CO_COROUTINE else frame.f_back
@@ -267,7 +281,7 @@ def note_wrapper(wrapper: Callable[..., object], name: str) -> tuple[Key, ...]:
 
 
 def key_for(fn: object, keys: tuple[Key, ...], main: ChildsMain) -> Key | None:
-    """Any other object has state that may have changed since the import."""
+    """The key under which a child finds `fn`. An object whose state may have changed has none."""
     if isinstance(fn, FunctionType) or _is_a_decorator(fn, main):
         for key in keys:
             if _is_unique(key) and (key.module != "__main__" or key in main.shadowed):
@@ -289,7 +303,7 @@ def find_shadowed(key: Key) -> Any:
 
 
 def _is_unique(key: Key) -> bool:
-    """Functions from a loop share a key, and another process may wrap them in another order."""
+    """Whether one function has this key. Those from a loop share one, and may come in any order."""
     return key.module in _imports and _imports[key.module].counts[key] == 1
 
 

@@ -42,7 +42,9 @@ class State(enum.Enum):
 
 
 class ChildProcess:
-    """`on_change` is called when its state changes, and `on_free` when it can take any call.
+    """Sends calls to one process, and acts on what it says and on its end.
+
+    `on_change` is called when its state changes, and `on_free` when it can take any call.
 
     `on_end` gets it once it is gone, with the calls that it never saw.
     """
@@ -140,7 +142,7 @@ class ChildProcess:
         self._become(State.STOPPING)
 
     def abandon(self) -> None:
-        """For when its loop has closed."""
+        """Kill it without waiting, as its loop has closed."""
         self._process.kill()
         self._channel.close()
 
@@ -221,8 +223,8 @@ class ChildProcess:
         self._log_settings = logs.current_settings()
         self._channel.send((transport.LOGGERS, self._log_settings))
 
-    def _call_ended(self, kind: int, call_id: int, carried: Any) -> None:
-        self.calls.pop(call_id).end(kind, carried)
+    def _call_ended(self, kind: int, call_id: int, payload: Any) -> None:
+        self.calls.pop(call_id).end(kind, payload)
         if self._canceller.timers:
             self._canceller.call_ended(call_id)
         if not self.calls:
@@ -289,7 +291,9 @@ UNTIL_STUCK: Final = LAST_CHANCE / 2
 
 
 class CallCanceller:
-    """A call is cancelled again when its time to clean up is over, as a job is. After that it is
+    """Cancels the async calls of one process.
+
+    A call is cancelled again when its time to clean up is over, as a job is. After that it is
     stuck: only a kill can end it, and that waits until it would harm no other call.
     """
 
@@ -323,7 +327,7 @@ class CallCanceller:
             self.timers[call.id].set(UNTIL_STUCK, self._give_up, call)
 
     def call_ended(self, call_id: int) -> None:
-        """Any call, whether it was cancelled or not."""
+        """Forget a call, whether it was cancelled or not."""
         if call_id in self.timers:
             self.timers.pop(call_id).cancel()
             self._twice.discard(call_id)
@@ -349,7 +353,7 @@ class CallCanceller:
             self._kill("its calls would not end")
 
     def _kill_if_blocked(self) -> None:
-        """The other calls on a loop that is blocked for good would never end."""
+        """Kill a process whose loop is blocked for good, as its other calls would never end."""
         assert self._cleanup is not None
         if self._probe.is_blocked and self._probe.silent_for() >= self._cleanup:
             self._kill(f"its event loop was blocked for over {self._cleanup:g} s")
@@ -361,6 +365,8 @@ INTERVAL: Final = 0.2  # seconds
 
 
 class LoopProbe:
+    """Tells whether a process's loop is blocked, while it has async calls."""
+
     def __init__(self, send: Callable[[transport.Message], None]) -> None:
         self.is_blocked = False
         self._asked_at: float | None = None  # until it answers

@@ -27,6 +27,8 @@ LONGEST_BACKOFF: Final = 30.0
 
 
 class ProcessSet:
+    """Keeps up the number of processes, and backs off when they fail to start."""
+
     def __init__(self, settings: ProcessSettings) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_closed = False
@@ -69,7 +71,7 @@ class ProcessSet:
             self._is_filling = False
 
     async def close(self, abort: bool) -> None:
-        """An interruption aborts it. One after that kills the processes."""
+        """Stop them all. An interruption aborts the calls, and one after that kills."""
         self.is_closed = True
         if abort:
             self._abort()
@@ -81,7 +83,7 @@ class ProcessSet:
         return self.is_closed and not self._children and not self._scheduler.waiting
 
     def abandon(self) -> None:
-        """For when its loop has closed."""
+        """Kill them all without waiting, as the loop has closed."""
         self.is_closed = True
         for child in self._children:
             child.abandon()
@@ -112,7 +114,7 @@ class ProcessSet:
             self._start_one()
 
     def _places_taken(self) -> int:
-        """One that finishes its async calls may take any time, so it is replaced meanwhile."""
+        """How many count. One that finishes its async calls may take any time, so it does not."""
         draining = sum(m.state is State.RETIRED and not m.runs_plain for m in self._children)
         return len(self._children) - min(draining, self._settings.count)
 
@@ -212,7 +214,12 @@ STEPS_TO_NEXT_JOB: Final = 5
 
 
 class CallScheduler:
-    """`on_served` is called whenever it has placed all that it can, or the last call has left."""
+    """Decides which waiting call goes to which process.
+
+    A process runs one kind of call at a time: a plain call would stall the async ones beside it,
+    and cancelling it would kill them. `on_served` is called whenever this has placed all that it
+    can, or the last call has left.
+    """
 
     def __init__(self, count: int, on_served: Callable[[], None]) -> None:
         self.ready: list[ChildProcess] = []
@@ -241,7 +248,7 @@ class CallScheduler:
         self.waiting += 1
 
     def serve_soon(self) -> None:
-        """Not at once: the pool may be about to start a job that is more urgent than any here."""
+        """Place calls a few steps on, as the pool may be about to start a more urgent job."""
         if self.waiting and not self._is_turn_coming:
             self._is_turn_coming = True
             self._count_down(STEPS_TO_NEXT_JOB)
@@ -330,7 +337,10 @@ EARLY: Final = 0.01  # seconds that a call may be ahead of its turn, so that lat
 
 
 class CallThrottle:
-    """Each rate has its own line, so that one key's calls hold up no other's."""
+    """Keeps calls that have waited together from starting together, in spite of their rates.
+
+    Each rate has its own queue, so that one key's calls hold up no other's.
+    """
 
     def __init__(self, release: Callable[[RemoteCall], None]) -> None:
         self.held: dict[RemoteCall, RateLimiter] = {}
@@ -340,7 +350,10 @@ class CallThrottle:
         self._released_by: dict[RemoteCall, RateLimiter] = {}
 
     def holds(self, call: RemoteCall) -> bool:
-        """If so, it goes to `release` when its time has come."""
+        """Whether a rate holds the call back.
+
+        If so, it goes to `release` when its time has come.
+        """
         if call.rates is None:
             return False
         had_its_turn = self._released_by.pop(call, None)

@@ -1,5 +1,7 @@
-"""Messages are tuples of plain values, sent in batches. Users' objects are pickled apart, into
-bytes, so that one which fails to load fails nothing else.
+"""The socket between a parent and its child, and the messages on it.
+
+Messages are tuples of plain values, sent in batches. Users' objects are pickled apart, into bytes,
+so that one which fails to load fails nothing else.
 """
 
 from __future__ import annotations
@@ -54,6 +56,8 @@ def frame(batch: list[Message]) -> list[bytes]:
 
 
 class FrameReader:
+    """Turns a stream of bytes back into messages."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 
@@ -71,7 +75,10 @@ class FrameReader:
 
 
 class ParentTransport(asyncio.Protocol):
-    """It keeps the child's end open too, to learn what a dead child had not yet read."""
+    """The parent's end. It never blocks, so the pair cannot deadlock.
+
+    It keeps the child's end open too, to learn what a dead child had not yet read.
+    """
 
     _transport: asyncio.Transport
 
@@ -89,7 +96,7 @@ class ParentTransport(asyncio.Protocol):
         await self._loop.connect_accepted_socket(lambda: self, self._ours)
 
     def send(self, message: Message) -> None:
-        """With the others of this loop step."""
+        """Send a message with the others of this loop step."""
         if not self._batch:
             self._loop.call_soon(self.flush)
         self._batch.append(message)
@@ -145,7 +152,7 @@ FOR_EVER: Final = 2_000_000  # seconds; the most that a socket takes
 
 
 class ChildTransport:
-    """Any thread may send."""
+    """The child's end, for any thread. Writing blocks, so a child cannot outrun its parent."""
 
     def __init__(self, end: socket.socket, loop: asyncio.AbstractEventLoop, pause: float) -> None:
         end.set_inheritable(False)
@@ -165,14 +172,14 @@ class ChildTransport:
         return self._messages(await self._loop.sock_recv(self._for_loop, CHUNK))
 
     def receive_blocking(self) -> list[Message] | None:
-        """None if nothing came for `pause` seconds."""
+        """Wait for messages outside the loop. None if nothing came for `pause` seconds."""
         try:
             return self._messages(self._for_reading.recv(CHUNK))
         except TimeoutError:
             return None
 
     def send(self, message: Message) -> None:
-        """From the loop, with the others of this step."""
+        """Send a message from the loop, with the others of this step."""
         with self._lock:
             batch = self._batch
             batch.append(message)
