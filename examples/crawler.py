@@ -36,7 +36,8 @@ async def crawl(start: str) -> None:
 
     try:
         async with httpx.AsyncClient(trust_env=False) as client, pool:
-            await follow(httpx.URL(start), depth=0)  # leaving the block waits for the whole crawl
+            await follow(httpx.URL(start), depth=0)
+            await pool.join()  # the whole crawl, with the pool still open
     finally:
         stats = pool.stats()
         print(f"{stats.succeeded} pages, {stats.retried} retries, {stats.failed} failed, ", end="")

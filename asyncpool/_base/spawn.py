@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import Context
 from multiprocessing import Pipe
 from typing import Any, NoReturn
 
@@ -129,7 +130,7 @@ class Subprocess:
             target=self._supervise, args=(target, args), name="asyncpool child", daemon=True
         )
         try:
-            reaper.start()
+            Context().run(reaper.start)  # with no GIL, a thread would inherit ours, and keep a job
         except RuntimeError as error:
             self._report(error)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sysconfig
 import weakref
 from contextlib import asynccontextmanager, suppress
 
@@ -121,6 +122,8 @@ ENDINGS = ["succeeds", "fails", "times out"]
     ids=lambda each: getattr(each, "__name__", None) or each[0],
 )
 async def test_a_finished_job_leaves_no_cycle(way, endings, caplog):
+    if way in (executor, executor_map) and sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.skip("an object that another thread made is freed only when that one next runs")
     caplog.set_level("CRITICAL", "asyncpool")  # a record would hold its error
     gc.disable()
     try:

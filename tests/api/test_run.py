@@ -110,7 +110,7 @@ def test_cycles_are_still_collected():
 
         class Cycle:
             def __init__(self):
-                self.me = self
+                self.me, self.text = self, bytes(1000)  # with no GIL, Python goes by memory too
 
         async def main():
             alive = weakref.WeakSet()

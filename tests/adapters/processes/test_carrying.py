@@ -383,7 +383,8 @@ def cyclic_size(data):
 
 
 @pytest.mark.parametrize("runner", [work.call, work.call_async])
-async def test_200_mb_go_both_ways_and_do_not_stay(runner):
+async def test_200_mb_go_both_ways_and_do_not_stay(runner, monkeypatch):
+    monkeypatch.setenv("MIMALLOC_PURGE_DELAY", "0")  # the allocator of a Python with no GIL
     data = os.urandom(1_000) * 200_000
     async with Processes(1) as cores:
         call = in_process(runner, cores)
