@@ -8,6 +8,7 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from contextvars import Context
 from functools import partial, wraps
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, overload
@@ -55,7 +56,13 @@ class Processes(ReadOnly):
         )
         self._is_entered = False
         self._processes: ProcessSet | None = None
-        self._closer: AsyncGenerator[None, None] | None = None
+
+    def __del__(self) -> None:
+        if (processes := getattr(self, "_processes", None)) and not processes.is_closed:
+            with suppress(RuntimeError):  # the loop has closed
+                processes.loop.call_soon_threadsafe(
+                    processes.begin_closing, True, context=Context()
+                )
 
     def __repr__(self) -> str:
         return f"<Processes count={self.count}>"
@@ -89,14 +96,12 @@ class Processes(ReadOnly):
         await self._close(abort=error is not None)
 
     async def _close(self, abort: bool) -> None:
-        assert self._processes is not None and self._closer is not None
-        closer = self._closer
+        assert self._processes is not None
         try:
             await self._processes.close(abort)
         finally:
             self._is_entered = False
-            if not closer.ag_running:  # type: ignore[attr-defined]  # or the loop is ending it
-                _advance(closer)
+            _forget_finished()
 
     def _open_set(self) -> ProcessSet:
         processes = self._processes
@@ -106,8 +111,8 @@ class Processes(ReadOnly):
         if not self._let_go_of_closed_loop():
             raise RuntimeError("these Processes belong to another thread or event loop")
         self._processes = processes = ProcessSet(self._settings)
-        self._closer = _close_with_loop(processes)
-        _advance(self._closer)
+        _forget_finished()
+        _advance(_closers.setdefault(processes, _close_with_loop(processes)))
         return processes
 
     def _let_go_of_closed_loop(self) -> bool:
@@ -117,6 +122,8 @@ class Processes(ReadOnly):
         return self._processes is None
 
 
+# Kept alive, since a loop that ends would not wait for a generator that was just dropped.
+_closers: dict[ProcessSet, AsyncGenerator[None, None]] = {}
 _defaults: dict[asyncio.AbstractEventLoop, Processes] = {}
 
 
@@ -132,15 +139,22 @@ def process_set_of(cores: Processes | None) -> ProcessSet:
 
 
 async def _close_with_loop(processes: ProcessSet) -> AsyncGenerator[None, None]:
-    """Close the set when the loop ends, or when its `Processes` is dropped.
-
-    A loop closes its async generators last of all, once its tasks have cleaned up.
-    """
+    """Close the set when its loop ends, which closes async generators after all its tasks."""
     try:
         yield
     finally:
+        _closers.pop(processes, None)
         if not processes.is_over():
             await processes.close(abort=True)
+
+
+def _forget_finished() -> None:
+    for processes, closer in _closers.copy().items():
+        if processes.loop.is_closed():
+            if _closers.pop(processes, None) is not None:
+                processes.abandon()
+        elif processes.loop is asyncio.get_running_loop() and processes.is_over():
+            _advance(closer)
 
 
 def _advance(generator: AsyncGenerator[None, None]) -> None:

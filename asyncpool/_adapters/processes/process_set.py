@@ -70,12 +70,15 @@ class ProcessSet:
         finally:
             self._is_filling = False
 
-    async def close(self, abort: bool) -> None:
-        """Stop them all. An interruption aborts the calls, and one after that kills."""
+    def begin_closing(self, abort: bool) -> None:
         self.is_closed = True
         if abort:
             self._abort()
         self._served()
+
+    async def close(self, abort: bool) -> None:
+        """Stop them all. An interruption aborts the calls, and one after that kills."""
+        self.begin_closing(abort)
         with anyio.CancelScope(shield=abort):
             await self._changed.wait_through_cancellation(self.is_over, self._on_cancel)
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.adapters.processes.helpers import is_alive, output_of, program, wait_until, write
 from tests.adapters.processes.work import notes, release
-from tests.helpers import ROOT
+from tests.helpers import ROOT, script
 
 
 def test_prints_warnings_and_records_each_appear_once(tmp_path):
@@ -336,3 +336,22 @@ def test_a_real_notebook_kernel(tmp_path):
     shown, pids = result.stdout.rsplit("pids", 1)
     assert "printed" in shown and "logged" in shown
     wait_until(lambda: not any(map(is_alive, pids.split())))
+
+
+def test_a_set_that_is_dropped_as_its_loop_ends_leaves_no_process():
+    result = script("""
+        import asyncio, multiprocessing, os
+        from asyncpool import Processes, in_process
+
+        async def main():
+            call = in_process(os.getpid, Processes(1))
+            await call()
+            return call
+
+        with asyncio.Runner() as runner:
+            kept = [runner.run(main())]
+            runner.run(asyncio.sleep(0))
+            kept.clear()
+        print(multiprocessing.active_children())
+    """)
+    assert (result.stdout, result.stderr) == ("[]\n", "")
