@@ -3,7 +3,7 @@
 The names below are the public API, with `prometheus`, `otel`, `monitor` and `distributed`.
 The rest is private, in layers that import only those before them:
 
-    _base        errors, settings, checks, frozen records and logging
+    _base        errors, settings, checks, logging, timers, rates, threads and processes
     _scheduling  which job starts next; no asyncio
     _core        a job's life, from admission to settling
     _api         Pool, lanes, groups, streams, the executor and run

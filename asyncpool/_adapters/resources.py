@@ -29,9 +29,9 @@ from asyncpool._core.lowlevel import (
     BorrowerQueue,
     Usage,
     borrower,
+    clear_current_job,
     count_holding,
     has_timeout,
-    leave_job,
     park,
     usage_of,
 )
@@ -166,7 +166,7 @@ class ResourceSet:
         self.lent: OrderedDict[Resource, object] = OrderedDict()
         self._settings = settings
         self._context = copy_context()
-        self._context.run(leave_job)  # a resource belongs to no job
+        self._context.run(clear_current_job)  # a resource belongs to no job
         self._opening: OrderedDict[Resource, None] = OrderedDict()  # that waiters count on
         self._unopened: set[Resource] = set()  # and not yet retired
         self._idle: OrderedDict[Resource, None] = (
@@ -335,7 +335,7 @@ class Resource:
         self._settings = settings
         self._on_open = on_open
         self._retired = asyncio.Event()
-        self._task = asyncio.create_task(self._hold(), name="asyncpool resource", context=context)
+        self._task = asyncio.create_task(self._run(), name="asyncpool resource", context=context)
         self._task.add_done_callback(lambda _: on_end(self, self._error()), context=context)
         detach(self._task)  # a loop that ends must first let the borrowers clean up
 
@@ -353,7 +353,7 @@ class Resource:
         self._retired.set()
         self._task.cancel()
 
-    async def _hold(self) -> None:
+    async def _run(self) -> None:
         await asyncio.sleep(0)  # under an eager task factory, until this object is complete
         settings = self._settings
         try:

@@ -26,8 +26,8 @@ from asyncpool._base.cpython import thread_stack
 from asyncpool._base.durable import AROUND_BLOCKING
 from asyncpool._base.functions import name_of
 from asyncpool._base.stacks import format_frames, in_threads
-from asyncpool._base.waiting import Notifier
-from asyncpool._core.lowlevel import Spares, borrower, leave_thread_behind, spares_of
+from asyncpool._base.waiting import Notifier, call_from_thread
+from asyncpool._core.lowlevel import IdleThreads, borrower, idle_threads_of, leave_thread_behind
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -96,22 +96,29 @@ class _ThreadCall:
         except BaseException as error:
             self._returned = None, error
 
-    def finish(self, trouble: BaseException | None = None) -> None:
+    def finish(self, start_error: BaseException | None = None) -> None:
         """Give the thread back, and then the outcome to the caller."""
         thread, self._thread = self._thread, None
         assert thread is not None
         del self._work, self._context  # with the arguments and the job
-        if trouble is not None:
-            self._returned = None, trouble
+        if start_error is not None:
+            self._returned = None, start_error
         if thread.task.done() or thread.stand_by():
             self._resolve()
         else:  # the call must leave no task behind
             thread.task.cancel()
             thread.task.add_done_callback(self._resolve)
 
+    def start_again(self, start_error: BaseException | None) -> None:
+        """Find another thread, as the first was given back before it came to this call."""
+        if start_error is None and not self._is_cancelled:
+            self._context.run(self._start)
+        else:
+            self.finish(start_error)
+
     def _start(self) -> None:
-        spares = spares_of(borrower())
-        thread: _Thread = (spares and spares.take()) or _Thread(spares)
+        idle_threads = idle_threads_of(borrower())
+        thread: _Thread = (idle_threads and idle_threads.take()) or _Thread(idle_threads)
         self._thread = thread
         thread.inbox.put(self)
 
@@ -154,19 +161,23 @@ class _Thread:
     It must be anyio's for `check_cancelled` to work, and borrowing one takes longer than a call.
     """
 
-    def __init__(self, spares: Spares | None) -> None:
+    def __init__(self, idle_threads: IdleThreads | None) -> None:
         self.inbox: SimpleQueue[_ThreadCall | None] = SimpleQueue()
         self.scope = anyio.CancelScope()  # which `check_cancelled` looks at
         self.thread: threading.Thread | None = None
-        self._spares = spares
+        self._idle_threads = idle_threads
         self._loop = asyncio.get_running_loop()
         self.task = asyncio.create_task(self._borrow(), name="asyncpool thread", context=Context())
         self.task.add_done_callback(self._released, context=Context())
 
     def stand_by(self) -> bool:
         """Offer it for the next call of its pool, and return whether the pool keeps it."""
-        spares = self._spares
-        return spares is not None and not self.scope.cancel_called and spares.keep(self.task, self)
+        idle_threads = self._idle_threads
+        return (
+            idle_threads is not None
+            and not self.scope.cancel_called
+            and idle_threads.keep(self.task, self)
+        )
 
     async def _borrow(self) -> None:
         with self.scope:
@@ -180,21 +191,17 @@ class _Thread:
                 if (call := self.inbox.get(timeout=MAX_IDLE)) is None:
                     return
                 call.run()
-                self._tell_loop(call.finish)
+                call_from_thread(self._loop, call.finish)
                 del call
             except Empty:
-                if self._spares is not None:
-                    self._tell_loop(self._spares.release, self.task)
-
-    def _tell_loop(self, callback: Callable[..., None], *args: object) -> None:
-        with suppress(RuntimeError):  # it has closed
-            self._loop.call_soon_threadsafe(callback, *args)
+                if self._idle_threads is not None:
+                    call_from_thread(self._loop, self._idle_threads.release, self.task)
 
     def _released(self, task: asyncio.Task[None]) -> None:
-        trouble = None if task.cancelled() else task.exception()  # no thread could be started
+        start_error = None if task.cancelled() else task.exception()  # no thread could be started
         with suppress(Empty):
             if (never_run := self.inbox.get_nowait()) is not None:
-                never_run.finish(trouble)
+                never_run.start_again(start_error)
         self.inbox.put(None)
 
 

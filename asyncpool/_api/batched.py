@@ -55,6 +55,7 @@ class _Batcher:
         finally:
             if not has_told:
                 await self._stop(reader)
+            del reader  # it holds the error, whose traceback holds this frame
 
     async def _fill(self, reader: asyncio.Task[None]) -> None:
         self._is_wanted.set()

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._api.scope import Scope, errors_of
+from asyncpool._base import checks
 from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.functions import Spellings, check_not_declared
 from asyncpool._base.iterables import as_input
@@ -52,6 +53,8 @@ class StreamInput:
         self._per_item = [
             (name, options.pop(name)) for name in PER_ITEM if callable(options.get(name))
         ]
+        for name, of_item in self._per_item:
+            checks.plain_function(name, of_item)
         self._options: dict[str, Any] = options
         self.lane = factory.make_with(fn, (), options.copy()).spec.lane  # bad options raise here
         self.items = as_input(items)
@@ -94,7 +97,7 @@ class StreamBuffer:
         self._out: deque[Job[Any]] = deque()  # in input order, or else in order of finishing
         self._unconsumed = 0
         self._awaits_free_worker = False
-        self._fed = False
+        self._input_ended = False
         self._error: BaseException | None = None  # of the input, until it is read
 
     def open(self) -> None:
@@ -139,7 +142,7 @@ class StreamBuffer:
         return True
 
     def end_input(self, error: BaseException | None) -> None:
-        self._fed, self._error = True, error
+        self._input_ended, self._error = True, error
         self._scope.changed.notify()
 
     def close(self, discards_errors: bool) -> None:
@@ -153,7 +156,7 @@ class StreamBuffer:
             log.error("map's input failed and nobody read it", exc_info=error)
 
     def next_finished(self) -> Job[Any] | None:
-        if not self._has_result() or self._scope.abandoned:
+        if not self._has_result() or self._scope.is_cancelled:
             return None
         self._unconsumed -= 1
         if self.wants_more.waiters:
@@ -165,14 +168,17 @@ class StreamBuffer:
         scope = self._scope
         if not scope.is_open:
             raise RuntimeError("read the results inside `async with pool.map(...) as results`")
-        if scope.abandoned:
+        if scope.is_cancelled:
             raise JobCancelled("this map stopped at a failure, and cancelled its other jobs")
-        if self._fed and not self._out and scope.is_over():
+        if self._input_ended and not self._out and scope.is_over():
             error, self._error = self._error, None
             if error is None:
                 raise StopAsyncIteration
-            scope.abandon()
-            raise error
+            scope.cancel_jobs()
+            try:
+                raise error
+            finally:
+                error = None  # or its traceback would be a cycle
         if self.wants_more.waiters:
             self._wake_input()
         if scope.owner is not None and scope.pending:

@@ -8,10 +8,9 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, InvalidStateError
 from contextlib import suppress
-from contextvars import Context
 from functools import partial
 from itertools import islice
 from math import inf
@@ -33,9 +32,11 @@ from asyncpool._api.run import new_event_loop
 from asyncpool._base import checks
 from asyncpool._base.cpython import before_threads_are_joined, running_loop
 from asyncpool._base.errors import JobCancelled, PoolClosed
+from asyncpool._base.log import log
 from asyncpool._base.settings import JobOptions, ReadOnly
 from asyncpool._base.threads import LoopThread
 from asyncpool._base.timers import Timer
+from asyncpool._base.waiting import call_from_thread
 from asyncpool._core.admission import Submitted, WhenFull
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, JobState, record_of
@@ -109,8 +110,14 @@ class PoolExecutor(ReadOnly, Executor):
             raise TypeError("an executor's key is the same for every item: use submit for each")
         ahead = 2 * self._bridge.pool.workers if buffersize is None else buffersize
         limits = checks.count("buffersize", ahead), checks.allowance("timeout", timeout)
+        # Reading several items before any is sent would stall an input that blocks.
+        chunk = ahead if all(isinstance(each, Collection) for each in iterables) else 1
         return _Results(
-            self._bridge, partial(self._send, fn, "wait"), zip(*iterables, strict=False), *limits
+            self._bridge,
+            partial(self._send, fn, "wait"),
+            zip(*iterables, strict=False),
+            chunk,
+            *limits,
         )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -129,6 +136,9 @@ class PoolExecutor(ReadOnly, Executor):
         return self._bridge.send(jobs, when_full, timeout)
 
 
+PoolExecutor.__module__ = "asyncpool"  # as `pool.executor()` can make one before it is named
+
+
 class _Results(Iterator[Any]):
     """What `map` returns.
 
@@ -140,27 +150,31 @@ class _Results(Iterator[Any]):
         bridge: ExecutorBridge,
         send: Callable[[list[Args], float | None], Future[Accepted]],
         items: Iterator[tuple[Any, ...]],
+        chunk: int,
         ahead: int,
         timeout: float | None,
     ) -> None:
         self._bridge = bridge
         self._send = send
-        self._on_the_way: Future[Accepted] | None = None  # the answer for the latest items
-        self._items: Iterator[tuple[Any, ...]] | None = items
+        self._chunk = chunk
+        self._sent: deque[Future[Accepted]] = deque()  # whose futures come after `_futures`
+        self._unread = 0  # results, of the items in both
+        self._errors: list[Exception] = []  # what follows the last result, if anything
+        self._items: Iterator[Args] | None = _until_error(items, self._errors)
         self._ahead = ahead
         self._ends_at = None if timeout is None else time.monotonic() + timeout
         self._futures: deque[JobFuture[Any]] = deque()
-        self._input_error: Exception | None = None
-        self._was_read = False
+        self._was_read = self._was_refused = False
         self._top_up()
-        self._receive()
-        if self._input_error is not None and not self._futures:
-            raise self._input_error
+        while self._sent:
+            self._receive()
+        if not self._futures and self._errors:
+            raise self._errors.pop()
 
     def __del__(self) -> None:
         if self._was_read:
             self.close()
-        elif self._items is not None or (self._input_error and self._futures):
+        elif self._items is not None or (self._errors and self._futures):
             text = "executor.map(...) is lazy and was never read, so only its first items ran"
             warnings.warn(text, RuntimeWarning, stacklevel=2, source=self)
 
@@ -168,52 +182,62 @@ class _Results(Iterator[Any]):
         self._was_read = True
         try:
             # Each call to the loop takes as long as several jobs, so it can wait while results do.
-            if 2 * len(self._futures) <= self._ahead or not self._futures[0].done():
+            if 2 * self._unread <= self._ahead or not (self._futures and self._futures[0].done()):
                 self._top_up()
-            if not self._futures:
+            while self._sent and not self._futures:
                 self._receive()
             if not self._futures:
-                error, self._input_error = self._input_error, None
-                raise error or StopIteration
+                raise self._take_error() or StopIteration
             self._futures[0].exception(self._time_left())
+            self._unread -= 1
             return self._futures.popleft().job.result()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self._items = self._input_error = None
-        if self._on_the_way is not None:
-            withdraw(self._on_the_way)
-            self._on_the_way = None
+        self._stop_sending()
         while self._futures:
             self._futures.pop().cancel()
+        error = self._take_error()
+        if error is not None and not self._was_refused:
+            log.error("map's input failed and nobody read it", exc_info=error)
+
+    def _stop_sending(self) -> None:
+        self._items = None
+        while self._sent:
+            self._bridge.withdraw(self._sent.pop())
+
+    def _take_error(self) -> Exception | None:
+        return self._errors.pop() if self._errors else None
 
     def _time_left(self) -> float | None:
         return None if self._ends_at is None else max(0, self._ends_at - time.monotonic())
 
     def _top_up(self) -> None:
         """Submit more items. An error waits its turn, behind the results of the items before it."""
-        self._receive()  # first, so that the items are accepted in order
-        calls: list[Args] = []
-        if self._items is None or not (wanted := self._ahead - len(self._futures)):
-            return
-        try:
-            calls += islice(self._items, wanted)  # which keeps those before an error
-        except Exception as error:
-            self._input_error = error
-        if len(calls) < wanted:
-            self._items = None
-        if calls:
-            self._on_the_way = self._send(calls, self._time_left())
+        while self._items is not None and (wanted := min(self._chunk, self._ahead - self._unread)):
+            calls = list(islice(self._items, wanted))
+            if len(calls) < wanted:
+                self._items = None
+            if calls:
+                self._unread += len(calls)
+                self._sent.append(self._send(calls, self._time_left()))
 
     def _receive(self) -> None:
-        if (answer := self._on_the_way) is not None:
-            self._on_the_way = None
-            futures, refusal = self._bridge.receive(answer, self._time_left())
-            self._futures += futures
-            if refusal is not None:
-                self._items, self._input_error = None, refusal
+        futures, refusal = self._bridge.receive(self._sent.popleft(), self._time_left())
+        self._futures += futures
+        if refusal is not None:
+            self._stop_sending()
+            self._errors[:], self._was_refused = [refusal], True
+
+
+def _until_error(items: Iterator[Args], errors: list[Exception]) -> Iterator[Args]:
+    """Catch the input's error in a generator, whose frame does not keep its reader alive."""
+    try:
+        yield from items
+    except Exception as error:
+        errors.append(error)
 
 
 def refuse_to_block(loop: asyncio.AbstractEventLoop, call: str) -> None:
@@ -269,14 +293,16 @@ class JobFuture(Future[T]):
             self.set_running_or_notify_cancel()  # only this wakes `concurrent.futures.wait`
 
 
-LOOK_EVERY: Final = 0.5  # seconds; a loop that closes tells no thread that waits for it
+POLL_INTERVAL: Final = 0.5  # seconds; a loop that closes tells no thread that waits for it
+
+TIME_TO_REPLY: Final = 0.05  # seconds past a timeout, in which the loop can say what it accepted
 
 _binding = threading.Lock()
 _with_threads: Final[WeakSet[ExecutorBridge]] = WeakSet()
 
 
 class _Batch(NamedTuple):
-    """Jobs that another thread has sent to the loop in one call."""
+    """The jobs of one `send`."""
 
     jobs: Iterator[JobRecord]
     when_full: WhenFull | None  # None if they come from the loop itself, which cannot wait
@@ -303,7 +329,7 @@ class ExecutorBridge:
         self.pool = pool
         self.factory = factory
         self._core = core
-        self._is_shut_down = False
+        self._is_shut_down = self._cancels_waiting = False
         self._unfinished: set[JobFuture[Any]] = set()
         self._submitting: set[Future[Accepted]] = set()
         self._waiting_for_room: set[asyncio.Future[Job[Any]]] = set()
@@ -341,21 +367,26 @@ class ExecutorBridge:
             self._submitting.discard(answer)
             answer.set_result(([], error))
         except BaseException:  # Ctrl-C
-            self._submitting.discard(answer)
-            withdraw(answer)
+            self.withdraw(answer)
             raise
         return answer
 
     def receive(self, answer: Future[Accepted], timeout: float | None) -> Accepted:
         """Wait until the jobs of a `send` are accepted. If interrupted, it leaves none behind."""
         try:
-            self._wait_for(answer, None if timeout is None else timeout + LOOK_EVERY)
+            self._wait_for(answer, None if timeout is None else timeout + TIME_TO_REPLY)
             return answer.result()
         except BaseException as error:
-            withdraw(answer)
+            self.withdraw(answer)
             if not isinstance(error, Exception):
                 raise
             return [], error
+
+    def withdraw(self, answer: Future[Accepted]) -> None:
+        """Cancel the jobs of one `send`, whether they have been accepted or not."""
+        self._submitting.discard(answer)
+        for future in [] if answer.cancel() else answer.result()[0]:
+            future.cancel()
 
     def shut_down(self, waits: bool, cancels_waiting: bool) -> None:
         if waits and (self._unfinished or self._submitting or self._thread):
@@ -379,7 +410,7 @@ class ExecutorBridge:
         if self._thread is not None:
             self._thread.stop(at_once=True)
         else:
-            self._call_soon(self._cancel_waiting)
+            call_from_thread(self.loop, self._cancel_waiting)
             for future in self._unfinished.copy():
                 future.cancel()
         if running_loop() is not self.loop:
@@ -400,35 +431,39 @@ class ExecutorBridge:
         while not future.done():
             if self.loop.is_closed():
                 raise _loop_closed()
-            if time.monotonic() >= ends:
+            if (left := ends - time.monotonic()) <= 0:
                 raise _out_of_time()
             with suppress(TimeoutError, CancelledError):
-                Future.exception(future, LOOK_EVERY)  # a `JobFuture`'s own would count as reading
+                # A `JobFuture`'s own method would count as reading the error.
+                Future.exception(future, min(left, POLL_INTERVAL))
 
     def _call_and_wait(self, call: Callable[[], object]) -> None:
         if running_loop() is self.loop:
             call()
         elif self.loop.is_running():
             called: Future[object] = Future()
-            self._call_soon(lambda: called.set_result(call()))
+            call_from_thread(self.loop, lambda: called.set_result(call()))
             self._wait_for(called, None)
-
-    def _call_soon(self, call: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self.loop.call_soon_threadsafe(call, context=Context())
 
     # On the loop
 
     def _cancel_waiting(self) -> None:
+        self._cancels_waiting = True
         for waiting in self._waiting_for_room:
             waiting.cancel()
-        for future in self._unfinished.copy():
+        self._cancel_unstarted(self._unfinished.copy())
+
+    def _cancel_unstarted(self, futures: Iterable[JobFuture[Any]]) -> None:
+        for future in futures:
             if future.job.started_at is None:
                 future.cancel()
 
     def _accept(self, batch: _Batch) -> None:
         """Submit the rest of its jobs. Only one that has to wait needs a task."""
         admission = self._core.admission
+        if self._cancels_waiting:  # this batch was between two steps then
+            self._cancel_unstarted(batch.futures)
+            return self._answer(batch, _stopped())
         try:
             for record in () if batch.answer.cancelled() else batch.jobs:
                 if batch.when_full is None:
@@ -443,13 +478,12 @@ class ExecutorBridge:
         self._answer(batch, None)
 
     def _wait_for_room(self, batch: _Batch, waiting: asyncio.Future[Job[Any]]) -> None:
-        def go_on(_: object) -> None:
+        def resume(_: object) -> None:
             is_late = batch.ends is not None and not timer.is_set
             timer.cancel()
             self._waiting_for_room.discard(waiting)
             if waiting.cancelled():
-                stopped = PoolClosed("the executor shut down, or its loop ended, during this call")
-                self._answer(batch, _out_of_time() if is_late else stopped)
+                self._answer(batch, _out_of_time() if is_late else _stopped())
             elif isinstance(error := waiting.exception(), Exception):
                 self._answer(batch, error)
             else:
@@ -457,7 +491,7 @@ class ExecutorBridge:
                 self._accept(batch)
 
         self._waiting_for_room.add(waiting)
-        waiting.add_done_callback(go_on)
+        waiting.add_done_callback(resume)
         timer = Timer()
         timer.set(None if batch.ends is None else batch.ends - time.monotonic(), waiting.cancel)
         batch.answer.add_done_callback(partial(self._if_cancelled, waiting.cancel))
@@ -473,7 +507,7 @@ class ExecutorBridge:
     def _future_for(self, job: Job[Any]) -> JobFuture[Any]:
         future, record = JobFuture(self.loop, job, self._reader), record_of(job)
         self._unfinished.add(future)
-        self._core.control.hold(record)
+        self._core.control.add_share(record)
         if job.done():
             self._resolve(future)
         else:
@@ -488,11 +522,11 @@ class ExecutorBridge:
 
     def _if_cancelled(self, call: Callable[[], object], future: Future[Any]) -> None:
         if future.cancelled():
-            self._call_soon(call)
+            call_from_thread(self.loop, call)
 
     def _leave(self, future: JobFuture[Any]) -> None:
         record = record_of(future.job)
-        if not self._core.control.release(record):  # others share it through `unique`
+        if not self._core.control.drop_share(record):  # others share it through `unique`
             self._resolve(future)
 
     def _resolve(self, future: JobFuture[Any], *_: object) -> None:
@@ -500,14 +534,12 @@ class ExecutorBridge:
         self._unfinished.discard(future)
 
 
-def withdraw(answer: Future[Accepted]) -> None:
-    """Cancel the jobs of one `send`, whether they have been accepted or not."""
-    for future in [] if answer.cancel() else answer.result()[0]:
-        future.cancel()
-
-
 def _loop_closed() -> PoolClosed:
     return PoolClosed("the pool's event loop has closed")
+
+
+def _stopped() -> PoolClosed:
+    return PoolClosed("the executor shut down, or its loop ended, during this call")
 
 
 def _out_of_time() -> TimeoutError:

@@ -81,9 +81,9 @@ class Group(ReadOnly):
     def _note_bad_end(self, job: Job[Any]) -> None:
         outcome = record_of(job).outcome
         is_echo = isinstance(outcome, Failure) and isinstance(outcome.error, JobCancelled)
-        if is_echo and self._scope.abandoned:
+        if is_echo and self._scope.is_cancelled:
             job.exception()  # it failed only because we cancelled a sibling that it awaited
             return
         self._failed.append(job)
         if self._fail_fast:
-            self._scope.abandon()
+            self._scope.cancel_jobs()

@@ -77,9 +77,9 @@ async def result_or_leave(job: Job[T] | Awaitable[Job[T]]) -> T:
         job = await job
     record = record_of(job)
     control = core_of(record).control
-    control.hold(record)
+    control.add_share(record)
     try:
         return await job
     finally:
-        control.release(record)
+        control.drop_share(record)
         del job, record  # they hold the error, whose traceback holds this frame

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, Final, Self, TypeVar
 
 from asyncpool._base.cpython import before_threads_are_joined, run_atexit_functions, running_loop
+from asyncpool._base.functions import noop
 from asyncpool._base.log import EXITS, raise_
 from asyncpool._base.signals import OwnHandler
 from asyncpool._core.gc import paced_gc
@@ -125,7 +126,7 @@ class SigtermHandler:
         is_first, self._was_asked = not self._was_asked, True
         if not (is_first and self._main is not None and self._main.cancel()):
             raise SystemExit(STATUS)
-        self._main.get_loop().call_soon_threadsafe(lambda: None)  # it may be asleep
+        self._main.get_loop().call_soon_threadsafe(noop)  # it may be asleep
 
     async def cancelling(self, main: Coroutine[Any, Any, T]) -> T:
         self._main = asyncio.current_task()

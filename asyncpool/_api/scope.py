@@ -39,7 +39,7 @@ class Scope:
         self.changed = Notifier()
         self._progress = progress
         self.is_open = False  # between entering and having left
-        self.abandoned = False
+        self.is_cancelled = False
         self.submitting = 0  # submissions that still wait
         self._clock = core.clock
         self._status = core.status
@@ -100,9 +100,9 @@ class Scope:
         self.submitting += 1
 
     def take_in(self, handle: Job[Any]) -> Job[Any]:
-        was_abandoned = self.abandoned
+        was_cancelled = self.is_cancelled
         self._adopt(handle)
-        if was_abandoned:  # as the submitter was let in, or by the drop of a job to make room
+        if was_cancelled:  # as the submitter was let in, or by the drop of a job to make room
             self._give_up(record_of(handle), 1)
             self._gate.check_open()
         return handle
@@ -124,17 +124,17 @@ class Scope:
         """Leave a finished job to the user, who may or may not read it."""
         _set_reader(record_of(handle), None)
 
-    def abandon(self) -> None:
+    def cancel_jobs(self) -> None:
         """Cancel our jobs. One that others share lives on, and is no longer waited for."""
-        if not self.abandoned:
+        if not self.is_cancelled:
             self._stop(0.0)
 
     def interrupt(self, error: BaseException) -> None:
-        """Abandon the jobs. A first cancellation lets the running ones have the pool's grace."""
+        """Cancel the jobs. A first cancellation lets the running ones have the pool's grace."""
         self._is_exiting = self._is_exiting or isinstance(error, EXITS)
         # A job that the pool interrupts has had its grace, or gets none. So it is for its block.
         is_graceful = is_cancellation(error) and (self.owner is None or self.owner.phase <= RUNNING)
-        if self.abandoned:
+        if self.is_cancelled:
             self._end_grace()
         else:
             self._stop(self._core.grace.left_after(error) if is_graceful else 0.0)
@@ -153,7 +153,7 @@ class Scope:
                 parking.end()
 
     def _stop(self, grace: float | None) -> None:
-        self.abandoned = True
+        self.is_cancelled = True
         self._gate.close()
         for job, times in list(self.pending.items()):
             if job.phase >= SUCCEEDED:
@@ -174,7 +174,7 @@ class Scope:
     def _check_taking_jobs(self) -> None:
         if not self.is_open:
             raise RuntimeError("a group takes jobs only inside `async with pool.group() as group`")
-        if self.abandoned:
+        if self.is_cancelled:
             self._gate.check_open()
 
     def _adopt(self, handle: Job[Any]) -> Job[Any]:
@@ -183,9 +183,9 @@ class Scope:
             self._progress.count_submission()
         if job.spec.unique is not None:
             if job is self.owner:
-                self._core.control.leave(job)
+                self._core.control.drop_caller(job)
                 raise waits_for_itself("a block that it is a job of")
-            self._core.control.hold(job)
+            self._core.control.add_share(job)
             if job in self.pending:
                 self.pending[job] += 1
                 return handle
@@ -201,7 +201,7 @@ class Scope:
 
     def _give_up(self, job: JobRecord, times: int) -> None:
         for _ in range(times):
-            if self._core.control.release(job):
+            if self._core.control.drop_share(job):
                 return
         assert self._watcher is not None
         self._core.watchers.discard(job, self._watcher)

@@ -18,7 +18,7 @@ from asyncpool._base.iterables import Input, close_if_generator, each_of
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.stacks import stack_of
 from asyncpool._base.tasks import abandon, cancel_again
-from asyncpool._core.cleanup import CleanupClock
+from asyncpool._core.cleanup import CleanupTimer
 from asyncpool._core.job import Job, JobState
 from asyncpool._core.pool import PoolCore
 
@@ -28,7 +28,7 @@ Method: TypeAlias = Literal["map", "as_completed", "for_each", "first"]
 
 
 class Stream(Generic[T]):
-    """The results of a batch.
+    """The results of `map` or `as_completed`.
 
     Enter it with `async with` and read it with `async for`, or await it for a list.
 
@@ -67,7 +67,7 @@ class Stream(Generic[T]):
     ) -> None:
         self._reader.stop()
         if error is None:
-            self._scope.abandon()
+            self._scope.cancel_jobs()
         try:
             await leave_block(self._scope, self._reader.is_over, error)
         finally:
@@ -100,7 +100,7 @@ class Stream(Generic[T]):
             return job.result()  # type: ignore[no-any-return]
         except BaseException as error:
             self._reader.stop()
-            self._scope.abandon()
+            self._scope.cancel_jobs()
             if isinstance(error, StopAsyncIteration):  # it would pass for the end of the results
                 raise RuntimeError(f"job {job.name!r} raised StopAsyncIteration") from error
             raise
@@ -121,7 +121,7 @@ class InputReader:
         self._buffer = buffer
         self._scope = scope
         self._task: asyncio.Task[None] | None = None
-        self._cleanup: CleanupClock[asyncio.Task[None]] | None = None
+        self._cleanup: CleanupTimer[asyncio.Task[None]] | None = None
         self._is_reading = self._is_stopped = False
 
     def start(self) -> None:
@@ -136,7 +136,7 @@ class InputReader:
         if self._is_reading:  # otherwise it has yet to close the input, or is closing it
             self._task.cancel()
         core = self._core
-        self._cleanup = CleanupClock(
+        self._cleanup = CleanupTimer(
             core.clock, core.cleanup_seconds, self._cancel_again, self._abandon
         )
         self._cleanup.start(self._task, self._task.get_loop().time())
@@ -153,7 +153,7 @@ class InputReader:
                 return await close_if_generator(self._items)
             self._is_reading = True
             async for item in items:
-                if scope.abandoned:
+                if scope.is_cancelled:
                     break  # the input swallowed our cancellation
                 if (waiting := buffer.submit(item)) is not None:
                     buffer.take(await until_accepted(scope, waiting))

@@ -1,1 +1,1 @@
-"""Errors, settings, checks, frozen records and logging. It imports nothing else of ours."""
+"""Errors, settings, checks, logging, timers, rates, threads and starting a process."""

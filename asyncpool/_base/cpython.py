@@ -3,6 +3,7 @@
 Each has a test in `tests/base/test_cpython.py`, which fails if a new Python changes that part.
 """
 
+import _queue
 import asyncio
 import atexit
 import gc
@@ -131,6 +132,8 @@ def _innermost(task: Any) -> tuple[str, Mapping[str, Any]]:
 
 
 # Threads and the exit
+
+RealQueue = _queue.SimpleQueue  # gevent replaces `queue`'s with one that keeps to a thread
 
 
 def has_gil() -> bool:

@@ -128,9 +128,9 @@ class Wrapped:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.leave(error)
+        self.exit(error)
 
-    def leave(self, error: BaseException | None) -> None:
+    def exit(self, error: BaseException | None) -> None:
         details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
         while self._entered:
             if (manager := self._entered.pop()) is not None:

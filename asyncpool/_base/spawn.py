@@ -24,6 +24,7 @@ from asyncpool._base.cpython import (
 )
 from asyncpool._base.functions import noop
 from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
+from asyncpool._base.waiting import call_from_thread
 
 if sys.platform == "linux":
     import fcntl
@@ -184,8 +185,7 @@ class Subprocess:
         self._spare_at_exit()
         with self._lock:
             self._pipe.close()
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.ended.set_result, ending)
+        call_from_thread(self._loop, self.ended.set_result, ending)
 
 
 def describe(code: int | None) -> str:

@@ -15,7 +15,7 @@ from asyncpool._base.cpython import await_chain, has_gil, running_loop, summaris
 Task: TypeAlias = asyncio.Future[Any]
 
 MOST_FRAMES: Final = 50  # the innermost are shown
-PATIENCE: Final = 0.25  # seconds for which another thread waits for the loop, with no GIL
+LOOP_REPLY_TIMEOUT: Final = 0.25  # seconds for which another thread waits for the loop, with no GIL
 
 # The tasks that wait for a thread, and how to get that thread's frames.
 in_threads: Final[dict[object, Callable[[], list[FrameSummary]]]] = {}
@@ -31,7 +31,7 @@ def stack_of(task: Task) -> str:
 
 
 def stacks_of(tasks: list[Task], loop_thread: threading.Thread) -> list[str]:
-    """The same for the tasks of one loop, from any thread.
+    """Where the tasks of one loop are, from any thread.
 
     With no GIL, only the loop's thread may look at a coroutine. If that is blocked, what can be
     shown is the task that blocks it, and those that wait for a thread.
@@ -45,7 +45,7 @@ def stacks_of(tasks: list[Task], loop_thread: threading.Thread) -> list[str]:
     answer: Future[list[list[FrameSummary]]] = Future()
     with suppress(RuntimeError, TimeoutError):  # the former if the loop has closed
         loop.call_soon_threadsafe(lambda: answer.set_result(read()), context=Context())
-        return list(map(format_frames, answer.result(PATIENCE)))
+        return list(map(format_frames, answer.result(LOOP_REPLY_TIMEOUT)))
     blocker = asyncio.current_task(loop)
     found = (
         thread_stack(loop_thread) if t is blocker else in_threads.get(t, list)() for t in tasks

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from asyncpool._base.functions import noop
-from asyncpool._base.waiting import wake
+from asyncpool._base.waiting import call_from_thread, wake
 
 T = TypeVar("T")
 Value = TypeVar("Value")
@@ -174,8 +174,7 @@ class _InGreenlets(ThreadPoolExecutor):
                 future.set_result(fn(*args, **kwargs))
             except Exception as error:
                 future.set_exception(error)
-            with suppress(RuntimeError):  # it has closed
-                loop.call_soon_threadsafe(noop)  # Python 3.14 takes it to be awake already
+            call_from_thread(loop, noop)  # Python 3.14 takes it to be awake already
 
         loop = asyncio.get_running_loop()
         future: Future[T] = Future()

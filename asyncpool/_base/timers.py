@@ -49,7 +49,7 @@ class Timer:
     def cancel(self) -> None:
         if self._handle is not None:
             self._handle.cancel()
-            self._handle, self._when = None, inf
+            self._handle, self._when, self._loop = None, inf, None
 
     def _fire(
         self,
@@ -62,5 +62,5 @@ class Timer:
             wait = max(early_by, CLOCK_TICK)  # uvloop rounds to that, so less would spin
             self._handle = loop.call_later(wait, self._fire, loop, callback, args)
         else:
-            self._handle, self._when = None, inf
+            self._handle, self._when, self._loop = None, inf, None
             callback(*args)

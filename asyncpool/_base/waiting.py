@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import Context
 from typing import Final
 
 import anyio
@@ -17,6 +18,16 @@ _INTERRUPTIONS: Final = (asyncio.CancelledError, Deadlock)
 def wake(future: asyncio.Future[None], *_: object) -> None:
     if not future.done():
         future.set_result(None)
+
+
+def call_from_thread(
+    loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object
+) -> None:
+    """Have the loop make a call, in an empty context, unless it has closed."""
+    try:
+        loop.call_soon_threadsafe(callback, *args, context=Context())
+    except RuntimeError:
+        pass
 
 
 class Notifier:

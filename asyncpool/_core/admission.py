@@ -218,7 +218,7 @@ class SharedJobs:
     def join(self, job: JobRecord) -> None:
         self._callers[job].count += 1
 
-    def hold(self, job: JobRecord, change: int) -> None:
+    def count_share(self, job: JobRecord, change: int) -> None:
         """Count a share that `job.cancel()` must not use up, as taken (+1) or dropped (-1)."""
         if (callers := self._callers.get(job)) is not None:
             callers.held += change

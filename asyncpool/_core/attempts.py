@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextvars import Context
 from functools import partial
 from inspect import CO_COROUTINE
+from traceback import walk_tb
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Final, cast
 
@@ -138,7 +139,7 @@ class Attempts:
                 _is_ending(task) and self._core.dispatcher_task.is_loop_ending()
             ):
                 task.cancel()
-        elif self._core.orphans.stop_holding(job):
+        elif self._core.orphans.stop_deferring(job):
             self.finish(job)
 
     def began(self, job: JobRecord) -> float:
@@ -152,7 +153,7 @@ class Attempts:
 
     def abandon(self, job: JobRecord) -> None:
         """End an interrupted job whose task or thread will not. A retry would run beside that."""
-        self._core.orphans.stop_holding(job)
+        self._core.orphans.stop_deferring(job)
         error = interruption_of(job)
         if job.phase == TIMED_OUT:
             self._learn_from_failure(job, error)
@@ -180,7 +181,7 @@ class Attempts:
         elif job.phase != PREEMPTED:
             cancellation = job.outcome if job.phase == CANCELLING else _TASK_CANCELLED
             self._core.settler.settle(job, CANCELLED, cancellation, self._end(job, error, False))
-        elif not self._core.orphans.hold_for_threads(job):
+        elif not self._core.orphans.defer_end(job):
             error.__cause__ = _cancellation_of(task)
             job.attempts -= 1
             retry_in = 0.0 if self._status.draining else None
@@ -195,7 +196,7 @@ class Attempts:
             self._core.settler.last_errors[job] = error
             self._core.settler.settle(job, CANCELLED, why, self._end(job, error, is_own))
             return
-        if wait is not None and self._core.orphans.hold_for_threads(job):
+        if wait is not None and self._core.orphans.defer_end(job):
             self._agreed_backoff[job] = wait
             return
         if not was_preempted:
@@ -292,7 +293,11 @@ def _cancellation_of(task: Future[object]) -> BaseException | None:
     try:
         task.result()
     except CancelledError as error:
-        return _without_our_frames(error)
+        # The timer in `asyncio.sleep`'s frame holds the job's context, which would make a cycle.
+        for frame, _ in walk_tb(_without_our_frames(error).__traceback__):
+            if frame.f_code is asyncio.sleep.__code__:
+                frame.clear()
+        return error
     return None
 
 

@@ -57,7 +57,7 @@ class BlockedSubmit(asyncio.Future[Any]):
         self.peers.pop(self, None)
         self.stop_waiting()
         if NEW < job.phase < SUCCEEDED:
-            core_of(job).canceller.leave(job)
+            core_of(job).canceller.drop_caller(job)
         if self.gate is not None and job.phase == CANCELLING:
             self.gate.late_starters.append(job)
 

@@ -42,7 +42,7 @@ class Canceller:
         self._status = core.status
         self._is_damaged = False
 
-    def leave(self, job: JobRecord) -> bool:
+    def drop_caller(self, job: JobRecord) -> bool:
         """Count one caller out, and cancel the job if that was the last. Returns whether it was."""
         was_last = job.spec.unique is None or self._core.shared.drop_caller(job)
         if was_last:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Subject = TypeVar("Subject")
 
 
-class CleanupClock(Generic[Subject]):
+class CleanupTimer(Generic[Subject]):
     """Times clean-ups. It calls `on_overdue` after `seconds`, and `on_given_up` a second later.
 
     It is apart from the scheduler's timers, since it must run on when the dispatcher has stopped.
@@ -111,7 +111,7 @@ class OrphanThreads:
     def __init__(self, core: PoolCore) -> None:
         self._core = core
         self.threads: dict[JobRecord, list[OrphanThread]] = {}
-        self._held: set[JobRecord] = set()
+        self._deferred: set[JobRecord] = set()
         self._late: dict[JobRecord, Future[object]] = {}
         self._has_begun_closing = False
         self._clock = core.clock
@@ -126,19 +126,19 @@ class OrphanThreads:
         """What its thread came to before the job ended. That wins over the interruption."""
         return self._late.pop(job, None)
 
-    def hold_for_threads(self, job: JobRecord) -> bool:
+    def defer_end(self, job: JobRecord) -> bool:
         """Put off the attempt's end until its threads have ended. Returns whether it has any."""
         if job in self.threads:
-            self._held.add(job)
+            self._deferred.add(job)
         return job in self.threads
 
-    def is_held(self, job: JobRecord) -> bool:
-        return job in self._held
+    def is_deferred(self, job: JobRecord) -> bool:
+        return job in self._deferred
 
-    def stop_holding(self, job: JobRecord) -> bool:
-        was_held = job in self._held
-        self._held.discard(job)
-        return was_held
+    def stop_deferring(self, job: JobRecord) -> bool:
+        was_deferred = job in self._deferred
+        self._deferred.discard(job)
+        return was_deferred
 
     def keep_worker(self, job: JobRecord) -> bool:
         """Give an ending job's worker to its threads. Returns whether it has any."""
@@ -181,7 +181,7 @@ class OrphanThreads:
             self.free_worker(job)
             return
         del self.threads[job]
-        if self.stop_holding(job):
+        if self.stop_deferring(job):
             self._core.attempts.finish(job)
 
     def forget_all(self) -> None:
@@ -204,7 +204,7 @@ class StuckJobs:
         self._core = core
         self._clock = core.clock
         self._status = core.status
-        self.cleanup = CleanupClock(
+        self.cleanup = CleanupTimer(
             core.clock, core.cleanup_seconds, self._cancel_again, self._give_up
         )
         self._stacks = self._unreported = 0
@@ -215,14 +215,14 @@ class StuckJobs:
         if task is not None and not task.done():
             cancel_again(task, self._core.dispatcher_task.is_loop_ending())
             self._report("job is stuck after its cancellation", job, partial(stack_of, task))
-        elif job.phase == PREEMPTED and self._core.orphans.is_held(job):
+        elif job.phase == PREEMPTED and self._core.orphans.is_deferred(job):
             self._core.attempts.let_run_on(job)
         elif self._status.closing:
             self._give_up_threads(job)
 
     def _give_up(self, job: JobRecord) -> None:
         task = self._core.attempts.tasks.get(job)
-        if task is not None and task.done() and not self._core.orphans.is_held(job):
+        if task is not None and task.done() and not self._core.orphans.is_deferred(job):
             self._clock.loop.call_soon(self._abandon, job)  # after its worker has seen that
         else:
             self._abandon(job)
@@ -233,7 +233,7 @@ class StuckJobs:
             self._core.attempts.abandon(job)
             abandon(task, job.spec.name, self._core.dispatcher_task.is_loop_ending())
             self._report("job was abandoned", job, partial(stack_of, task))
-        elif self._core.orphans.is_held(job):
+        elif self._core.orphans.is_deferred(job):
             self._core.attempts.abandon(job)
         self._give_up_threads(job)
 

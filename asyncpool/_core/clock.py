@@ -36,7 +36,7 @@ class Clock:
         if self._is_bound():
             raise RuntimeError(
                 "this pool belongs to another thread or event loop: make a pool for each loop, "
-                "or call it through anyio.from_thread"
+                "or call it through pool.executor(), which starts a loop if the pool has none"
             )
         if loop is None:
             raise RuntimeError("this needs a running event loop: call it from async code")

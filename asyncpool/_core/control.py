@@ -75,9 +75,9 @@ class JobControl:
         if self._costs_on_the_way.get(job) == cost:
             del self._costs_on_the_way[job]
 
-    def leave(self, job: JobRecord) -> bool:
+    def drop_caller(self, job: JobRecord) -> bool:
         self._clock.bind()
-        return self._core.canceller.leave(job)
+        return self._core.canceller.drop_caller(job)
 
     def begin_wait(self, job: JobRecord) -> JobWait:
         """Begin the current task's wait for a job. Call `end` on it afterwards."""
@@ -91,14 +91,14 @@ class JobControl:
         self._core.attempts.call_graph.add(job, wait.finished)
         return wait
 
-    def hold(self, job: JobRecord) -> None:
-        """Become a caller whose share only `release` gives up, and never `job.cancel()`."""
-        self._core.shared.hold(job, 1)
+    def add_share(self, job: JobRecord) -> None:
+        """Become a caller whose share only `drop_share` gives up, and never `job.cancel()`."""
+        self._core.shared.count_share(job, 1)
 
-    def release(self, job: JobRecord) -> bool:
-        """Give up a share from `hold`. Returns False if other callers keep the job going."""
-        self._core.shared.hold(job, -1)
-        return job.phase >= SUCCEEDED or self._core.canceller.leave(job)
+    def drop_share(self, job: JobRecord) -> bool:
+        """Give up a share from `add_share`. Returns False if other callers keep the job going."""
+        self._core.shared.count_share(job, -1)
+        return job.phase >= SUCCEEDED or self._core.canceller.drop_caller(job)
 
     def forbid_retry(self, job: JobRecord, callers: int) -> None:
         """Make its attempt the last, unless it has more callers than these."""
@@ -122,7 +122,7 @@ class JobControl:
             if parking is not None:
                 parking.end()
             if future.cancelled() and job.phase < SUCCEEDED:
-                self._core.canceller.leave(job)
+                self._core.canceller.drop_caller(job)
 
         future.add_done_callback(on_future_done)
         return future

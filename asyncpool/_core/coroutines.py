@@ -68,5 +68,5 @@ async def call_wrapped(
         own = seen = error
         raise
     finally:
-        with_own_error(own, partial(wrapped.leave, seen))
+        with_own_error(own, partial(wrapped.exit, seen))
         del own, seen

@@ -8,9 +8,9 @@ from contextvars import Context
 from math import inf
 from typing import TYPE_CHECKING, Final
 
+from asyncpool._base.cpython import force_cancelled
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.numbers import EPSILON
-from asyncpool._base.tasks import detach
 from asyncpool._base.timers import Timer
 from asyncpool._core.coroutines import dispatch
 from asyncpool._core.gc import GcPacer
@@ -138,7 +138,7 @@ class DispatcherTask:
         return self._clock.has_loop() and not is_ending
 
     def is_loop_ending(self) -> bool:
-        """Whether the task has been cancelled, as a loop that ends does to every task."""
+        """Whether the task has ended or been cancelled, as happens to all when a loop ends."""
         if self.task is None:
             return self._clock.loop is self._ending_loop
         return self.task.done() or self.task.cancelling() > 0
@@ -148,10 +148,12 @@ class DispatcherTask:
 
     def forget(self) -> None:
         """Let go of the task of a loop that has closed. None starts until `allow_start`."""
-        for task in [self.task, *self._core.spares.idle]:
-            if task is not None and not task.done():  # the loop was closed without cancelling it
-                detach(task)
-        self._core.spares.idle.clear()
+        if self.task is not None and not self.task.done():  # nothing cancelled it
+            self.task.remove_done_callback(self._ended)
+            force_cancelled(self.task)
+            self.task.get_coro().close()
+        self._timer.cancel()
+        self._core.free_workers.wanted.clear()
         self._core.dispatcher.pacer.report(0)
         self.task = self._wakeup = self._ending_loop = None
         self._retire_at, self._has_stopped = inf, True
@@ -176,7 +178,7 @@ class DispatcherTask:
         self._status.changed.notify()
         self._core.dispatcher.pacer.report(0)
         self._core.workers.stop_all()
-        self._core.spares.release_all()
+        self._core.idle_threads.release_all()
         if stopped_by is not None:
             self._core.canceller.cancel_all(LOOP_ENDED)
             if not isinstance(stopped_by, (asyncio.CancelledError, *EXITS)):

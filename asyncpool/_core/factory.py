@@ -161,5 +161,5 @@ def _set_option(spec: JobSpec, option: str, value: Any) -> None:
     elif option == "preemptible":
         spec.preemptible = checks.instance(option, value, bool, "True or False")
     else:
-        advice = f"for your function, write options().submit(fn, {option}=...) or functools.partial"
+        advice = f"if it is your function's, bind it with functools.partial(fn, {option}=...)"
         checks.unknown_option(option, JobOptions.__annotations__, advice)

@@ -158,7 +158,7 @@ class Job(Generic[T_co]):
         Returns False if it had finished, or if other callers still share it through `unique`:
         then this call stands for one caller leaving.
         """
-        return not self.done() and core_of(self._record).control.leave(self._record)
+        return not self.done() and core_of(self._record).control.drop_caller(self._record)
 
     def add_done_callback(
         self, callback: Callable[[Job[T_co]], object], *, context: Context | None = None

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from asyncpool._base.durable import durable_call_of
 from asyncpool._base.rates import RateLimiter
+from asyncpool._base.tasks import detach
 from asyncpool._core.cleanup import OrphanThread
 from asyncpool._core.nesting import Parking
 from asyncpool._core.record import CURRENT, JobRecord, core_of
@@ -117,8 +118,8 @@ class Borrowers:
             del self._usage[job]
 
 
-class Spares:
-    """Idle helpers, such as threads, kept for a pool's next jobs while its dispatcher runs.
+class IdleThreads:
+    """The threads that are kept for a pool's next jobs, while its dispatcher runs.
 
     Each is known by a task, whose cancellation lets go of it.
     """
@@ -127,20 +128,20 @@ class Spares:
         self.idle: dict[Task[None], Any] = {}
         self._core = core
 
-    def keep(self, task: Task[None], helper: object) -> bool:
+    def keep(self, task: Task[None], thread: object) -> bool:
         """Keep it if the pool is at work, and return whether that is so."""
         dispatcher = self._core.dispatcher_task
         if dispatcher.task is None or dispatcher.is_loop_ending():
             return False
-        self.idle[task] = helper
+        self.idle[task] = thread
         return True
 
     def take(self) -> Any:
         """The one that was used last, or None."""
         while self.idle:
-            task, helper = self.idle.popitem()
+            task, thread = self.idle.popitem()
             if not (task.done() or task.cancelling()):
-                return helper
+                return thread
         return None
 
     def release(self, task: Task[None]) -> None:
@@ -153,15 +154,22 @@ class Spares:
         for task in self.idle:
             self.release(task)
 
+    def forget_all(self) -> None:
+        """Drop those of a closed loop. Their tasks can no longer end, and must not be finalised."""
+        for task in self.idle:
+            if not task.done():
+                detach(task)
+        self.idle.clear()
+
     def _forget(self, task: Task[None]) -> None:
         self.idle.pop(task, None)
         self._core.status.changed.notify()
 
 
-Waiter = TypeVar("Waiter")
+W = TypeVar("W")
 
 
-class BorrowerQueue(Generic[Waiter]):
+class BorrowerQueue(Generic[W]):
     """Orders the waiters for something as their pools would start their jobs.
 
     It follows aging and changes of priority. A waiter that has no job has priority 0.
@@ -169,9 +177,9 @@ class BorrowerQueue(Generic[Waiter]):
 
     def __init__(self) -> None:
         self._heaps: dict[float | None, Heap] = {}  # for each pace of aging
-        self.waiters: dict[Waiter, tuple[JobRecord | None, float | None, Handle]] = {}
+        self.waiters: dict[W, tuple[JobRecord | None, float | None, Handle]] = {}
 
-    def join(self, waiter: Waiter, job: JobRecord | None, sequence: int) -> None:
+    def join(self, waiter: W, job: JobRecord | None, sequence: int) -> None:
         aging, order = None, 0.0
         if job is not None:
             borrowers = core_of(job).borrowers
@@ -182,13 +190,13 @@ class BorrowerQueue(Generic[Waiter]):
             self._heaps[aging] = Heap()
         self.waiters[waiter] = job, aging, self._heaps[aging].add(order, sequence, waiter)
 
-    def leave(self, waiter: Waiter) -> None:
+    def leave(self, waiter: W) -> None:
         job, aging, place = self.waiters.pop(waiter)
         self._heaps[aging].discard(place)
         if job is not None:
             core_of(job).borrowers.stop_following(job, waiter)
 
-    def first(self, now: float) -> tuple[float, int, Waiter]:
+    def first(self, now: float) -> tuple[float, int, W]:
         """The first waiter, after its place in an order that holds across queues."""
         heads = []
         for aging, heap in self._heaps.items():
@@ -197,7 +205,7 @@ class BorrowerQueue(Generic[Waiter]):
                 heads.append((order if aging is None else order - now / aging, sequence, waiter))
         return min(heads)
 
-    def _rerank(self, waiter: Waiter) -> None:
+    def _rerank(self, waiter: W) -> None:
         job, _, (_, sequence, _) = self.waiters[waiter]
         self.leave(waiter)
         self.join(waiter, job, sequence)
@@ -253,8 +261,8 @@ def rates_of(job: Borrower) -> JobRates | None:
     return None if job is None else core_of(job).borrowers.rates_for(job)
 
 
-def spares_of(job: Borrower) -> Spares | None:
-    return None if job is None else core_of(job).spares
+def idle_threads_of(job: Borrower) -> IdleThreads | None:
+    return None if job is None else core_of(job).idle_threads
 
 
 def count_holding(job: Borrower, change: int) -> None:
@@ -272,6 +280,6 @@ def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:
     return otherwise if job is None else core_of(job).cleanup_seconds
 
 
-def leave_job() -> None:
+def clear_current_job() -> None:
     """Make this context no part of the job that it was copied from."""
     CURRENT.set(None)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
 
 
-ADMIT_AT_ONCE: Final = 256
+ADMIT_BATCH: Final = 256
 
 
 class Parking:
@@ -163,7 +163,7 @@ class Nesting:
                 scheduler.resume(job, now)
                 checkpoints.wake_among([job])
                 return True
-        for _ in range(ADMIT_AT_ONCE):
+        for _ in range(ADMIT_BATCH):
             if (blocked := scheduler.nesting.submission_to_admit(now)) is None:
                 return False
             scheduler.admit(blocked)
@@ -172,7 +172,7 @@ class Nesting:
 
 # A search is followed by a rest of this much for each wait that it saw, which bounds their cost.
 REST_PER_WAIT: Final = 5e-5
-LOOK_AGAIN: Final = 1.0  # at a cycle that has a way out, since it may lose that
+RECHECK_AFTER: Final = 1.0  # at a cycle that has a way out, since it may lose that
 
 
 def waits_for_itself(awaited: str, kind: type[RuntimeError] = RuntimeError) -> RuntimeError:
@@ -246,7 +246,7 @@ class DeadlockDetector:
         self._suspects = dict.fromkeys(suspects)
         self._rest_ends = self._clock.now() + work * REST_PER_WAIT
         if suspects:
-            self._timer.set_by(self._clock.loop, self._rest_ends + LOOK_AGAIN, self._search)
+            self._timer.set_by(self._clock.loop, self._rest_ends + RECHECK_AFTER, self._search)
 
     def _waits_of(self, job: JobRecord) -> list[Wait]:
         return list(self._waits[job].values()) if job in self._waits else []

@@ -19,7 +19,7 @@ from asyncpool._core.factory import LaneSpecs
 from asyncpool._core.hooks import Hooks
 from asyncpool._core.inspection import Inspector
 from asyncpool._core.limits import LimitControl
-from asyncpool._core.lowlevel import Borrowers, Spares
+from asyncpool._core.lowlevel import Borrowers, IdleThreads
 from asyncpool._core.meter import Meter
 from asyncpool._core.nesting import Nesting
 from asyncpool._core.settling import Settler, Watchers
@@ -92,7 +92,7 @@ class PoolCore:
         self.nesting = Nesting(self)
         self.checkpoints = Checkpoints(self)
         self.borrowers = Borrowers(self)
-        self.spares = Spares(self)
+        self.idle_threads = IdleThreads(self)
 
         # Ending
         self.settler = Settler(self, on_done)

@@ -76,6 +76,7 @@ class Shutdown:
         status.leaving.clear()
         core.watchers.by_job.clear()
         core.callbacks.forget_all()
+        core.idle_threads.forget_all()
         core.dispatcher_task.forget()
         with suppress(Exception):  # if a signal has cut a transition short, the count shows that
             self._cancel_without_loop()
@@ -98,7 +99,7 @@ class Shutdown:
             if task is None or not task.done():
                 core.attempts.abandon(job)
             else:  # its outcome still counts
-                core.orphans.stop_holding(job)
+                core.orphans.stop_deferring(job)
                 core.attempts.finish(job)
             if task is not None and not task.done():
                 detach(task)
@@ -123,7 +124,9 @@ class Shutdown:
         self._core.canceller.cancel_all(POOL_CLOSED)
 
     def _is_over(self) -> bool:
-        is_busy = self._scheduler.unfinished or self._core.orphans.threads or self._core.spares.idle
+        is_busy = (
+            self._scheduler.unfinished or self._core.orphans.threads or self._core.idle_threads.idle
+        )
         return self._status.is_over or not (is_busy or self._core.dispatcher_task.task is not None)
 
     def _tidy_up(self) -> None:
@@ -134,7 +137,7 @@ class Shutdown:
         self._core.unread.report_all()
 
 
-FIRST_LOOK: Final = 0.05
+FIRST_POLL: Final = 0.05
 
 
 class SignalRecovery:
@@ -158,7 +161,7 @@ class SignalRecovery:
     def watch(self) -> None:
         """Begin to look for the end of the last task. Call this once no more jobs will start."""
         self._began, self._was_quiet = self._clock.now(), False
-        self._timer.set_by(self._clock.loop, self._began + FIRST_LOOK, self._look)
+        self._timer.set_by(self._clock.loop, self._began + FIRST_POLL, self._look)
 
     def _look(self) -> None:
         now, tasks = self._clock.now(), self._core.attempts.tasks.values()
@@ -166,11 +169,11 @@ class SignalRecovery:
             task is not None and not task.done() for task in tasks
         ):
             self._timer.set_by(
-                self._clock.loop, now + FIRST_LOOK + (now - self._began) / 4, self._look
+                self._clock.loop, now + FIRST_POLL + (now - self._began) / 4, self._look
             )
         elif not self._was_quiet:  # the last tasks' callbacks may be yet to run
             self._was_quiet = True
-            self._timer.set_by(self._clock.loop, now + FIRST_LOOK, self._look)
+            self._timer.set_by(self._clock.loop, now + FIRST_POLL, self._look)
         else:
             self.write_off(now)
 

@@ -51,7 +51,7 @@ class Failure:
 
 # Together they make less than a minute.
 TIME_TO_READ: Final = 54.0
-LOOK_EVERY: Final = 5.0
+POLL_INTERVAL: Final = 5.0
 
 
 class UnreadErrors:
@@ -109,7 +109,7 @@ class UnreadErrors:
         self._report_failures(now + CLOCK_TICK)
         if self._failures:
             self._failure_timer.set_by(
-                self._clock.loop, now + LOOK_EVERY, self._report_due_failures
+                self._clock.loop, now + POLL_INTERVAL, self._report_due_failures
             )
 
     def _report_failures(self, due_by: float) -> None:

@@ -12,8 +12,8 @@ from asyncpool._scheduling.entry import Entry
 
 Inbox: TypeAlias = Callable[[Any], object]
 
-SPARE_WORKERS: Final = 1024  # idle ones that are kept, beyond as many as are busy
-STOP_AT_ONCE: Final = 1024
+MAX_IDLE_WORKERS: Final = 1024  # idle ones that are kept, beyond as many as are busy
+TRIM_BATCH: Final = 1024
 
 
 def worker(idle: list[Inbox], attempts: Attempts) -> Generator[None, Any, None]:
@@ -47,10 +47,10 @@ class Workers:
 
     def trim(self, busy: int) -> bool:
         """Stop some of the surplus, and return whether there is more."""
-        surplus = len(self._idle) - busy - SPARE_WORKERS
+        surplus = len(self._idle) - busy - MAX_IDLE_WORKERS
         if surplus > 0:
-            del self._idle[-min(surplus, STOP_AT_ONCE) :]
-        return surplus > STOP_AT_ONCE
+            del self._idle[-min(surplus, TRIM_BATCH) :]
+        return surplus > TRIM_BATCH
 
     def stop_all(self) -> None:
         self._idle.clear()

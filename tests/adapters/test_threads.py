@@ -268,3 +268,13 @@ async def test_a_busy_pool_lets_go_of_a_thread_that_it_does_not_use(monkeypatch)
             while any(task.get_name() == "asyncpool thread" for task in asyncio.all_tasks()):
                 await asyncio.sleep(0.01)
         busy.cancel()
+
+
+async def test_a_call_runs_though_all_other_tasks_are_cancelled_as_it_starts():
+    def cancel_others():
+        for task in asyncio.all_tasks() - {me}:
+            task.cancel()
+
+    me = asyncio.current_task()
+    asyncio.get_running_loop().call_soon(cancel_others)
+    assert await in_thread(int)("1") == 1

@@ -162,6 +162,8 @@ async def test_a_function_or_a_number_where_it_would_do_nothing_is_refused():
                 await pool.submit(echo, **{option: lambda item: item})
         with pytest.raises(TypeError, match="key is a value here"):
             pool.pause(key=lambda item: item)
+        with pytest.raises(TypeError, match="key must be a plain function"):
+            pool.map(echo, [1], key=echo)
     with pytest.raises(TypeError, match="jitter must be True or False"):
         Retry(jitter=0.5)
     with pytest.raises(TypeError, match="weighted must be True or False"):

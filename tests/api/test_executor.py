@@ -2,15 +2,17 @@
 
 import asyncio
 import itertools
+import queue
 import signal
 import threading
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
+from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
 
 from asyncpool import JobCancelled, JobTimeout, Pool, PoolClosed, QueueFull, in_thread
-from tests.helpers import assert_at_rest, boom, echo, forever, logged, nap, script
+from tests.helpers import assert_at_rest, boom, echo, forever, logged, nap, script, steps
 
 USER = ContextVar("user")
 
@@ -130,6 +132,68 @@ def test_map_is_lazy_and_in_order():
         few = executor.map(echo, range(3))
     assert list(few) == [0, 1, 2]
     assert_at_rest(pool)
+
+
+def test_map_submits_each_item_of_an_input_that_blocks_as_it_comes():
+    async def follow(number):
+        links.put(number + 1 if number < 5 else None)
+        return number
+
+    (links := queue.Queue()).put(0)
+    with Pool().executor() as executor:
+        items = iter(lambda: links.get(timeout=30), None)
+        assert list(executor.map(follow, items)) == list(range(6))
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_map_keeps_its_order_through_a_full_queue(kind):
+    with Pool(2, 1).executor() as executor:
+        assert list(executor.map(echo, kind(range(900)), buffersize=600)) == list(range(900))
+
+
+def test_an_error_of_maps_input_that_is_never_reached_is_logged(caplog):
+    with Pool().executor() as executor:
+        for _ in executor.map(echo, (1 / number for number in (2, 1, 0))):
+            break
+    assert [record.exc_info[0] for record in logged(caplog)] == [ZeroDivisionError]
+
+
+def test_maps_timeout_holds_while_the_loop_is_blocked():
+    async def block():
+        started.set()
+        release.wait(60)
+
+    started, release = threading.Event(), threading.Event()
+    with (pool := Pool()).executor() as executor:
+        executor.submit(block)
+        started.wait(60)
+        with pytest.raises(TimeoutError):
+            executor.map(echo, [1], timeout=0.01)
+        release.set()
+    assert pool.stats().submitted == 1
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("loop_steps", range(6))
+async def test_no_job_of_a_batch_starts_after_a_shutdown_that_cancels(loop_steps):
+    def read():
+        with suppress(PoolClosed, CancelledError):
+            list(executor.map(job, range(3000), buffersize=3000))
+
+    async def job(number):
+        started.append(number)
+
+    started = []
+    async with Pool(1, 1) as pool:
+        executor = pool.executor()
+        reader = asyncio.ensure_future(asyncio.to_thread(read))
+        while not started:
+            await asyncio.sleep(0)
+        await steps(loop_steps)
+        executor.shutdown(wait=False, cancel_futures=True)
+        before = len(started)
+        await reader
+    assert len(started) <= before + 2  # one that has its worker, and one that is being admitted
 
 
 def test_misuse_is_named():

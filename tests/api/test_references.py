@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from asyncpool import Pool, ResourcePool, Retry, batched, in_process, in_thread
-from tests.helpers import forever
 
 pytestmark = pytest.mark.real_time
 
@@ -26,7 +25,9 @@ class Work:
         return argument
 
     async def run(self, argument):
-        await (forever() if self.ending == "times out" else asyncio.sleep(0))
+        while self.ending == "times out":
+            await asyncio.sleep(0.05)  # the loop holds a cancelled timer until it is due
+        await asyncio.sleep(0)
         return self(argument)
 
 
@@ -128,7 +129,7 @@ async def test_a_finished_job_leaves_no_cycle(way, endings, caplog):
     gc.disable()
     try:
         async with Pool(
-            retry=Retry(2, backoff=0), timeout=0.01 if "times out" in endings else None
+            retry=Retry(2, backoff=0), timeout=0.001 if "times out" in endings else None
         ) as pool:
             pool.add_observer(id)
             for ending in endings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import queue
 import re
 import threading
 from pathlib import Path
@@ -145,6 +146,10 @@ def test_the_stack_of_another_thread():
     thread.join()
     assert names[names.index("waits_here") - 1] == "run"
     assert cpython.thread_stack(thread) == []
+
+
+def test_real_queue():
+    assert cpython.RealQueue is queue.SimpleQueue
 
 
 def test_has_gil():

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import threading
+import weakref
 from contextlib import closing
 from functools import partial
 
@@ -33,6 +34,7 @@ from tests.helpers import (
     nap,
     now,
     quiet,
+    script,
     steps,
 )
 
@@ -78,6 +80,7 @@ def test_an_idle_pool_moves_on_from_a_loop_that_has_closed(loop, cancels_tasks):
             with closing(loops.VIRTUAL[loop]()) as bare:
                 assert bare.run_until_complete(use()) == [1, 2]
     assert (pool.stats().submitted, pool.closed) == (9, False)
+    asyncio.run(pool.close())
 
 
 @pytest.mark.parametrize("loop", loops.VIRTUAL)
@@ -145,6 +148,32 @@ def test_a_pool_that_was_closed_stays_so_on_the_next_loop():
     assert pool.closed
     with pytest.raises(PoolClosed):
         asyncio.run(pool.run(echo))
+
+
+def test_a_stream_that_was_left_on_a_closed_loop_does_not_harm_the_next():
+    result = script("""
+        import asyncio, os, asyncpool
+
+        pool, loop = asyncpool.Pool(2), asyncio.new_event_loop()
+        left = loop.create_task(pool.for_each(asyncio.sleep, [600] * 50))
+        loop.run_until_complete(asyncio.sleep(0.01))
+        loop.close()
+        print(asyncio.run(pool.run(asyncio.sleep, 0.01, "next")), pool.closed, flush=True)
+        os._exit(0)
+    """)
+    assert result.stdout == "next False\n"
+
+
+def test_a_pool_keeps_no_loop_that_it_has_left():
+    pool, left = Pool(), weakref.WeakSet()
+    for _ in range(3):
+        with closing(asyncio.new_event_loop()) as loop:
+            left.add(loop)
+            loop.run_until_complete(pool.run(echo))
+    asyncio.run(pool.close())
+    del loop
+    gc.collect()
+    assert not left
 
 
 def test_a_thread_that_outlives_its_loop_does_not_keep_its_worker():

@@ -8,7 +8,6 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
-from contextvars import Context
 from functools import partial, wraps
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, overload
@@ -21,6 +20,7 @@ from asyncpool._adapters.processes.process_set import ProcessSet
 from asyncpool._base import checks
 from asyncpool._base.functions import name_of
 from asyncpool._base.settings import ReadOnly
+from asyncpool._base.waiting import call_from_thread
 
 Lifespan: TypeAlias = Callable[
     [], AbstractContextManager[object] | AbstractAsyncContextManager[object]
@@ -59,10 +59,7 @@ class Processes(ReadOnly):
 
     def __del__(self) -> None:
         if (processes := getattr(self, "_processes", None)) and not processes.is_closed:
-            with suppress(RuntimeError):  # the loop has closed
-                processes.loop.call_soon_threadsafe(
-                    processes.begin_closing, True, context=Context()
-                )
+            call_from_thread(processes.loop, processes.begin_closing, True)
 
     def __repr__(self) -> str:
         return f"<Processes count={self.count}>"

@@ -51,7 +51,7 @@ class RemoteFunction:
 
 
 class RemoteCall:
-    """One call.
+    """One call of a function in a child process.
 
     It is pickled only once it has a process, so that calls which wait hold no copies.
     """

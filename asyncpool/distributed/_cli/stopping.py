@@ -18,6 +18,7 @@ from asyncpool._base.log import log
 from asyncpool._base.signals import STOP_SIGNALS, OwnHandler
 from asyncpool._base.spawn import Parent, die
 from asyncpool._base.stacks import format_frames
+from asyncpool._base.waiting import call_from_thread
 
 LONGEST_BLOCK: Final = 11.0  # past the grace, as for a cancelled task, unless the lease is shorter
 LOOK_EVERY: Final = 0.1
@@ -69,8 +70,7 @@ class StopRequests:
         grace = self._grace if self._counts[source] == 1 else 0
         self._grace_ends = min(self._grace_ends, monotonic() + grace)
         self._exit_unless_put_off()
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(self._pass_on, self._counts[source], stop)
+        call_from_thread(loop, self._pass_on, self._counts[source], stop)
 
     def _pass_on(self, number: int, stop: Callable[[], None]) -> None:
         if number > self._passed_on:

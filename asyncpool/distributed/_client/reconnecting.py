@@ -17,7 +17,7 @@ Connect = Callable[[], AbstractAsyncContextManager[Cluster]]
 
 
 class Reconnecting:
-    """It has at most one connection at a time, which it makes when a call needs it."""
+    """Connects on demand, and again after a disconnection."""
 
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
@@ -26,7 +26,7 @@ class Reconnecting:
         _clients.add(self)
 
     def call(self, work: Callable[[Cluster], Awaitable[T]], awaited: str | None = None) -> T:
-        """It runs in a copy of the caller's context. `awaited` is the handle that it waits for."""
+        """Run `work` on the connection's loop. `awaited` is the handle that it waits for."""
         _refuse_own_loop(connection := self.start())
         try:
             with while_blocked(awaited):

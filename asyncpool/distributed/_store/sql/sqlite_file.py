@@ -14,14 +14,15 @@ import os
 import sqlite3
 import struct
 import sys
-from _queue import SimpleQueue  # not `queue`'s, which gevent ties to one thread
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Final, TypeVar
 from weakref import WeakSet
 
+from asyncpool._base.cpython import RealQueue
 from asyncpool._base.threads import real_lock, start_thread
+from asyncpool._base.waiting import call_from_thread
 from asyncpool.distributed.errors import BrokerError
 
 if sys.platform != "win32":
@@ -115,8 +116,8 @@ class SqliteThread:
         self._set_up = set_up
         self._file: _File | None = None
         self._loop = asyncio.get_running_loop()
-        self._calls: SimpleQueue[tuple[Callable[[Any], Any] | None, bool, asyncio.Future[Any]]]
-        self._calls = SimpleQueue()
+        self._calls: RealQueue[tuple[Callable[[Any], Any] | None, bool, asyncio.Future[Any]]]
+        self._calls = RealQueue()
         self._is_closed = False
         with _listing:
             _threads.add(self)
@@ -158,8 +159,7 @@ class SqliteThread:
                     outcome = self._file.call(call, writes), None
         except Exception as error:
             outcome = None, error
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(_deliver, future, *outcome)
+        call_from_thread(self._loop, _deliver, future, *outcome)
         return call is not None
 
 
