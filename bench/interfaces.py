@@ -222,6 +222,11 @@ def executor_map(width, count):
         assert list(executor.map(echo, range(count))) == list(range(count))
 
 
+def executor_map_lazy(width, count):
+    with Pool(width).executor() as executor:
+        assert list(executor.map(echo, iter(range(count)))) == list(range(count))
+
+
 def executor_map_peer(width, count):
     """It too keeps twice the workers ahead of its reader."""
     with other_loop() as loop:
@@ -275,8 +280,14 @@ ROWS = [
     ("`ResourcePool`", resources, "A `Queue` and a `Semaphore`", resources_peer),
     ("`in_thread`", thread, "`anyio.to_thread.run_sync`", thread_peer),
     ("`in_thread`", thread, "`ThreadPoolExecutor`", thread_executor),
-    ("`executor.map`", executor_map, "`run_coroutine_threadsafe`, likewise", executor_map_peer),
-    ("`executor.map`", executor_map, "The same, with no limits", executor_map_eager),
+    ("`executor.map`", executor_map, "`run_coroutine_threadsafe`, with limits", executor_map_peer),
+    ("`executor.map`", executor_map, "The same, with none", executor_map_eager),
+    (
+        "`executor.map` of an iterator",
+        executor_map_lazy,
+        "The same, with the limits",
+        executor_map_peer,
+    ),
     ("`executor.submit`", executor_submit, "`run_coroutine_threadsafe`", executor_submit_peer),
 ]
 
