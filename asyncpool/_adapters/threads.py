@@ -180,7 +180,8 @@ class _Thread:
         )
 
     async def _borrow(self) -> None:
-        with self.scope:
+        # It ends quietly, for a program that gathers all its tasks.
+        with suppress(asyncio.CancelledError), self.scope:
             unlimited = anyio.CapacityLimiter(inf)
             await anyio.to_thread.run_sync(self._serve, abandon_on_cancel=True, limiter=unlimited)
 

@@ -278,3 +278,11 @@ async def test_a_call_runs_though_all_other_tasks_are_cancelled_as_it_starts():
     me = asyncio.current_task()
     asyncio.get_running_loop().call_soon(cancel_others)
     assert await in_thread(int)("1") == 1
+
+
+async def test_a_program_can_gather_all_its_tasks():
+    pool = Pool()
+    await pool.run(in_thread(int))
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    await pool.close()
+    assert await asyncio.gather(*others) == [None, None]  # the dispatcher's and the thread's
