@@ -32,7 +32,7 @@ from asyncpool._core.lowlevel import IdleThreads, borrower, idle_threads_of, lea
 T = TypeVar("T")
 P = ParamSpec("P")
 
-MAX_IDLE: Final = 10.0  # seconds for which a busy pool keeps a thread that it does not use
+MAX_IDLE: Final = 1.0  # seconds for which a busy pool keeps a thread that it does not use
 _NOT_RUN: Final = None, asyncio.CancelledError()
 
 
@@ -128,7 +128,7 @@ class _ThreadCall:
     def _cancel(self, _: BaseException) -> None:
         self._is_cancelled = True
         if self._thread is not None:
-            self._thread.scope.cancel()
+            self._thread.cancel()
         if not self._needs_no_wait():
             self._is_left_behind = leave_thread_behind(self._outcome, self._caller(), self._stack)
 
@@ -163,40 +163,41 @@ class _Thread:
 
     def __init__(self, idle_threads: IdleThreads | None) -> None:
         self.inbox: SimpleQueue[_ThreadCall | None] = SimpleQueue()
-        self.scope = anyio.CancelScope()  # which `check_cancelled` looks at
+        self._scope: anyio.CancelScope | None = None  # which `check_cancelled` looks at
+        self._is_cancelled = False
         self.thread: threading.Thread | None = None
         self._idle_threads = idle_threads
         self._loop = asyncio.get_running_loop()
         self.task = asyncio.create_task(self._borrow(), name="asyncpool thread", context=Context())
         self.task.add_done_callback(self._released, context=Context())
 
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        (self._scope or self.task).cancel()
+
     def stand_by(self) -> bool:
         """Offer it for the next call of its pool, and return whether the pool keeps it."""
         idle_threads = self._idle_threads
         return (
             idle_threads is not None
-            and not self.scope.cancel_called
+            and not self._is_cancelled
             and idle_threads.keep(self.task, self)
         )
 
     async def _borrow(self) -> None:
+        self._scope = anyio.CancelScope()  # here, as an old anyio makes one only in a task
         # It ends quietly, for a program that gathers all its tasks.
-        with suppress(asyncio.CancelledError), self.scope:
+        with suppress(asyncio.CancelledError), self._scope:
             unlimited = anyio.CapacityLimiter(inf)
             await anyio.to_thread.run_sync(self._serve, abandon_on_cancel=True, limiter=unlimited)
 
     def _serve(self) -> None:
         self.thread = threading.current_thread()
-        while not self._loop.is_closed():
-            try:
-                if (call := self.inbox.get(timeout=MAX_IDLE)) is None:
-                    return
+        with suppress(Empty):  # a call that comes just after that is started again
+            while (call := self.inbox.get(timeout=MAX_IDLE)) is not None:
                 call.run()
                 call_from_thread(self._loop, call.finish)
                 del call
-            except Empty:
-                if self._idle_threads is not None:
-                    call_from_thread(self._loop, self._idle_threads.release, self.task)
 
     def _released(self, task: asyncio.Task[None]) -> None:
         start_error = None if task.cancelled() else task.exception()  # no thread could be started
@@ -204,6 +205,8 @@ class _Thread:
             if (never_run := self.inbox.get_nowait()) is not None:
                 never_run.start_again(start_error)
         self.inbox.put(None)
+        if self._idle_threads is not None:
+            self._idle_threads.forget(task)
 
 
 def _outside_the_loop(work: Callable[[], T]) -> T:

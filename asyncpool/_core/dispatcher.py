@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from contextvars import Context
 from math import inf
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._base.cpython import force_cancelled
 from asyncpool._base.log import EXITS, log
@@ -151,7 +151,8 @@ class DispatcherTask:
         if self.task is not None and not self.task.done():  # nothing cancelled it
             self.task.remove_done_callback(self._ended)
             force_cancelled(self.task)
-            self.task.get_coro().close()
+            coroutine: Any = self.task.get_coro()
+            coroutine.close()
         self._timer.cancel()
         self._core.free_workers.wanted.clear()
         self._core.dispatcher.pacer.report(0)

@@ -144,15 +144,10 @@ class IdleThreads:
                 return thread
         return None
 
-    def release(self, task: Task[None]) -> None:
-        """Let go of one, if it is idle. `close` waits for its task."""
-        if task in self.idle:
-            task.cancel()
-            task.add_done_callback(self._forget)
-
     def release_all(self) -> None:
+        """Let go of them all. `close` waits for their tasks."""
         for task in self.idle:
-            self.release(task)
+            task.cancel()
 
     def forget_all(self) -> None:
         """Drop those of a closed loop. Their tasks can no longer end, and must not be finalised."""
@@ -161,9 +156,10 @@ class IdleThreads:
                 detach(task)
         self.idle.clear()
 
-    def _forget(self, task: Task[None]) -> None:
-        self.idle.pop(task, None)
-        self._core.status.changed.notify()
+    def forget(self, task: Task[None]) -> None:
+        """Note that a thread's task has ended."""
+        if self.idle.pop(task, None) is not None:
+            self._core.status.changed.notify()
 
 
 W = TypeVar("W")
