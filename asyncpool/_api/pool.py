@@ -133,7 +133,7 @@ class Pool(Submitter):
 
     @property
     def closed(self) -> bool:
-        """True from the moment that the pool refuses outside work."""
+        """Whether the pool refuses outside work."""
         status = self._core.status
         return status.closing and (status.is_final or not self._core.clock.loop.is_closed())
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from asyncpool._base import checks
 from asyncpool._base.cpython import is_asyncio_wait, running_loop
+from asyncpool._base.waiting import wake
 from asyncpool._core.nesting import Parking, Waiter, waits_for_itself
 from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._scheduling.entry import SUCCEEDED, SUSPENDED
@@ -31,8 +32,7 @@ class JobWait:
         self._job = job
 
     def __call__(self, _: JobRecord) -> None:
-        if not self.finished.done():
-            self.finished.set_result(None)
+        wake(self.finished)
 
     def end(self) -> None:
         self._core.attempts.call_graph.discard(self._job, self.finished)

@@ -105,18 +105,12 @@ class Processes(ReadOnly):
         if processes is not None and processes.loop is asyncio.get_running_loop():
             processes.check_open()
             return processes
-        if not self._let_go_of_closed_loop():
+        if processes is not None and not processes.loop.is_closed():
             raise RuntimeError("these Processes belong to another thread or event loop")
         self._processes = processes = ProcessSet(self._settings)
         _forget_finished()
         _advance(_closers.setdefault(processes, _close_with_loop(processes)))
         return processes
-
-    def _let_go_of_closed_loop(self) -> bool:
-        if self._processes is not None and self._processes.loop.is_closed():
-            self._processes.abandon()
-            self._processes = None
-        return self._processes is None
 
 
 # Kept alive, since a loop that ends would not wait for a generator that was just dropped.
@@ -128,9 +122,9 @@ def process_set_of(cores: Processes | None) -> ProcessSet:
     if cores is None:
         loop = asyncio.get_running_loop()
         if (cores := _defaults.get(loop)) is None:
-            for other, default in list(_defaults.items()):
-                if other.is_closed() and _defaults.pop(other, None) is default:
-                    default._let_go_of_closed_loop()  # noqa: SLF001
+            for other in list(_defaults):
+                if other.is_closed():
+                    _defaults.pop(other, None)
             cores = _defaults[loop] = Processes()
     return cores._open_set()  # noqa: SLF001
 
@@ -146,6 +140,7 @@ async def _close_with_loop(processes: ProcessSet) -> AsyncGenerator[None, None]:
 
 
 def _forget_finished() -> None:
+    """Drop the sets that are over, and kill those whose loop has closed."""
     for processes, closer in _closers.copy().items():
         if processes.loop.is_closed():
             if _closers.pop(processes, None) is not None:
