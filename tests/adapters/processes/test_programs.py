@@ -257,7 +257,7 @@ def test_nothing_outlives_a_parent_that_is_killed(tmp_path, mode, busy):
     with program(tmp_path, "-Wignore", "main.py", mode) as process:
         wait_until(lambda: sorted(each for each in notes(tmp_path) if each in busy) == busy)
         family = psutil.Process(process.pid).children(recursive=True)
-        ours = [each for each in family if "resource_tracker" not in each.cmdline()[-1]]
+        ours = [each for each in family if "resource_tracker" not in " ".join(each.cmdline())]
         ours = [each.pid for each in ours if each.pid not in notes(tmp_path, "fork")]
         process.kill()
         try:
