@@ -14,9 +14,10 @@ from setuptools import setup
 # So does every coroutine: from Python 3.12, cancelling a compiled one gives a DeprecationWarning.
 HOT = {
     "_base": "checks functions",
-    "_scheduling": "entry heap keys lane limits nesting preemption queue_bound scheduler timers",
-    "_core": "admission attempts cancelling clock control dispatcher factory hooks lowlevel "
-    "meter pool record settling worker",
+    "_scheduling": "breaker entry heap keys lane limits nesting preemption queue_bound scheduler "
+    "timers",
+    "_core": "admission attempts cancelling clock control dispatcher factory hooks limited "
+    "lowlevel meter pool record settling worker",
     "_api": "buffer scope",
 }
 COMPILER = "mypy~=2.5.0"  # the one that the tests have run on

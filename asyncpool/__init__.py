@@ -21,6 +21,7 @@ from asyncpool._api.pool import Pool, PoolLane
 from asyncpool._api.run import run
 from asyncpool._api.stream import Stream
 from asyncpool._base.errors import (
+    BreakerOpen,
     JobCancelled,
     JobDropped,
     JobExpired,
@@ -29,9 +30,10 @@ from asyncpool._base.errors import (
     PoolClosed,
     PoolError,
     QueueFull,
+    Snooze,
 )
 from asyncpool._base.hooks import Attempt, outcome_of
-from asyncpool._base.settings import Adaptive, JobOptions, Lane, MapOptions, Rate, Retry
+from asyncpool._base.settings import Adaptive, Breaker, JobOptions, Lane, MapOptions, Rate, Retry
 from asyncpool._base.stats import LaneStats, Percentiles, PoolStats
 from asyncpool._core.gc import paced_gc
 from asyncpool._core.job import AttemptReport, Job, JobState
@@ -41,6 +43,8 @@ __all__ = [
     "Attempt",
     "AttemptReport",
     "BoundOptions",
+    "Breaker",
+    "BreakerOpen",
     "Group",
     "Job",
     "JobCancelled",
@@ -65,10 +69,12 @@ __all__ = [
     "Rate",
     "ResourcePool",
     "Retry",
+    "Snooze",
     "Stream",
     "add_job_fields",
     "batched",
     "checkpoint",
+    "coalesce",
     "current_job",
     "in_process",
     "in_thread",
@@ -82,6 +88,7 @@ _LAZY = {
     "PoolExecutor": "_api.executor",
     "Processes": "_adapters.processes.api",
     "ResourcePool": "_adapters.resources",
+    "coalesce": "_api.coalesce",
     "in_process": "_adapters.processes.api",
     "in_thread": "_adapters.threads",
 }
@@ -97,6 +104,7 @@ if TYPE_CHECKING:
     from asyncpool._adapters.processes.api import Processes, in_process
     from asyncpool._adapters.resources import ResourcePool
     from asyncpool._adapters.threads import in_thread
+    from asyncpool._api.coalesce import coalesce
     from asyncpool._api.executor import PoolExecutor
 else:
 

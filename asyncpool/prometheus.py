@@ -33,9 +33,11 @@ _SERIES: Final = (
     (GaugeMetricFamily, "oldest_wait_seconds", "oldest_wait", "Wait of the oldest ready job."),
     (GaugeMetricFamily, "within_target_ratio", "within_target", "Recent jobs that met the target."),
     (GaugeMetricFamily, "paused", "paused", "1 while the lane is paused."),
+    (GaugeMetricFamily, "breakers_open", "open_breakers", "Breakers that are open."),
     (CounterMetricFamily, "jobs_submitted", "submitted", "Jobs accepted."),
     (CounterMetricFamily, "jobs_rejected", "rejected", "Submissions refused by a full queue."),
     (CounterMetricFamily, "jobs_retried", "retried", "Failed attempts that were retried."),
+    (CounterMetricFamily, "jobs_snoozed", "snoozed", "Attempts that ended in a snooze."),
 )
 
 

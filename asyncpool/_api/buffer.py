@@ -12,7 +12,7 @@ from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.functions import Spellings, check_not_declared
 from asyncpool._base.iterables import as_input
 from asyncpool._base.log import log
-from asyncpool._base.settings import MapOptions
+from asyncpool._base.settings import COMPUTED, MapOptions
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job, record_of
@@ -23,7 +23,6 @@ from asyncpool._scheduling.queue_bound import UNBOUNDED
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
 
-PER_ITEM: Final = ("priority", "key", "cost", "unique", "name")
 SPELLINGS: Final = Spellings(
     [*MapOptions.__annotations__, "buffer", "max_failures", "ordered", "progress", "stagger"],
     "bind the function's with functools.partial({1}, {0}=...), "
@@ -51,12 +50,12 @@ class StreamInput:
         self._factory = factory
         self._fn = fn
         self._per_item = [
-            (name, options.pop(name)) for name in PER_ITEM if callable(options.get(name))
+            (name, options.pop(name)) for name in COMPUTED if callable(options.get(name))
         ]
         for name, of_item in self._per_item:
             checks.plain_function(name, of_item)
         self._options: dict[str, Any] = options
-        self.lane = factory.make_with(fn, (), options.copy()).spec.lane  # bad options raise here
+        self.lane = factory.lane_for(fn, options.copy())  # bad options raise here
         self.items = as_input(items)
 
     def job_for(self, item: object) -> JobRecord:

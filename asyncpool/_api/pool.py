@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, Final, Self, TypedDict, Unpack
 
@@ -17,6 +17,7 @@ from asyncpool._base.hooks import Wrapper
 from asyncpool._base.settings import (
     UNSET,
     Adaptive,
+    Breaker,
     Lane,
     Overflow,
     Rates,
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 NO_SEMAPHORE: Final = (
     "`async with pool` limits nothing, and closes the pool at its end: "
-    "to run a call within the limits, write await pool.run(fn, *args)"
+    "in place of a semaphore, write `async with pool.slot()`"
 )
 
 
@@ -52,6 +53,8 @@ class SingleLaneSettings(TypedDict, total=False):
     key_limit: int | None
     key_rate: Rates
     key_queue_size: int | None
+    key_order: bool
+    breaker: Breaker | None
     target: float | None
 
 
@@ -59,7 +62,7 @@ class Pool(Submitter):
     """Runs at most `workers` jobs at once, the most urgent first, with `queue_size` waiting."""
 
     _instead = (
-        "call pool.resize(workers) or pool.lanes[name].resize(...), and pass any other setting "
+        "call pool.resize(...) or pool.lanes[name].resize(...), and pass any other setting "
         "to Pool(...), or to one job"
     )
 
@@ -186,9 +189,30 @@ class Pool(Submitter):
         async with self._core.nesting.waiting_for_all("its pool's close()"):
             await self._core.shutdown.close(grace, drain, if_cancelled)
 
-    def resize(self, workers: int) -> None:
-        """Change the number of workers. No running job is interrupted."""
-        self._core.limits.resize(workers)
+    def resize(
+        self,
+        workers: int | Unset = UNSET,
+        *,
+        key: Hashable = UNSET,
+        limit: int | Adaptive | Unset | None = UNSET,
+        rate: Rates | Unset = UNSET,
+        key_limit: int | Unset | None = UNSET,
+        key_rate: Rates | Unset = UNSET,
+    ) -> None:
+        """Change the settings that are given. No running job is interrupted.
+
+        With `key`, `limit` and `rate` are that key's own, and None restores the lane's. Whatever
+        is set for keys is set in each lane.
+        """
+        self._core.limits.resize(
+            None,
+            key,
+            workers=workers,
+            limit=limit,
+            rate=rate,
+            key_limit=key_limit,
+            key_rate=key_rate,
+        )
 
     def jobs(self) -> list[Job[Any]]:
         """The unfinished jobs, in order of submission."""
@@ -256,13 +280,27 @@ class PoolLane(Submitter):
     def resize(
         self,
         *,
+        key: Hashable = UNSET,
         limit: int | Adaptive | Unset | None = UNSET,
         reserved: int | Unset = UNSET,
         weight: float | Unset = UNSET,
         queue_size: int | Unset | None = UNSET,
+        rate: Rates | Unset = UNSET,
+        key_limit: int | Unset | None = UNSET,
+        key_rate: Rates | Unset = UNSET,
     ) -> None:
-        """Change the settings that are given. No job is interrupted or dropped."""
-        given = {"limit": limit, "reserved": reserved, "weight": weight, "queue_size": queue_size}
-        self._core.limits.resize_lane(
-            self._state, {name: new for name, new in given.items() if new is not UNSET}
+        """Change the settings that are given. No job is interrupted or dropped.
+
+        With `key`, `limit` and `rate` are that key's own, and None restores the lane's.
+        """
+        self._core.limits.resize(
+            self._state,
+            key,
+            limit=limit,
+            reserved=reserved,
+            weight=weight,
+            queue_size=queue_size,
+            rate=rate,
+            key_limit=key_limit,
+            key_rate=key_rate,
         )

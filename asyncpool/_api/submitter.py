@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple, Unpack
+from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
 from asyncpool._api.buffer import SPELLINGS, StreamBuffer, StreamInput
 from asyncpool._api.group import Group
+from asyncpool._api.limit import limited
 from asyncpool._api.options import BoundOptions, result_or_leave
 from asyncpool._api.scope import Scope
 from asyncpool._api.stream import FailureBudget, InputReader, Method, Race, Stream, failures_among
 from asyncpool._base import checks
 from asyncpool._base.functions import check_not_declared, name_of
-from asyncpool._base.settings import JobOptions, MapOptions, ReadOnly
+from asyncpool._base.settings import (
+    UNSET,
+    JobOptions,
+    LimitOptions,
+    MapOptions,
+    ReadOnly,
+    SlotOptions,
+)
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job
+from asyncpool._core.limited import fixed_options
 from asyncpool._core.pool import PoolCore
+from asyncpool._core.slots import Slot
 from asyncpool._scheduling.lane import LaneState
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 Args = TypeVarTuple("Args")
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 
 class Submitter(ReadOnly):
@@ -59,6 +71,32 @@ class Submitter(ReadOnly):
         """`submit`, `submit_nowait` and `run` with these options. Their keywords go to `fn`."""
         accept = partial(self._admission.submit, when_full="obey", gate=None)
         return BoundOptions(self._factory, options, accept, self._admission.submit_nowait)
+
+    @overload
+    def limit(self, fn: F, /, **options: Unpack[LimitOptions]) -> F: ...
+
+    @overload
+    def limit(self, /, **options: Unpack[LimitOptions]) -> Callable[[F], F]: ...
+
+    def limit(self, fn: Any = UNSET, /, **options: Any) -> Any:
+        """A decorator that makes each call a `run` with these options. Every argument is `fn`'s.
+
+        `priority`, `key`, `cost`, `name` and `unique` may be functions of those arguments.
+        Cancelling a call cancels its job.
+        """
+        self._factory.check(fixed_options(options))
+        if self._lane is not None:
+            options["lane"] = self._lane.name
+        decorate = partial(limited, self._core, self._factory, options)
+        return decorate if fn is UNSET else decorate(fn)
+
+    def slot(self, **options: Unpack[SlotOptions]) -> AbstractAsyncContextManager[Job[None]]:
+        """A block that waits its turn like a job, and then holds a worker in the caller's own task.
+
+        A timeout or `job.cancel()` ends it with `JobTimeout` or `JobCancelled`. It is never
+        retried. Cancelling the caller gives up its place or its worker.
+        """
+        return Slot(self._core, self._factory, options)
 
     def map(
         self,
@@ -150,7 +188,7 @@ class Submitter(ReadOnly):
         self._core.limits.pause(self._lane, key, seconds)
 
     def resume(self, *, key: Hashable = None) -> None:
-        """End the pause that `pause` began on this same pool, lane or key."""
+        """End the pause that `pause` began on this same pool, lane or key, and its breaker's."""
         self._core.limits.resume(self._lane, key)
 
     def _stream(

@@ -75,8 +75,8 @@ def flag(name: str, value: Any) -> None:
 def not_a_function(name: str, value: Any) -> Any:
     if type(value) is FunctionType:
         raise TypeError(
-            f"{name} is a value here: write {name}={name}_of(arg). Only map, as_completed, "
-            "for_each and first call a function, with each item"
+            f"{name} is a value here: write {name}={name}_of(arg). Only limit, map, as_completed, "
+            "for_each and first call a function for it"
         )
     return value
 

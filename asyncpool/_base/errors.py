@@ -2,6 +2,8 @@
 
 import asyncio
 
+from asyncpool._base import checks
+
 
 class PoolError(Exception):
     """The base of every exception that the pool itself raises."""
@@ -36,3 +38,20 @@ class JobExpired(PoolError):
 
 class JobDropped(PoolError):
     """The job ranked lowest in a full queue with `overflow="drop_lowest"`, and never ran."""
+
+
+class BreakerOpen(PoolError):
+    """The job was waiting for a `Breaker` that had been open for `give_up` seconds."""
+
+
+class Snooze(Exception):
+    """Raise it in a job to run that again in `seconds`, with no attempt used.
+
+    With `pause`, the job's key pauses as long, or its lane if it has no key.
+    """
+
+    def __init__(self, seconds: float, pause: bool = False) -> None:
+        super().__init__(seconds)
+        checks.flag("pause", pause)
+        self.seconds = float(checks.not_negative("seconds", seconds))
+        self.pause = pause

@@ -21,6 +21,28 @@ def name_of(fn: object) -> str:
     return name_of(fn.func) if isinstance(fn, partial) else type(fn).__qualname__
 
 
+def check_async(decorator: str, fn: Any, if_generator: str) -> None:
+    """Refuse to decorate what is not an async function, looking through other decorators."""
+    if isinstance(fn, staticmethod | classmethod):
+        raise TypeError(f"write @{type(fn).__name__} above @{decorator}, not under it")
+    if not callable(fn):
+        raise TypeError(f"{decorator} takes an async function, and its settings as keywords")
+    inner = fn
+    for _ in range(MOST_WRAPPERS):
+        calls = inner, type(inner).__call__
+        if any(inspect.iscoroutinefunction(call) for call in calls):
+            return
+        if any(inspect.isasyncgenfunction(c) or inspect.isgeneratorfunction(c) for c in calls):
+            raise TypeError(f"{decorator} cannot take the generator {name_of(fn)}: {if_generator}")
+        inner = inner.func if isinstance(inner, partial) else getattr(inner, "__wrapped__", None)
+        if inner is None:
+            break
+    raise TypeError(
+        f"{decorator} takes an async function, and {name_of(fn)} is not one: "
+        "write async def, or put @asyncpool.in_thread under it"
+    )
+
+
 # So many functions have their own that these are always the pool's.
 ALWAYS_OPTIONS: Final = frozenset({"timeout", "retry", "context", "preemptible"})
 MOST_WRAPPERS: Final = 100

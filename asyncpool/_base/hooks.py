@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, Generic, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
+from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout, Snooze
 from asyncpool._base.log import guarded
 from asyncpool._base.stats import PoolStats
 
 T = TypeVar("T")
 
-Outcome: TypeAlias = Literal["succeeded", "failed", "timed_out", "cancelled", "preempted"]
+Outcome: TypeAlias = Literal[
+    "succeeded", "failed", "timed_out", "cancelled", "preempted", "snoozed"
+]
 
 # Set while hooks are told of an error that the job raised itself. Its type says nothing then: a
 # `JobCancelled` may be that of a child which the job awaited.
@@ -156,6 +158,8 @@ def outcome_of(error: BaseException | None) -> Outcome:
     """Name the end of an attempt, from the error that a wrapper or an observer is given."""
     if error is None:
         return "succeeded"
+    if isinstance(error, Snooze):
+        return "snoozed"
     if error is _OWN_ERROR.get():
         return "failed"
     if isinstance(error, JobPreempted):

@@ -90,8 +90,12 @@ def as_text(event: str, fields: dict[str, Any]) -> str:
 def log_retry(error: BaseException, attempt: int, wait: float, **job: object) -> None:
     if not (_standard.isEnabledFor(logging.INFO) or _configured_structlog()):
         return
-    text = "".join(traceback.format_exception_only(error)).partition("\n")[0][:500]
+    text = summary_of(error)
     log.info("job will be retried", **job, attempt=attempt, retry_in=round(wait, 3), error=text)
+
+
+def summary_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).partition("\n")[0][:500]
 
 
 def raise_(error: BaseException) -> None:

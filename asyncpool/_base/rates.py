@@ -86,6 +86,13 @@ class TokenBucket:
         if age <= MAX_CATCH_UP:
             self._credit += refund - fits
 
+    def take_over(self, old: "TokenBucket", now: float) -> None:
+        """Begin with what `old` has spent. A smaller `burst` is only emptied, not overdrawn."""
+        spent = (old.full_at - now) / old.interval
+        if spent > 0:
+            overdrawn = max(0.0, spent - old.rate.burst)
+            self.full_at = now + min(spent, self.rate.burst + overdrawn) * self.interval
+
     def _beyond_credit(self, span: float, now: float) -> float:
         credit = self._credit if now <= self._credit_until else 0.0
         self._credit = max(0.0, credit - span)
@@ -103,6 +110,20 @@ class RateLimiter:
 
     def fresh(self) -> "RateLimiter":
         return RateLimiter(tuple(bucket.rate for bucket in self._buckets))
+
+    def change(self, rates: tuple[Rate, ...], now: float) -> None:
+        """Keep to other rates. Each new one takes over from the next that it replaces."""
+        kept = {bucket.rate: bucket for bucket in self._buckets}
+        replaced = [bucket for bucket in self._buckets if bucket.rate not in rates]
+        buckets = []
+        for rate in rates:
+            if (bucket := kept.pop(rate, None)) is None:
+                bucket = TokenBucket(rate)
+                if alike := [old for old in replaced if old.rate.weighted == rate.weighted]:
+                    bucket.take_over(alike[0], now)
+                    replaced.remove(alike[0])
+            buckets.append(bucket)
+        self._buckets = tuple(buckets)
 
     def opens_at(self, cost: float) -> float:
         when = -inf

@@ -38,8 +38,8 @@ class ReadOnly:
 
     def __setattr__(self, name: str, value: object) -> None:
         kind = type(self)
-        is_method = callable(getattr(kind, name, None))  # which a test may patch
-        if name[:1] != "_" and not is_method and kind.__module__.partition(".")[0] == "asyncpool":
+        is_patch = callable(getattr(kind, name, None)) and callable(value)  # as by a test
+        if name[:1] != "_" and not is_patch and kind.__module__.partition(".")[0] == "asyncpool":
             raise AttributeError(f"{kind.__name__}.{name} cannot be set: {self._instead}")
         super().__setattr__(name, value)
 
@@ -133,6 +133,26 @@ class Adaptive:
         checks.error_filter("on", self.on)
 
 
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    """Holds back a key's jobs once `failures` attempts in a row have raised an error in `on`.
+
+    After each `cooldown` one job is let through, and its success lets the rest go. From `give_up`
+    seconds on, waiting jobs fail with `BreakerOpen`. A lane's jobs with no key share one breaker.
+    """
+
+    failures: int = 5
+    cooldown: float = 30
+    give_up: float | None = 600
+    on: ErrorFilter = Exception
+
+    def __post_init__(self) -> None:
+        checks.count("failures", self.failures)
+        _check_field(self, "cooldown", checks.positive)
+        _check_field(self, "give_up", checks.allowance)
+        checks.error_filter("on", self.on)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lane:
     """The settings of one class of work. Those left unset come from the pool."""
@@ -152,6 +172,8 @@ class Lane:
     key_limit: int | None = None
     key_rate: Rates = None
     key_queue_size: int | None = None
+    key_order: bool = False
+    breaker: Breaker | None = None
     target: float | None = None
 
     def __post_init__(self) -> None:
@@ -177,6 +199,10 @@ class Lane:
             _check_field(self, "priority_range", _check_range)
         rate_list("rate", self.rate)
         rate_list("key_rate", self.key_rate)
+        checks.flag("key_order", self.key_order)
+        check_key_limit(self, self.key_limit)
+        if self.breaker is not None:
+            checks.instance("breaker", self.breaker, Breaker, "like Breaker(failures=5), or None")
 
 
 def _check_range(name: str, bounds: Any) -> tuple[Number, Number]:
@@ -186,6 +212,11 @@ def _check_range(name: str, bounds: Any) -> tuple[Number, Number]:
     if low > high:
         raise ValueError(f"{name} is (low, high): write ({high}, {low})")
     return low, high
+
+
+def check_key_limit(lane: Lane, limit: int | None) -> None:
+    if lane.key_order and limit not in (None, 1):
+        raise ValueError(f"key_order runs one job of a key at a time: drop the limit of {limit}")
 
 
 def check_retry(retry: Retry | None) -> Retry | None:
@@ -275,3 +306,31 @@ class MapOptions(_CommonOptions, total=False):
     key: Hashable | Callable[[Any], Hashable]
     cost: float | Callable[[Any], float]
     unique: Callable[[Any], Hashable] | None
+
+
+class LimitOptions(_CommonOptions, total=False):
+    """The options of `limit`. A function gets the arguments of each call."""
+
+    name: str | Callable[..., str] | None
+    priority: float | Callable[..., float]
+    key: Hashable | Callable[..., Hashable]
+    cost: float | Callable[..., float]
+    unique: Hashable | Callable[..., Hashable]
+
+
+# The options that may be functions, in `MapOptions` and `LimitOptions`.
+COMPUTED: Final = ("priority", "key", "cost", "unique", "name")
+
+
+class SlotOptions(TypedDict, total=False):
+    """The options of `slot`."""
+
+    name: str | None
+    priority: float
+    key: Hashable
+    cost: float
+    timeout: float | None
+    expires: float | None
+    deadline: float | None
+    delay: float
+    lane: str | None

@@ -30,6 +30,7 @@ class Stats:
     queued: int
     blocked: int
     oldest_wait: float
+    open_breakers: int
     # Since the pool was made
     submitted: int
     succeeded: int
@@ -39,6 +40,7 @@ class Stats:
     dropped: int
     rejected: int
     retried: int
+    snoozed: int
     # Over about the last minute
     wait: Percentiles
     run: Percentiles

@@ -7,9 +7,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
 
 from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
+from asyncpool._base.log import raise_
 from asyncpool._core.blocked import BlockedSubmit, SubmitGate, after_yielding
-from asyncpool._core.job import Job, handle_of
-from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.job import Job, handle_of, record_of
+from asyncpool._core.record import JobRecord, is_in_a_job
 from asyncpool._scheduling.entry import DROPPED, NEW, Entry
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ BURST: Final = 255
 BURST_SECONDS: Final = 0.02
 
 _new_handle: Final[Callable[[JobRecord], Job[Any]]] = Job
-_current: Final = CURRENT.get
 
 
 class Admission:
@@ -47,6 +47,8 @@ class Admission:
             self._burst_ends = job.submitted_at + BURST_SECONDS
         elif self._burst > BURST or job.submitted_at > self._burst_ends:
             self._scheduler.wake()  # the dispatcher's next round ends the burst
+            if self._scheduler.lanes[job.spec.lane].key_order is not None:
+                return self._accept_early(job, when_full, gate)
             return after_yielding(partial(self._accept_late, job, when_full, gate))
         return self._accept(job, when_full, gate)
 
@@ -61,7 +63,7 @@ class Admission:
     def _accept(self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None) -> Submitted:
         """Queue a job, and give its handle: another job's, if it duplicates that by `unique`."""
         scheduler, now = self._scheduler, self._clock.latest
-        parent = None if _current() is None else self._core.nesting.submitter()
+        parent = self._core.nesting.submitter() if is_in_a_job() else None
         if self._status.closing and (parent is None or not self._status.draining):
             raise PoolClosed("the pool is closed, and takes no more jobs")
         if job.spec.unique is not None:
@@ -73,6 +75,8 @@ class Admission:
         handle = job.handle = _new_handle(job)
         if job.spec.unique is not None:
             self._core.shared.add(job)
+        if parent is not None:
+            self._core.nesting.note_child(job)
         if overflow is None:
             scheduler.add(job, now)
         elif overflow == "wait":
@@ -89,6 +93,18 @@ class Admission:
         if gate is not None:
             gate.check_open()
         return self._accept(job, when_full, gate)
+
+    def _accept_early(
+        self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None
+    ) -> Submitted:
+        """Yield only afterwards, or a later submission of its key could overtake it."""
+        try:
+            submitted = self._accept(job, when_full, gate)
+        except QueueFull as error:
+            return after_yielding(partial(raise_, error))
+        if isinstance(submitted, Job):
+            return self._core.blocked.for_one_step(submitted, gate)
+        return submitted
 
     def _overflow(self, job: JobRecord, when_full: WhenFull) -> str:
         """The policy for a job that has no room, unless that is to refuse it."""
@@ -162,6 +178,16 @@ class BlockedSubmitters:
         peers[submit] = None
         if gate is not None:
             gate.waiting.add(submit)
+        return submit
+
+    def for_one_step(self, handle: Job[Any], gate: SubmitGate | None) -> BlockedSubmit:
+        """What the submitter of an accepted job awaits, only to give the loop a turn."""
+        submit = _BlockedSubmit(loop=self._clock.loop)
+        submit.job, submit.parking, submit.gate = record_of(handle), None, gate
+        submit.peers = {}
+        if gate is not None:
+            gate.waiting.add(submit)
+        self._clock.loop.call_soon(submit.let_in, handle)
         return submit
 
     def withdraw(self, job: JobRecord) -> None:

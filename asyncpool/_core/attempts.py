@@ -11,10 +11,12 @@ from inspect import CO_COROUTINE
 from traceback import walk_tb
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Final, cast
+from weakref import WeakKeyDictionary
 
 from asyncpool._base.durable import NotRetried, durable_call_of
-from asyncpool._base.log import EXITS, guarded, report_hook_failure
-from asyncpool._base.numbers import EPSILON
+from asyncpool._base.errors import Snooze
+from asyncpool._base.log import EXITS, guarded, log, report_hook_failure
+from asyncpool._base.numbers import CLOCK_TICK, EPSILON
 from asyncpool._base.settings import matches
 from asyncpool._core.coroutines import call
 from asyncpool._core.record import (
@@ -25,7 +27,9 @@ from asyncpool._core.record import (
     Cancellation,
     JobRecord,
     interruption_of,
+    missed_deadline,
 )
+from asyncpool._core.slots import Slot
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -43,6 +47,8 @@ if TYPE_CHECKING:
 _TASK_CANCELLED: Final = Cancellation("its task was cancelled")
 _EXITED: Final = Cancellation("it told the program to exit")
 
+WARN_EVERY: Final = 100  # snoozes of one job
+
 _Task: Final = Task
 _Context: Final = Context
 _FUNCTION: Final = FunctionType
@@ -57,9 +63,11 @@ class Attempts:
         self._core = core
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
+        self.slots: dict[JobRecord, Slot] = {}  # whose task is their caller's, waiting ones too
         self.call_graph = CallGraph(self.tasks)
         self._restarted_at: dict[JobRecord, float] = {}  # attempts that are not a job's first
         self._agreed_backoff: dict[JobRecord, float] = {}  # while a retry waits for a thread
+        self._snoozes: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by handle
         self._now = 0.0  # for the batch that is being started
         self._has_factory = False
         self._callback_context = Context()  # one for all, which would each copy their own
@@ -73,7 +81,7 @@ class Attempts:
         self._has_factory = self._clock.loop.get_task_factory() is not None
         return self._has_factory
 
-    def start(self, job: JobRecord, when_done: Callable[[Future[object]], object]) -> None:
+    def start(self, job: JobRecord, when_done: Callable[[Any], object]) -> None:
         """Run the job in a new Task. If that cannot be made, a future with the reason stands in."""
         loop, spec, fn = self._clock.loop, job.spec, job.fn
         assert fn is not None
@@ -84,6 +92,10 @@ class Attempts:
             self._core.settler.last_errors.pop(job, None)
         wait = self._now - self._scheduler.lanes[spec.lane].ready_since(job)
         self._core.meters[spec.lane].record_wait(wait, self._now)
+        if self.slots and job in self.slots:
+            attempt = self._core.hooks.begin(job, wait) if self._core.hooks.in_use() else None
+            self.tasks[job] = self.slots[job].grant(when_done, attempt)
+            return
         context = _Context() if job.context is None else job.context.copy()
         context.run(_set_current, job)
 
@@ -115,7 +127,7 @@ class Attempts:
         """Settle or requeue a job whose Task has ended."""
         task = self.tasks.get(job)
         if task is None:
-            return  # it was abandoned
+            return  # it was abandoned, or a slot
         if job.phase > RUNNING and (late := self._core.orphans.late_outcome(job)) is not None:
             self._agreed_backoff.pop(job, None)
             task = late
@@ -125,8 +137,21 @@ class Attempts:
             self._core.settler.settle(job, SUCCEEDED, task.result(), self._end(job, None, False))
         elif isinstance(error, EXITS):  # it has stopped the loop, and a reader would do so again
             self._core.settler.settle(job, CANCELLED, _EXITED, self._end(job, error, True))
+        elif isinstance(error, Snooze):
+            self._snooze(job, error)
         else:
             self._retry_or_fail(job, error, True)
+
+    def finish_slot(self, job: JobRecord, error: BaseException | None) -> None:
+        """Settle a slot whose block has ended by itself, or by its caller's cancellation."""
+        settler = self._core.settler
+        if error is None:
+            settler.settle(job, SUCCEEDED, None, self._end(job, None, False))
+        elif isinstance(error, Exception):
+            self._learn_from_failure(job, error)
+            settler.fail(job, FAILED, error, self._end(job, error, True))
+        else:
+            settler.settle(job, CANCELLED, BY_CALLER, self._end(job, interruption_of(None), False))
 
     def interrupt(self, job: JobRecord, phase: int) -> None:
         """Cancel a job's task, but only once: a second cancel would cut its clean-up short."""
@@ -138,7 +163,7 @@ class Attempts:
             if task is not None and not (
                 _is_ending(task) and self._core.dispatcher_task.is_loop_ending()
             ):
-                task.cancel()
+                self.slots.get(job, task).cancel()
         elif self._core.orphans.stop_deferring(job):
             self.finish(job)
 
@@ -183,9 +208,45 @@ class Attempts:
             self._core.settler.settle(job, CANCELLED, cancellation, self._end(job, error, False))
         elif not self._core.orphans.defer_end(job):
             error.__cause__ = _cancellation_of(task)
-            job.attempts -= 1
-            retry_in = 0.0 if self._status.draining else None
-            self._core.settler.requeue(job, 0, None, self._end(job, error, False, retry_in))
+            self._run_again(job, error, False, 0.0)
+
+    def _snooze(self, job: JobRecord, snooze: Snooze) -> None:
+        settler, now = self._core.settler, self._clock.now()
+        if durable_call_of(job.fn) is not None:
+            refusal = RuntimeError("a durable job cannot Snooze: use Retry(backoff=...) to wait")
+            refusal.__cause__ = snooze
+            self._retry_or_fail(job, refusal, True)
+            return
+        if snooze.pause:
+            lane = self._scheduler.lanes[job.spec.lane]
+            self._scheduler.pause(lane, job.key, now + snooze.seconds, True, now)
+        if job.phase == CANCELLING or not job.spec.may_retry:
+            why = job.outcome if job.phase == CANCELLING else BY_CALLER
+            settler.settle(job, CANCELLED, why, self._end(job, snooze, True))
+        elif job.ends_by() <= now + EPSILON:
+            error = missed_deadline(job)
+            error.__cause__ = snooze
+            settler.fail(job, FAILED, error, self._end(job, error, False))
+        elif not self._core.orphans.defer_end(job):
+            self._count_snooze(job)
+            self._learn_from_failure(job, snooze)
+            # With no wait it would keep its place, and so the worker that another job needs.
+            self._run_again(job, snooze, True, max(snooze.seconds, CLOCK_TICK))
+
+    def _count_snooze(self, job: JobRecord) -> None:
+        self._core.meters[job.spec.lane].snoozed += 1
+        count = self._snoozes[job.handle] = self._snoozes.get(job.handle, 0) + 1
+        if count % WARN_EVERY == 0:
+            names = {"job": job.spec.name, "pool": self._core.name, "lane": job.spec.lane_name}
+            warn = partial(log.warning, "job keeps snoozing", **names, snoozes=count)
+            self._core.settler.afterwards(warn)
+
+    def _run_again(self, job: JobRecord, error: BaseException, is_own: bool, wait: float) -> None:
+        """Requeue a job, as if this attempt had not been made."""
+        job.attempts -= 1
+        self._core.borrowers.forget_attempt(job)
+        now = self._end(job, error, is_own, wait if self._status.draining else None)
+        self._core.settler.requeue(job, wait, None, now)
 
     def _retry_or_fail(self, job: JobRecord, error: BaseException, is_own: bool) -> None:
         was_preempted = job.phase == PREEMPTED
@@ -233,6 +294,8 @@ class Attempts:
         lane = scheduler.lanes[job.spec.lane]
         if lane.adaptive is not None and error is None and job.phase == RUNNING:
             scheduler.adapt(lane, False, began, now)
+        if lane.has_breaker and (error is not None or lane.circuits):
+            self._core.breakers.end_attempt(job, error, is_own, now)
         if job.phase > RUNNING:
             self._agreed_backoff.pop(job, None)
             if self._core.orphans.keep_worker(job):

@@ -32,6 +32,11 @@ class BlockedSubmit(asyncio.Future[Any]):
             self._give_up()
             self.set_exception(error)
 
+    def let_in(self, handle: object) -> None:
+        if not self.done():
+            self.stop_waiting()
+            self.set_result(handle)
+
     def cancel(self, msg: object = None) -> bool:
         if not self.done():
             self._give_up()

@@ -213,7 +213,10 @@ class StuckJobs:
     def _cancel_again(self, job: JobRecord) -> None:
         task = self._core.attempts.tasks.get(job)
         if task is not None and not task.done():
-            cancel_again(task, self._core.dispatcher_task.is_loop_ending())
+            if (slot := self._core.attempts.slots.get(job)) is not None:
+                slot.cancel()
+            else:
+                cancel_again(task, self._core.dispatcher_task.is_loop_ending())
             self._report("job is stuck after its cancellation", job, partial(stack_of, task))
         elif job.phase == PREEMPTED and self._core.orphans.is_deferred(job):
             self._core.attempts.let_run_on(job)
@@ -229,9 +232,11 @@ class StuckJobs:
 
     def _abandon(self, job: JobRecord) -> None:
         task = self._core.attempts.tasks.get(job)
-        if task is not None and not task.done() and job.phase > RUNNING:
+        is_slot = job in self._core.attempts.slots  # whose task is not ours to get rid of
+        if task is not None and (is_slot or not task.done()) and job.phase > RUNNING:
             self._core.attempts.abandon(job)
-            abandon(task, job.spec.name, self._core.dispatcher_task.is_loop_ending())
+            if not is_slot:
+                abandon(task, job.spec.name, self._core.dispatcher_task.is_loop_ending())
             self._report("job was abandoned", job, partial(stack_of, task))
         elif self._core.orphans.is_deferred(job):
             self._core.attempts.abandon(job)

@@ -6,20 +6,17 @@ import asyncio
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from asyncpool._base import checks
 from asyncpool._base.cpython import is_asyncio_wait, running_loop
 from asyncpool._base.waiting import wake
 from asyncpool._core.nesting import Parking, Waiter, waits_for_itself
-from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.record import JobRecord, is_in_a_job
 from asyncpool._scheduling.entry import SUCCEEDED, SUSPENDED
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
-
-
-_current: Final = CURRENT.get
 
 
 class JobWait:
@@ -86,7 +83,7 @@ class JobControl:
             wait.finished.set_result(None)
             return wait
         self._core.watchers.add(job, wait)
-        if _current() is not None:
+        if is_in_a_job():
             wait.parking = self._core.nesting.park(job)
         self._core.attempts.call_graph.add(job, wait.finished)
         return wait
@@ -102,7 +99,7 @@ class JobControl:
 
     def forbid_retry(self, job: JobRecord, callers: int) -> None:
         """Make its attempt the last, unless it has more callers than these."""
-        if job.spec.retry is not None and self._core.shared.callers_of(job) <= callers:
+        if self._core.shared.callers_of(job) <= callers:
             job.spec = job.spec.named(job.spec.name)
             job.spec.may_retry = False
 
@@ -129,7 +126,7 @@ class JobControl:
 
     def park_on(self, job: JobRecord) -> None:
         """Park the calling job until this one ends, for a wait that the pool cannot see."""
-        if job.phase < SUCCEEDED and _current() is not None:
+        if job.phase < SUCCEEDED and is_in_a_job():
             self._core.nesting.park(job, waiter=Waiter(self._clock.loop.create_future()))
 
 

@@ -15,6 +15,7 @@ from asyncpool._base.timers import Timer
 from asyncpool._core.coroutines import dispatch
 from asyncpool._core.gc import GcPacer
 from asyncpool._core.record import LOOP_ENDED, JobRecord
+from asyncpool._scheduling.breaker import Circuit
 from asyncpool._scheduling.lane import LaneState
 from asyncpool._scheduling.limits import Capacity
 
@@ -74,7 +75,11 @@ class Dispatcher:
             if due is None:
                 return False
             job = self._scheduler.fire(due[0], due[1], now)
-            if isinstance(job, JobRecord):
+            if not isinstance(job, JobRecord):
+                continue
+            if isinstance(due[1], Circuit):
+                self._core.breakers.give_up(job, now)
+            else:
                 self._core.canceller.time_is_up(job, now)
         return True
 

@@ -10,6 +10,7 @@ from asyncpool._base import checks
 from asyncpool._base.cpython import running_loop
 from asyncpool._base.functions import Spellings, check_not_declared, name_of
 from asyncpool._base.settings import JobOptions, check_retry
+from asyncpool._core.limited import limited_call
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import JobSpec
 from asyncpool._scheduling.lane import LaneState
@@ -76,6 +77,7 @@ class JobFactory:
     """Makes the jobs of a pool or, given `only_lane`, of one of its lanes."""
 
     def __init__(self, core: PoolCore, only_lane: str | None) -> None:
+        self._core = core
         self._clock = core.clock
         self._lanes = core.specs
         self._only_lane = only_lane
@@ -98,6 +100,8 @@ class JobFactory:
         """Make a job with these options, which this uses up."""
         if not callable(fn):
             checks.job_function(fn)
+        if self._core.has_limited and (call := limited_call(self._core, fn)) is not None:
+            return self.make_with(call.function(), args, call.options(args, self._own(options)))
         clock, specs = self._clock, self._default
         if _running_loop() is not clock.loop:
             clock.bind()
@@ -108,6 +112,16 @@ class JobFactory:
         if options:
             _apply(options, job, specs)
         return job
+
+    def lane_for(self, fn: Callable[..., object], options: Any) -> int:
+        """Check a job whose arguments are not known yet, and return the index of its lane."""
+        if (call := limited_call(self._core, fn)) is not None:
+            return self.lane_for(call.function(), {"lane": call.lane(), **self._own(options)})
+        return self.make_with(fn, (), options).spec.lane
+
+    def _own(self, options: Any) -> Any:
+        """The options of a call, with the lane that it was made through."""
+        return options if self._only_lane is None else {"lane": self._only_lane, **options}
 
     def _lane_named(self, name: object) -> LaneSpecs:
         if name is None:

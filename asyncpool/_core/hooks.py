@@ -41,11 +41,14 @@ class Hooks:
     def call(
         self, job: JobRecord, fn: Callable[..., object], wait: float
     ) -> Coroutine[Any, Any, object]:
+        return call_wrapped(fn, job.args, self.begin(job, wait), tuple(self.wrappers))
+
+    def begin(self, job: JobRecord, wait: float) -> Attempt:
         spec = job.spec
         attempt = Attempt(self._core.name, spec.name, spec.lane_name, -job.rank, job.attempts, wait)
         if self._observers:
             self.observed[job] = attempt
-        return call_wrapped(fn, job.args, attempt, tuple(self.wrappers))
+        return attempt
 
     def report(
         self,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Final
 from asyncpool._base.numbers import EPSILON
 from asyncpool._base.stacks import stacks_of
 from asyncpool._base.stats import LaneStats, PoolStats
+from asyncpool._core.breaker import subject_of
 from asyncpool._core.meter import Period, window_start
 from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import (
@@ -28,7 +29,6 @@ from asyncpool._scheduling.entry import (
     TIMED_OUT,
     Entry,
 )
-from asyncpool._scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
@@ -60,6 +60,7 @@ class Inspector:
                 "running": lane.running - lane.orphans,
                 "queued": lane.bound.waiting,
                 "blocked": len(lane.bound.blocked),
+                "open_breakers": len(lane.open),
                 "submitted": lane.bound.accepted,
                 "succeeded": meter.ended[SUCCEEDED],
                 "failed": meter.ended[FAILED],
@@ -68,6 +69,7 @@ class Inspector:
                 "dropped": meter.ended[DROPPED],
                 "rejected": meter.rejected,
                 "retried": meter.retried,
+                "snoozed": meter.snoozed,
             }
             recent = meter.recent(now)
             overall.merge(recent)
@@ -77,7 +79,7 @@ class Inspector:
                 idle=max(0, capacity.free_for(lane)),
                 oldest_wait=lane.oldest_wait(now),
                 target=meter.target,
-                paused=lane.is_paused(now) or capacity.is_paused(now),
+                paused=lane.is_paused(now) or capacity.is_paused(now) or None in lane.open,
                 **counts,
                 **_timings(recent, span),
             )
@@ -113,7 +115,7 @@ class Inspector:
         )
         running = [job for job in with_worker if job.phase >= RUNNING]
         waiting = Counter(
-            (waits_for(scheduler, job, now), job.spec.lane) for job in scheduler.waiting()
+            (waits_for(self._core, job, now), job.spec.lane) for job in scheduler.waiting()
         )
         lines = [
             f"Pool {self._core.name!r}: {len(running):,} running on {scheduler.capacity.workers:,} "
@@ -122,6 +124,7 @@ class Inspector:
         for (reason, lane), count in waiting.most_common():
             where = f" in lane {scheduler.lanes[lane].name!r}" if len(scheduler.lanes) > 1 else ""
             lines.append(f"  {count:,} waiting for {reason}{where}")
+        lines += self._open_breakers(now)
         oldest = nsmallest(
             MOST_SHOWN, running, key=lambda j: (self._core.attempts.began(j), j.sequence)
         )
@@ -130,6 +133,18 @@ class Inspector:
         if len(running) > len(oldest):
             lines += ["", f"... and {len(running) - len(oldest):,} more running"]
         return "\n".join(lines)
+
+    def _open_breakers(self, now: float) -> list[str]:
+        lanes = self._scheduler.lanes
+        circuits = [circuit for lane in lanes for circuit in lane.open.copy().values()]
+        lines = [
+            f"  the breaker of {subject_of(lanes[each.lane], each.key)} has been open for "
+            f"{max(0, now - each.opened_at):.1f} s"
+            for each in nsmallest(MOST_SHOWN, circuits, key=lambda each: each.opened_at)
+        ]
+        if len(circuits) > len(lines):
+            lines.append(f"  ... and {len(circuits) - len(lines):,} more breakers are open")
+        return lines
 
     def _headline(self, job: JobRecord, now: float) -> str:
         facts = [f"running for {max(0, now - self._core.attempts.began(job)):.1f} s"]
@@ -150,20 +165,25 @@ def _timings(period: Period, span: float) -> dict[str, Any]:
     }
 
 
-def waits_for(scheduler: Scheduler, entry: Entry, now: float) -> str:
+def waits_for(core: PoolCore, entry: Entry, now: float) -> str:
     """What a job waits for, in words. Of several things, it is the first that is tested here."""
+    scheduler = core.scheduler
     capacity, lane = scheduler.capacity, scheduler.lanes[entry.spec.lane]
     if scheduler.is_blocked(entry):
         return "room in the queue"
     if entry.phase == DELAYED:
-        return "a delay" if entry.started_at == NOT_YET else "a delay before a retry"
+        if entry.started_at == NOT_YET:
+            return "a delay"
+        return "a delay before a retry" if entry in core.settler.last_errors else "a snooze"
+    if entry in lane.held:
+        return "an earlier job of its key" if lane.is_behind(entry) else "a breaker"
     key = None if entry.key is None else lane.keys.known.get(entry.key)
     throttles = [capacity, lane] if key is None else [capacity, lane, key]
     if any(throttle.is_paused(now) for throttle in throttles):
         return "a pause"
     if entry.phase == SUSPENDED:
         return "a worker"
-    if key is not None and key.running >= lane.keys.limit:
+    if key is not None and key.running >= key.limit:
         return "a key"
     is_limited = any(each.opens_at(entry.spec.cost) > now + EPSILON for each in throttles)
     return "a rate" if is_limited and capacity.free_for(lane) > 0 else "a worker"

@@ -14,7 +14,7 @@ from asyncpool._base.rates import RateLimiter
 from asyncpool._base.tasks import detach
 from asyncpool._core.cleanup import OrphanThread
 from asyncpool._core.nesting import Parking
-from asyncpool._core.record import CURRENT, JobRecord, core_of
+from asyncpool._core.record import CURRENT, OUTER, JobRecord, core_of
 from asyncpool._scheduling.entry import RUNNING, SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.heap import Handle, Heap
 
@@ -81,6 +81,10 @@ class Borrowers:
             return None
         self._rated[job.handle] = job.attempts
         return JobRates(limiters, job.spec.cost)
+
+    def forget_attempt(self, job: JobRecord) -> None:
+        """Note that its next attempt will have the same number."""
+        self._rated.pop(job.handle, None)
 
     def cost_changed(self, job: JobRecord, extra: float, now: float) -> None:
         if RUNNING <= job.phase < SUCCEEDED and self._rated.get(job.handle) == job.attempts:
@@ -226,9 +230,11 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
 
     It takes one only when it has interrupted the job itself.
     """
-    job = CURRENT.get()
-    if job is None or not RUNNING < job.phase < SUCCEEDED:
+    around = [job for job in OUTER.get() if core_of(job).nesting.is_in_task_of(job)]
+    jobs = [job for job in (CURRENT.get(), *around) if job and RUNNING < job.phase < SUCCEEDED]
+    if not jobs:
         return False
+    job = jobs[0]
     is_whole_job = is_the_whole_job(fn)
     if (durable := durable_call_of(job.fn)) is not None:
         durable.threads += ((outcome, is_whole_job),)
@@ -279,3 +285,4 @@ def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:
 def clear_current_job() -> None:
     """Make this context no part of the job that it was copied from."""
     CURRENT.set(None)
+    OUTER.set(())

@@ -90,6 +90,7 @@ class Meter:
         self.ended = [0] * (DROPPED + 1)  # jobs, by final phase
         self.rejected = 0
         self.retried = 0
+        self.snoozed = 0
         self._names = {"pool": pool, "lane": lane}
         self._waits: list[float] = []
         self._runs: list[float] = []

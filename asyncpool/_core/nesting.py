@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias, cast
 
 from asyncpool._base.tasks import holding_up, raise_in
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
-from asyncpool._core.record import CURRENT, JobRecord
+from asyncpool._core.record import CURRENT, JobRecord, enclosing_jobs
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
@@ -62,11 +62,11 @@ class Nesting:
     # Who is calling
 
     def caller(self) -> JobRecord | None:
-        """The job that the current code belongs to, if that holds a worker of this pool."""
-        job = CURRENT.get()
-        if job is None or not (job in self._core.attempts.tasks or job in self._orphans):
-            return None
-        return job
+        """The job that the current code works for, if that holds a worker of this pool."""
+        for job in enclosing_jobs():
+            if job in self._core.attempts.tasks or job in self._orphans:
+                return job
+        return None
 
     def submitter(self) -> JobRecord | None:
         """The caller, now exempt from preemption: it would only submit its preemptors again."""
@@ -74,6 +74,12 @@ class Nesting:
         if job is not None:
             self._scheduler.spare(job)
         return job
+
+    def note_child(self, child: JobRecord) -> None:
+        """Note that the caller, which may be a breaker's probe, submits or awaits this job."""
+        breakers = self._scheduler.breakers
+        for job in enclosing_jobs() if breakers.families else ():
+            breakers.adopt(job, child)
 
     def is_in_task_of(self, job: JobRecord) -> bool:
         """Whether this is the job's own task, as opposed to one that the job started."""
@@ -124,6 +130,8 @@ class Nesting:
         parking = Parking(parent, awaited, self)
         if parent is not awaited:
             self._scheduler.spare(parent)
+            if awaited is not None:
+                self.note_child(awaited)
             self._scheduler.count_wait(parent, awaited, 1, self._clock.now())
         if awaited is not None:
             self._core.watchers.add(awaited, parking)
@@ -198,6 +206,7 @@ class Wait(NamedTuple):
     parent: JobRecord
     awaited: JobRecord
     waiter: Waiter
+    behind: JobRecord | None = None  # what it really awaits, if that waits its turn after `awaited`
 
 
 Graph: TypeAlias = dict[JobRecord, list[Wait]]
@@ -219,8 +228,8 @@ class DeadlockDetector:
         self._count += 1
         wait = Wait(self._count, parent, awaited, waiter)
         self._waits.setdefault(parent, {})[wait.number] = wait
-        if awaited in self._waits:
-            self._suspects[awaited] = None
+        if (blocker := self._blocker_of(awaited)) in self._waits:
+            self._suspects[blocker] = None
             self._timer.set_by(
                 self._clock.loop, max(self._clock.now(), self._rest_ends), self._search
             )
@@ -249,7 +258,19 @@ class DeadlockDetector:
             self._timer.set_by(self._clock.loop, self._rest_ends + RECHECK_AFTER, self._search)
 
     def _waits_of(self, job: JobRecord) -> list[Wait]:
-        return list(self._waits[job].values()) if job in self._waits else []
+        waits = list(self._waits[job].values()) if job in self._waits else []
+        for index, wait in enumerate(waits):
+            if (blocker := self._blocker_of(wait.awaited)) is not wait.awaited:
+                waits[index] = wait._replace(awaited=blocker, behind=wait.awaited)
+        return waits
+
+    def _blocker_of(self, job: JobRecord) -> JobRecord:
+        """The job itself, or the first of its key if it waits for that under `key_order`."""
+        lane = self._core.scheduler.lanes[job.spec.lane]
+        return cast("JobRecord", lane.leader_of(job.key)) if lane.is_behind(job) else job
+
+    def _is_waiting(self, job: JobRecord) -> bool:
+        return self._blocker_of(job) in self._waits
 
     def _holding_up(self, job: JobRecord, waits: list[Wait]) -> list[Wait]:
         """The waits that the job's own task cannot get past.
@@ -257,7 +278,7 @@ class DeadlockDetector:
         One in a stray task is not among them.
         """
         task = self._core.attempts.tasks.get(job)
-        sure = [w for w in waits if all(other in self._waits for other in w.waiter.alternatives)]
+        sure = [w for w in waits if all(map(self._is_waiting, w.waiter.alternatives))]
         endless = Counter(wait.waiter.future for wait in sure)
         found = set() if task is None else set(holding_up(task, endless))
         return [wait for wait in sure if wait.waiter.future in found]
@@ -315,6 +336,10 @@ def _closing_cycles(graph: Graph) -> Iterator[Wait]:
 
 
 def _error_for(wait: Wait) -> RuntimeError:
+    if wait.behind is not None:
+        first = "it" if wait.awaited is wait.parent else "a job that waits for it"
+        name = wait.behind.spec.name
+        return waits_for_itself(f"{name!r}, which key_order runs only after {first}", Deadlock)
     if wait.awaited is wait.parent:
         return waits_for_itself("itself, nor its pool's join() or close()", Deadlock)
     return waits_for_itself(f"{wait.awaited.spec.name!r}, which in turn waits for it", Deadlock)

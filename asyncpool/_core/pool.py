@@ -9,6 +9,7 @@ from asyncpool._base.settings import Lane, Rates, ignores_cost, rate_list
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.admission import Admission, BlockedSubmitters, SharedJobs
 from asyncpool._core.attempts import Attempts
+from asyncpool._core.breaker import BreakerControl
 from asyncpool._core.cancelling import Canceller
 from asyncpool._core.checkpoints import Checkpoints
 from asyncpool._core.cleanup import OrphanThreads, StuckJobs
@@ -72,6 +73,7 @@ class PoolCore:
         self.name = name
         self.cleanup_seconds = cleanup
         self.ignores_cost = ignores_cost(rate, lanes)
+        self.has_limited = False  # whether `limit` has decorated a function for it
         self.status = PoolStatus()
         self.clock = Clock(self)
         rates = rate_list("rate", rate)
@@ -108,6 +110,7 @@ class PoolCore:
         # Steering and watching
         self.control = JobControl(self)
         self.limits = LimitControl(self)
+        self.breakers = BreakerControl(self)
         self.hooks = Hooks(self)
         self.meters = [Meter(name, each, lane.target) for each, lane in lanes.items()]
         self.unread = UnreadErrors(self)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, Final, cast
 
 from asyncpool._base.errors import JobCancelled, JobPreempted, JobTimeout
-from asyncpool._base.numbers import Number, i32
+from asyncpool._base.numbers import Number
 from asyncpool._core.unread import Failure
 from asyncpool._scheduling.entry import NOT_YET, PREEMPTED, TIMED_OUT, Entry, JobSpec
 
@@ -36,7 +36,7 @@ PAST_DEADLINE: Final = object()  # the outcome of a job that is being interrupte
 class JobRecord(Entry):
     """One job. Each field costs every waiting job 8 bytes, so a feature keeps a table instead."""
 
-    __slots__ = ("attempts", "args", "fn", "context", "handle", "finished_at", "outcome")
+    __slots__ = ("args", "fn", "context", "handle", "finished_at", "outcome")
 
     def __init__(
         self,
@@ -48,7 +48,6 @@ class JobRecord(Entry):
         now: float,
     ) -> None:
         Entry.__init__(self, spec, rank, now)
-        self.attempts: i32 = 0
         self.args = args
         # A finished job lets go of these three.
         self.fn: Callable[..., object] | None = fn
@@ -90,3 +89,18 @@ def missed_deadline(job: JobRecord) -> JobTimeout:
 
 # The job whose attempt this code is part of, or was started by.
 CURRENT: Final[ContextVar[JobRecord | None]] = ContextVar("asyncpool.job", default=None)
+# Other jobs that this code works for: those around a slot, or the callers of a coalesced batch.
+OUTER: Final[ContextVar[Collection[JobRecord]]] = ContextVar("asyncpool.outer", default=())
+
+_current: Final = CURRENT.get
+_outer: Final = OUTER.get
+
+
+def is_in_a_job() -> bool:
+    return _current() is not None or len(_outer()) > 0
+
+
+def enclosing_jobs() -> list[JobRecord]:
+    """The current job and the outer ones, of any pool, the innermost first."""
+    job = _current()
+    return [*_outer()] if job is None else [job, *_outer()]

@@ -96,13 +96,15 @@ class Shutdown:
         for job, task in list(core.attempts.tasks.items()):
             job.outcome = job.outcome if job.phase == CANCELLING else LOOP_ENDED
             self._scheduler.interrupt(job, CANCELLING, now)
-            if task is None or not task.done():
+            if task is None or job in core.attempts.slots:
                 core.attempts.abandon(job)
-            else:  # its outcome still counts
+            elif task.done():  # its outcome still counts
                 core.orphans.stop_deferring(job)
                 core.attempts.finish(job)
-            if task is not None and not task.done():
+            else:
+                core.attempts.abandon(job)
                 detach(task)
+        core.attempts.slots.clear()
         core.checkpoints.suspended.clear()
         core.orphans.forget_all()
 

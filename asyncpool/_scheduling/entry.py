@@ -89,7 +89,17 @@ class Entry(Timed):
     delay, its expiry or its timeout, by phase.
     """
 
-    __slots__ = ("spec", "rank", "key", "sequence", "place", "submitted_at", "started_at", "phase")
+    __slots__ = (
+        "spec",
+        "rank",
+        "key",
+        "sequence",
+        "place",
+        "submitted_at",
+        "started_at",
+        "phase",
+        "attempts",
+    )
 
     def __init__(self, spec: JobSpec, rank: Number, now: float) -> None:
         self.timer = None
@@ -101,6 +111,7 @@ class Entry(Timed):
         self.submitted_at = now
         self.started_at = NOT_YET  # its first attempt
         self.phase: i32 = NEW
+        self.attempts: i32 = 0
 
     def ends_by(self) -> float:
         return inf if self.spec.deadline is None else self.submitted_at + self.spec.deadline

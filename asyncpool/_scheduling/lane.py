@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from heapq import merge
 from math import inf
 from typing import Final
 
 from asyncpool._base.numbers import Number
 from asyncpool._base.settings import Adaptive, Lane, rate_list
+from asyncpool._scheduling.breaker import Circuit
 from asyncpool._scheduling.entry import READY, SUSPENDED, Entry
 from asyncpool._scheduling.heap import Handle, Heap
-from asyncpool._scheduling.keys import PROMOTED, Keys
+from asyncpool._scheduling.keys import PROMOTED, KeyOrder, Keys
 from asyncpool._scheduling.limits import AdaptiveLimit, Throttle
 from asyncpool._scheduling.queue_bound import UNBOUNDED, QueueBound
 from asyncpool._scheduling.timers import TimerHeap
@@ -107,6 +108,11 @@ class LaneState(Throttle):
         "adaptive",
         "ready",
         "keys",
+        "key_order",
+        "has_breaker",
+        "circuits",
+        "open",
+        "held",
         "bound",
         "running",
         "parked",
@@ -114,6 +120,7 @@ class LaneState(Throttle):
         "turn",
         "earmarked",
         "promoted",
+        "_promoted_by_key",
         "ready_at",
         "_ready_counts",
     )
@@ -126,6 +133,13 @@ class LaneState(Throttle):
         self.adaptive: AdaptiveLimit | None = None
         self.ready = ReadyQueue()
         self.keys = Keys(index, settings, self.ready.heap, timers)
+        self.key_order = KeyOrder() if settings.key_order else None
+        self.has_breaker = settings.breaker is not None
+        self.circuits: dict[Hashable, Circuit] = {}  # of the keys whose last attempt failed
+        self.open: dict[Hashable, Circuit] = {}  # of those
+        # Ready jobs that are out of the queue: for an earlier job of their key, or in this heap of
+        # an open circuit.
+        self.held: dict[Entry, Heap | None] = {}
         self.bound = QueueBound(settings, self.keys)
         self.running = 0
         self.parked = 0  # of the running
@@ -133,6 +147,7 @@ class LaneState(Throttle):
         self.turn = 0.0  # virtual time, which breaks ties between lanes by weight
         self.earmarked = 0  # workers freed for this lane's waiters, which no other lane may take
         self.promoted: dict[Entry, int] = {}  # ahead of every rank; the highest number first
+        self._promoted_by_key: dict[Hashable, dict[Entry, int]] = {}  # if keys have leaders
         self.ready_at: dict[Entry, float] = {}  # for jobs that became ready after submission
         # Ready jobs outside the FIFO, counted by the millisecond in which they became ready.
         self._ready_counts: dict[int, int] = {}
@@ -159,9 +174,11 @@ class LaneState(Throttle):
 
     def enqueue(self, entry: Entry, now: float) -> None:
         order, tie = entry.order(self.aging), entry.sequence
-        if self.promoted and entry in self.promoted:
-            order, tie = PROMOTED, -self.promoted[entry]
-        if entry.key is None or entry.phase == SUSPENDED:
+        if self.promoted and (promotion := self.promotion_of(entry)):
+            order, tie = PROMOTED, -promotion
+        if (self.key_order is not None or self.open) and self._must_hold(entry):
+            self._hold(entry, now)
+        elif entry.key is None or entry.phase == SUSPENDED:
             entry.place = self.ready.heap.add(order, tie, entry)
         else:
             key = self.keys.named(entry.key)
@@ -176,9 +193,12 @@ class LaneState(Throttle):
         if place is IN_FIFO:
             self.ready.leave_fifo(entry)
             return
-        assert place is not None
         entry.place = None
-        if entry.key is None or entry.phase == SUSPENDED:
+        if self.held and entry in self.held:
+            self._stop_holding(entry, place)
+        elif place is None:
+            raise AssertionError("it is not queued")
+        elif entry.key is None or entry.phase == SUSPENDED:
             self.ready.heap.discard(place)
         else:
             self.keys.named(entry.key).ready.discard(place)
@@ -201,6 +221,37 @@ class LaneState(Throttle):
             self.dequeue(entry)
             self.enqueue(entry, now)
 
+    def leader_of(self, key: Hashable) -> Entry | None:
+        """The job that the rest of a key wait for: its first under `key_order`, or its probe."""
+        if self.key_order is not None and key is not None:
+            return self.key_order.first.get(key)
+        circuit = self.open.get(key)
+        return None if circuit is None else circuit.probe
+
+    def would_hold(self, newcomer: Entry) -> bool:
+        return newcomer.key in self.open or self.leader_of(newcomer.key) is not None
+
+    def promote(self, entry: Entry, number: int, now: float) -> None:
+        """Put an awaited job ahead of every rank or, with 0, back. Numbers must be even."""
+        _set_newest(self.promoted, entry, number)
+        if self.key_order is not None or self.has_breaker:
+            of_key = self._promoted_by_key.setdefault(entry.key, {})
+            _set_newest(of_key, entry, number)
+            if not of_key:
+                del self._promoted_by_key[entry.key]
+            if (leader := self.leader_of(entry.key)) is not None:
+                self.reorder(leader, now)
+        self.reorder(entry, now)
+
+    def promotion_of(self, entry: Entry) -> int:
+        """Its number in `promoted`, or 0. A leader has the odd one below the highest of its key."""
+        own = self.promoted.get(entry, 0)
+        if self._promoted_by_key and self.leader_of(entry.key) is entry:
+            of_key = self._promoted_by_key.get(entry.key)
+            if of_key is not None:
+                return max(own, next(reversed(of_key.values())) - 1)
+        return own
+
     def ready_since(self, entry: Entry) -> float:
         if self.ready_at:
             return self.ready_at.get(entry, entry.submitted_at)
@@ -215,7 +266,15 @@ class LaneState(Throttle):
         found += [e for e in self.ready.heap.items() if e.key is None or e.phase == SUSPENDED]
         for key in self.keys.known.copy().values():
             found += key.ready.items()
-        return found
+        return found + list(self.held.copy())
+
+    def startable_of(self, key: Hashable) -> list[Entry]:
+        """The ready jobs of a key, or of none, that are not held."""
+        if key is None:
+            found = [entry for entry in self.ready.fifo if entry.place is IN_FIFO]
+            return found + [entry for entry in self.ready.heap.items() if entry.key is None]
+        known = self.keys.known.get(key)
+        return [] if known is None else known.ready.items()
 
     def oldest_wait(self, now: float) -> float:
         """How long the oldest ready job has waited. Each read is atomic, so any thread may ask."""
@@ -225,3 +284,39 @@ class LaneState(Throttle):
         except IndexError:
             pass
         return max(0.0, now - since)
+
+    def is_behind(self, entry: Entry) -> bool:
+        """Whether `key_order` has it wait for an earlier job."""
+        order = self.key_order
+        return order is not None and order.first.get(entry.key, entry) is not entry
+
+    def _must_hold(self, entry: Entry) -> bool:
+        if self.is_behind(entry):
+            return True
+        circuit = self.open.get(entry.key)
+        if circuit is None or entry.phase == SUSPENDED or entry is circuit.probe:
+            return False
+        return not (entry in circuit.family and entry in self.promoted)
+
+    def _hold(self, entry: Entry, now: float) -> None:
+        if self.is_behind(entry):
+            self.held[entry] = None
+            return
+        self.held[entry] = self.open[entry.key].hold(entry, entry.order(self.aging))
+        if entry.key is not None:
+            self.keys.refresh(self.keys.named(entry.key), now)  # it may have been on offer
+
+    def _stop_holding(self, entry: Entry, place: Handle | None) -> None:
+        heap = self.held.pop(entry)
+        if not self.held:
+            self.held.clear()  # a dict keeps its table otherwise
+        if heap is not None and place is not None:
+            heap.discard(place)
+            if (circuit := self.open.get(entry.key)) is not None:
+                circuit.set_timer()
+
+
+def _set_newest(numbers: dict[Entry, int], entry: Entry, number: int) -> None:
+    numbers.pop(entry, None)
+    if number:
+        numbers[entry] = number

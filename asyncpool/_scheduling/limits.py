@@ -34,6 +34,16 @@ class Throttle(Timed):
             self._call_limiter = self._rates.fresh()
         return self._call_limiter
 
+    def set_rates(self, rates: tuple[Rate, ...], now: float) -> None:
+        for limiter in self._rates, self._call_limiter:
+            if limiter is not None:
+                limiter.change(rates, now)
+        if not rates:
+            self._rates = self._call_limiter = None
+        elif self._rates is None:
+            self._rates = RateLimiter(rates)
+        self.restricts = bool(rates) or self.paused_until > -inf
+
     def pause(self, until: float, survives_close: bool) -> None:
         if survives_close:
             self._lasting_until = max(self._lasting_until, until)
@@ -166,6 +176,10 @@ class Capacity(Throttle):
         self._turn = 0.0
         self._rate_bound = False  # the shared rate, not a lack of workers, last held a job back
         self.count_reserve()
+
+    def set_rates(self, rates: tuple[Rate, ...], now: float) -> None:
+        Throttle.set_rates(self, rates, now)
+        self._rate_bound = False
 
     def count_reserve(self) -> None:
         self.unused_reserve = sum([max(0, lane.reserved - lane.running) for lane in self.lanes])

@@ -20,9 +20,7 @@ class NestingRule:
         self.waits: dict[Entry, int] = {}  # how many waits on its pool each job is in
         self.orphans: set[Entry] = set()  # finished, but their threads hold workers and may wait
         self._holders: dict[Entry, int] = {}  # of resources, which parked jobs may wait for
-        self._overfilled: dict[
-            Entry, int
-        ] = {}  # submissions of this attempt that passed a full queue
+        self._overfilled: dict[Entry, int] = {}  # this attempt's submissions past a full queue
         self._capacity = capacity
         self._lanes = capacity.lanes
         self._parked: set[Entry] = set()  # the jobs in `waits` that hold a worker
@@ -41,11 +39,10 @@ class NestingRule:
             return
         lane = self._lanes[awaited.spec.lane]
         if not _count(self._awaited_by, awaited, change):
-            del lane.promoted[awaited]
-            lane.reorder(awaited, now)
+            lane.promote(awaited, 0, now)
         elif change > 0:
-            self._waits_begun = lane.promoted[awaited] = self._waits_begun + 1
-            lane.reorder(awaited, now)
+            self._waits_begun += 1
+            lane.promote(awaited, 2 * self._waits_begun, now)
 
     def count_holding(self, entry: Entry, change: int) -> None:
         _count(self._holders, entry, change)
@@ -84,11 +81,11 @@ class NestingRule:
             entry = lane.ready.first()
             if (
                 entry is not None
-                and lane.promoted.get(entry, 0) > newest
+                and lane.promotion_of(entry) > newest
                 and (capacity.free_for(lane) > 0 or self.is_deadlocked(lane))
                 and (not lane.restricts or capacity.lets_through(lane, entry, now))
             ):
-                best, newest = entry, lane.promoted[entry]
+                best, newest = entry, lane.promotion_of(entry)
         return best
 
     def submission_to_admit(self, now: float) -> Entry | None:
@@ -119,10 +116,10 @@ class NestingRule:
             lane.index for lane in lanes if self.is_deadlocked(lane) and not lane.is_paused(now)
         }
         for entry in suspended if deadlocked else ():
-            if entry.phase == SUSPENDED and entry.spec.lane in deadlocked:
-                key = self._lanes[entry.spec.lane].keys.known.get(entry.key)
-                if entry in self._holders or (key is not None and key.ready.live):
-                    return entry
+            if entry.phase != SUSPENDED or entry.spec.lane not in deadlocked:
+                continue
+            if entry in self._holders or _holds_up_its_key(self._lanes[entry.spec.lane], entry):
+                return entry
         return None
 
     def is_deadlocked(self, lane: LaneState) -> bool:
@@ -136,6 +133,13 @@ class NestingRule:
             return True  # likewise, under an adaptive limit that fell below its reserve
         sharing = [other for other in capacity.lanes if other.running > other.reserved]
         return all(other.parked == other.running for other in sharing)
+
+
+def _holds_up_its_key(lane: LaneState, entry: Entry) -> bool:
+    if lane.key_order is not None:
+        return lane.key_order.has_later(entry.key)
+    key = lane.keys.known.get(entry.key)
+    return key is not None and key.ready.live > 0
 
 
 def _count(counts: dict[Entry, int], entry: Entry, change: int) -> bool:

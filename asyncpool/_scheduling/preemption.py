@@ -43,7 +43,7 @@ class Preemption:
         if self._capacity.is_paused(now) or lane.is_paused(now):
             return True
         waiter = next(self._lacking_only_a_worker(lane, entry, now), None)
-        if waiter is None or entry in lane.promoted:
+        if waiter is None or lane.promotion_of(entry):
             return False
         return waiter.order(lane.aging) < entry.order(lane.aging)
 
@@ -76,7 +76,7 @@ class Preemption:
 
     def _unpromoted(self, lane: LaneState) -> Iterator[Entry]:
         for _, _, entry in self._lowest_first[lane].in_order():
-            if entry not in lane.promoted:
+            if not lane.promotion_of(entry):
                 yield entry
 
     def _lacking_only_a_worker(self, lane: LaneState, rival: Entry, now: float) -> Iterator[Entry]:
@@ -87,7 +87,7 @@ class Preemption:
             return  # over a limit, a worker given up would go to nobody
         to_beat = rival.order(lane.aging)
         for ahead, waiter in enumerate(lane.ready.in_order()):
-            if waiter.order(lane.aging) >= to_beat and waiter not in lane.promoted:
+            if waiter.order(lane.aging) >= to_beat and not lane.promotion_of(waiter):
                 return
             if ahead >= provided_for:
                 if self._capacity.throttles_allow(lane, waiter.spec.cost, now) <= ahead:

@@ -162,7 +162,7 @@ def fits_once_started(capacity: Capacity, lane: LaneState, entry: Entry, now: fl
     bound, startable = lane.bound, lane.startable()
     if (
         starts > startable
-        and not entry.spec.delay
+        and not (entry.spec.delay or lane.would_hold(entry))
         and (entry.key is None or lane.keys.could_start_another(entry.key, entry.spec.cost, now))
     ):
         return True
@@ -219,7 +219,9 @@ def _left_by_other_lanes(capacity: Capacity, lane: LaneState, now: float) -> flo
 
 def _about_to_start(capacity: Capacity, lane: LaneState, lowest: Entry, now: float) -> bool:
     """Whether this job is about to start. The lowest of a key is only if all the rest are."""
-    if lowest.phase != READY or _starts_now(capacity, lane, lowest, now) < lane.startable():
+    if lowest.phase != READY or lowest in lane.held:
+        return False
+    if _starts_now(capacity, lane, lowest, now) < lane.startable():
         return False
     if lowest.key is None:
         return True

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping
 
 from asyncpool._base.numbers import Number
-from asyncpool._base.settings import Lane, Rate
+from asyncpool._base.settings import Lane, Rate, rate_list
+from asyncpool._scheduling.breaker import Breakers, Circuit
 from asyncpool._scheduling.entry import (
     CANCELLED,
     DELAYED,
@@ -44,6 +45,7 @@ class Scheduler:
         self.capacity = Capacity(workers, self.lanes, rates, self.timers)
         self.nesting = NestingRule(self.capacity)
         self.preemption = Preemption(self.capacity)
+        self.breakers = Breakers(self.lanes, self.timers)
         self.unfinished = 0  # blocked submissions too
         self.dispatcher_awake = False  # a round is coming, so `wake` has nothing to do
         self._on_wake = on_wake
@@ -71,6 +73,7 @@ class Scheduler:
         return (
             (bound.waiting < bound.size and (entry.key is None or bound.full_key(entry) is None))
             or fits_once_started(self.capacity, lane, entry, now)
+            or (parent is not None and parent in self.breakers.families)  # only it can make room
             or (parent is not None and self.nesting.may_overfill(parent, entry))
         )
 
@@ -84,13 +87,16 @@ class Scheduler:
         if entry.key is not None:
             key = lane.keys.named(entry.key)
             key.members += 1
+            if lane.key_order is not None:
+                lane.key_order.add(entry)
         if spec.deadline is not None:
             deadline = self._deadlines[entry] = Deadline(entry)
             self.timers.set(deadline, entry.ends_by())
         if spec.delay:
             self._delay(entry, entry.submitted_at + spec.delay)
         else:
-            if entry.key is not None or lane.aging is not None or not lane.ready.append(entry):
+            is_plain = entry.key is None and lane.aging is None and not lane.open
+            if not (is_plain and lane.ready.append(entry)):
                 lane.enqueue(entry, now)
             if spec.expires is not None:
                 self.timers.set(entry, entry.submitted_at + spec.expires)
@@ -109,9 +115,10 @@ class Scheduler:
     def block(self, entry: Entry, now: float) -> None:
         """Queue a job whose submitter waits. It is accepted once it has room, or starts."""
         self.add(entry, now, blocked=True)
-        self.lanes[entry.spec.lane].bound.block(entry)
+        lane = self.lanes[entry.spec.lane]
+        lane.bound.block(entry)
         # Otherwise nothing can happen until some other job ends.
-        has_timer = entry.timer is not None or entry.spec.deadline is not None
+        has_timer = entry.timer is not None or entry.spec.deadline is not None or bool(lane.open)
         if not self.capacity.is_full() or has_timer or self.preemption.candidates:
             self.wake()
 
@@ -272,6 +279,11 @@ class Scheduler:
             key = lane.keys.named(entry.key)
             key.members -= 1
             lane.keys.forget_if_idle(key, now)
+            if lane.key_order is not None and (after := lane.key_order.remove(entry)) is not None:
+                lane.reorder(after, now)
+                self.wake()
+        if self.breakers.families:
+            self.breakers.forget(entry, now)
 
     def write_off(self, lost: list[Entry]) -> None:
         """Cancel what is left when a transition was cut short, and no count can be trusted."""
@@ -320,13 +332,15 @@ class Scheduler:
         self.nesting.count_holding(entry, change)
 
     def fire(self, due: float, target: Timed, now: float) -> Entry | None:
-        """Act on a timer. Returns the job, if its expiry, timeout or deadline has come."""
+        """Act on a timer. Returns the job, if its time is up or its breaker has given up."""
         if isinstance(target, Entry):
             if target.phase != DELAYED:
                 return target
             self._make_ready(self.lanes[target.spec.lane], target, due, now)
         elif isinstance(target, Deadline):
             return target.entry
+        elif isinstance(target, Circuit):
+            return self.breakers.fire(target, now)
         elif isinstance(target, Throttle):
             target.fire(due, now)
             self._review(target, now)
@@ -345,10 +359,34 @@ class Scheduler:
         self.capacity.workers = workers
         self.wake()
 
-    def configure(self, lane: LaneState, settings: Lane) -> None:
+    def set_rates(self, throttle: Throttle, rates: tuple[Rate, ...], now: float) -> None:
+        """Change the rates of the pool or a lane."""
+        throttle.set_rates(rates, now)
+        self.timers.unset(throttle)
+        self.wake()
+
+    def configure(self, lane: LaneState, settings: Lane, now: float) -> None:
         lane.configure(settings)
         self.capacity.count_reserve()
-        self.wake()
+        for key in lane.keys.configure(settings):
+            lane.keys.update(key, now)
+            self._review(key, now)
+        self.set_rates(lane, rate_list("rate", settings.rate), now)
+
+    def configure_key(
+        self,
+        lane: LaneState,
+        name: Hashable,
+        limit: int | None,
+        rates: tuple[Rate, ...] | None,
+        now: float,
+    ) -> None:
+        """Give one key its own limit and rates. With None it has the lane's."""
+        lane.keys.set_own(name, limit, rates)
+        if (key := lane.keys.known.get(name)) is not None:
+            lane.keys.update(key, now)
+            self._review(key, now)
+            self.wake()
 
     def adapt(self, lane: LaneState, overloaded: bool, began: float, now: float) -> None:
         """Teach an adaptive limit how an attempt went."""
@@ -383,6 +421,10 @@ class Scheduler:
     def forget_keys(self) -> None:
         for lane in self.lanes:
             lane.keys.forget_all()
+            for circuit in lane.circuits.values():
+                self.timers.unset(circuit)
+            lane.circuits.clear()
+            lane.open.clear()
 
     # The steps that transitions share
 

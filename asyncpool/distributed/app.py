@@ -43,7 +43,7 @@ from asyncpool.distributed.tasks import Task, TaskRegistry
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 Handler = TypeVar("Handler", bound=Callable[[JobDetails], Awaitable[object]])
 
-_LOCAL_ONLY: Final = ("aging", "target", "key_queue_size")
+_LOCAL_ONLY: Final = ("aging", "target", "key_queue_size", "key_order", "breaker")
 _UNLIMITED: Final = Lane(
     queue_size=None, overflow="wait", timeout=None, retry=None, expires=None, deadline=None
 )
@@ -96,7 +96,7 @@ class App:
         self.lanes = with_defaults({"default": Lane()} if lanes is None else lanes, defaults)
         for lane_name, lane in self.lanes.items():
             _check_name("a lane's name", lane_name)
-            refused = [setting for setting in _LOCAL_ONLY if getattr(lane, setting) is not None]
+            refused = [setting for setting in _LOCAL_ONLY if getattr(lane, setting)]
             if lane.overflow == "drop_lowest":
                 refused.append("overflow='drop_lowest'")
             if refused:

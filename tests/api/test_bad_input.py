@@ -120,7 +120,7 @@ async def test_any_real_number_and_an_infinite_timeout_are_fine():
 
 async def test_a_pool_is_no_semaphore():
     async with Pool() as pool:
-        with pytest.raises(RuntimeError, match=r"entered already.*await pool\.run"):
+        with pytest.raises(RuntimeError, match=r"entered already.*pool.slot"):
             async with pool:
                 pass
         assert await pool.run(echo, 1) == 1

@@ -4,12 +4,15 @@ The brute-force scheduler keeps no counts and no queues: it looks at every job e
 """
 
 import random
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from math import inf
 
 import pytest
 
-from asyncpool import Lane, Rate
-from asyncpool._scheduling.entry import PREEMPTED, SUCCEEDED, Entry, JobSpec
+from asyncpool import Breaker, Lane, Rate
+from asyncpool._scheduling.breaker import Circuit
+from asyncpool._scheduling.entry import PREEMPTED, READY, SUCCEEDED, Entry, JobSpec
 from asyncpool._scheduling.scheduler import Scheduler
 
 
@@ -29,11 +32,32 @@ class Work:
         return f"<{self.number} {self.lane} {self.key} {self.state}>"
 
 
+@dataclass
+class Outage:
+    """The model's circuit."""
+
+    failures: int = 0
+    opened_at: float = inf
+    failed_at: float = inf
+    probe: Work | None = None
+    family: set = field(default_factory=set)
+
+
 class BruteForce:
     def __init__(self, workers, lanes, rate):
         self.workers, self.lanes, self.rate = workers, lanes, rate
         self.jobs, self.history, self.pauses = [], [], {}
+        self.own_limits, self.own_rates, self.outages = {}, {}, {}  # by lane and key
         self.now = 0.0
+        self.note_rates()
+
+    def note_rates(self):
+        """Put every rate that now holds into the history."""
+        rates = {None: self.rate}
+        for name, lane in self.lanes.items():
+            rates[name] = lane.rate
+            rates |= {(name, k): self.own_rates.get((name, k)) or lane.key_rate for k in (1, 2)}
+        self.history.append((self.now, rates, None, None))
 
     def having(self, *states, **fields):
         matches = (j for j in self.jobs if all(getattr(j, k) == v for k, v in fields.items()))
@@ -48,33 +72,85 @@ class BruteForce:
     def is_awaited(self, job):
         return any(other.awaits is job for other in self.jobs)
 
-    def order(self, job):
-        return (-inf, -job.waited_at) if self.is_awaited(job) else (self.rank(job), job.number)
+    def of_key(self, job):
+        return self.having("waiting", "running", "suspended", lane=job.lane, key=job.key)
 
-    def allows(self, job, rate, scope):
+    def is_ordered(self, job):
+        return job.key is not None and self.lanes[job.lane].key_order
+
+    def is_behind(self, job):
+        return self.is_ordered(job) and job is not self.of_key(job)[0]
+
+    def outage_of(self, job):
+        outage = self.outages.get((job.lane, job.key))
+        return outage if outage and outage.opened_at < inf else None
+
+    def is_held(self, job):
+        """Whether a breaker holds it."""
+        outage = self.outage_of(job)
+        if outage is None or job.state != "waiting" or job is outage.probe:
+            return False
+        return not (job in outage.family and self.is_awaited(job))
+
+    def promotion(self, job):
+        """Its own newest wait, or that of the jobs that it holds up."""
+        leads = not self.is_behind(job)
+        if not self.is_ordered(job):
+            leads = self.outage_of(job) is not None and self.outage_of(job).probe is job
+        awaited = filter(self.is_awaited, self.of_key(job) if leads else [job])
+        return max((each.waited_at - (each is not job) / 2 for each in awaited), default=0)
+
+    def order(self, job):
+        return (-inf, -number) if (number := self.promotion(job)) else (self.rank(job), job.number)
+
+    def allows(self, job, scope):
         if self.pauses.get(scope, -inf) > self.now:
             return False
+        rate, spent, last = None, 0, 0.0
+        for when, scopes, cost, starts in [*self.history, (self.now, (), 0, 0)]:
+            if rate and when > last:  # until then, a refund may overfill the bucket
+                spent = max(0, spent - (when - last) * rate.n / rate.per)
+            last = when
+            if cost is not None:
+                spent += bool(rate) and (scope in scopes) * (cost if rate.weighted else starts)
+            elif (new := scopes[scope]) != rate:
+                is_alike = rate and new and rate.weighted == new.weighted and spent > 0
+                spent = min(spent, new.burst + max(0, spent - rate.burst)) if is_alike else 0
+                rate = new
         if rate is None or job.state == "suspended":
             return True
-        tokens, last = rate.burst, 0.0
-        for when, scopes, cost, starts in [*self.history, (self.now, (), 0, 0)]:
-            if when > last:  # until then, a refund may overfill the bucket
-                tokens = min(rate.burst, tokens + (when - last) * rate.n / rate.per)
-            tokens, last = tokens - (scope in scopes) * (cost if rate.weighted else starts), when
-        return tokens >= min(rate.burst, job.terms.cost if rate.weighted else 1)
+        return rate.burst - spent >= min(rate.burst, job.terms.cost if rate.weighted else 1)
 
     def key_allows(self, job):
+        if self.is_held(job) or self.is_behind(job):
+            return False
         if job.key is None or job.state == "suspended":
             return True
-        lane = self.lanes[job.lane]
-        rivals = self.having("waiting", lane=job.lane, key=job.key)
+        lane, scope = self.lanes[job.lane], (job.lane, job.key)
+        rivals = [r for r in self.of_key(job) if r.state == "waiting" and r.ready_at <= self.now]
+        rivals = [r for r in rivals if not (self.is_held(r) or self.is_behind(r))]
         holders = self.having("running", "suspended", lane=job.lane, key=job.key)
         parked = all(holder.awaits for holder in holders)
+        limit = self.own_limits.get(scope) or lane.key_limit or (1 if lane.key_order else inf)
         return (
-            job is min((r for r in rivals if r.ready_at <= self.now), key=self.order)
-            and (len(holders) < (lane.key_limit or inf) or (parked and self.is_awaited(job)))
-            and self.allows(job, lane.key_rate, (job.lane, job.key))
+            job is min(rivals, key=self.order)
+            and (len(holders) < limit or (parked and self.promotion(job)))
+            and self.allows(job, scope)
         )
+
+    def next_for_breaker(self, scope):
+        """What an open breaker must do now, and to which job."""
+        outage, breaker = self.outages[scope], self.lanes[scope[0]].breaker
+        held = [j for j in self.having("waiting", lane=scope[0], key=scope[1]) if self.is_held(j)]
+        # Of the jobs whose delays end at one instant, it sees only those whose timers came first.
+        held = [j for j in held if j.entry.phase == READY]
+        held = [j for j in held if not self.is_behind(j) and j not in outage.family]
+        job = min(held, key=lambda j: (j.entry.attempts, self.rank(j), j.number), default=None)
+        if job and not outage.probe and self.now >= outage.failed_at + breaker.cooldown:
+            return "probe", job
+        if job and self.now >= outage.opened_at + (breaker.give_up or inf):
+            return "give up", job
+        return None, None
 
     def candidates(self, name):
         ready = (
@@ -97,17 +173,17 @@ class BruteForce:
         if free and len(own) < (self.lanes[job.lane].limit or inf):
             return True
         sharing = [other for other in self.having("running") if self.beyond_reserve(other.lane) > 0]
-        return self.is_awaited(job) and all(h.awaits for h in own + ([] if free else sharing))
+        return self.promotion(job) and all(h.awaits for h in own + ([] if free else sharing))
 
     def acceptable(self):
         """The jobs that may start next: several only when lanes are level."""
         heads = [
             job
-            for name, lane in self.lanes.items()
+            for name in self.lanes
             for job in self.candidates(name)[:1]
-            if self.has_worker(job) and self.allows(job, lane.rate, name)
+            if self.has_worker(job) and self.allows(job, name)
         ]
-        if awaited := [job for job in heads if self.is_awaited(job)]:
+        if awaited := [job for job in heads if self.promotion(job)]:
             return [min(awaited, key=self.order)]
         return heads
 
@@ -122,6 +198,9 @@ class BruteForce:
         return len(waiting) < lane.queue_size and len(of_key) < (lane.key_queue_size or inf)
 
 
+RATES = Rate(1), Rate(2, burst=2), Rate(4, per=2, burst=4, weighted=True)
+
+
 def random_settings(rng):
     chance = rng.choice([0, 0.4, 0.4, 0.4])  # with none, jobs start in batches
 
@@ -129,7 +208,7 @@ def random_settings(rng):
         return rng.choice(values) if rng.random() < chance else None
 
     def rate():
-        return maybe(Rate(1), Rate(2, burst=2), Rate(4, per=2, burst=4, weighted=True))
+        return maybe(*RATES)
 
     lanes = {
         name: Lane(
@@ -143,9 +222,15 @@ def random_settings(rng):
             key_limit=maybe(1, 2),
             key_rate=rate(),
             key_queue_size=maybe(1, 2),
+            breaker=maybe(Breaker(1, cooldown=1, give_up=2), Breaker(2, 0.5, give_up=None)),
         )
         for name in "abc"[: rng.randint(1, 3) if chance else 1]
     }
+    if chance and rng.random() < 0.5:  # or the rules for these would seldom come into play
+        order = rng.random() < 0.5
+        changes = {"key_order": order, "key_limit": None, "rate": None, "key_queue_size": None}
+        breaker = rng.choice([Breaker(1, 0.5, give_up=2), None if order else Breaker(2, 1, None)])
+        lanes = {"a": replace(lanes["a"], **changes, breaker=breaker, queue_size=50)}
     return sum(lane.reserved for lane in lanes.values()) + rng.randint(1, 3), lanes, rate()
 
 
@@ -163,6 +248,7 @@ class Duel:
         self.work_of, self.admitted = {None: None}, []
         self.is_plain = rate is None and len(lanes) == 1
         self.waits = self.starts = self.longest_batch = 0
+        self.seen = Counter()
 
     def some(self, *states):
         jobs = self.model.having(*states)
@@ -180,6 +266,8 @@ class Duel:
         job = Work(len(model.jobs), terms, priority, key, model.now)
         self.work_of[job.entry] = job
         job.blocked = not model.has_room(job)
+        for parent in self.some("running") if rng.random() < 0.3 else ():
+            self.adopt(parent, job)
         # The scheduler also counts as room that a worker is free for a job.
         assert self.real.has_room(job.entry, None, model.now) or job.blocked
         if job.blocked:
@@ -188,7 +276,39 @@ class Duel:
             self.real.add(job.entry, model.now)
         model.jobs.append(job)
 
+    def adopt(self, parent, child):
+        self.real.breakers.adopt(parent.entry, child.entry)
+        for outage in self.model.outages.values():
+            if parent in outage.family:
+                outage.family.add(child)
+
+    def end_probe(self, job):
+        outage = self.model.outage_of(job)
+        if was_probe := outage is not None and outage.probe is job:
+            outage.probe, outage.family = None, set()
+        return was_probe
+
+    def tell_breaker(self, job, has_failed):
+        """End an attempt as far as its breaker goes. None is neither a failure nor a success."""
+        model, breakers, scope = self.model, self.real.breakers, (job.lane, job.key)
+        was_probe, was_open = self.end_probe(job), model.outage_of(job) is not None
+        assert breakers.end_attempt(job.entry, model.now) == was_probe
+        if (breaker := model.lanes[job.lane].breaker) is None or has_failed is None:
+            return
+        count = breakers.count_failure if has_failed else breakers.count_success
+        has_turned = count(self.lanes[job.lane], job.key, was_probe, model.now)
+        if has_failed and (was_probe or not was_open):
+            outage = model.outages.setdefault(scope, Outage())
+            outage.failures, outage.failed_at = outage.failures + 1, model.now
+            if outage.failures == breaker.failures:
+                outage.opened_at = model.now
+        elif was_probe or not was_open:
+            model.outages.pop(scope, None)
+        assert has_turned == (was_open != (model.outage_of(job) is not None))
+        self.seen["closed"] += has_turned and was_open
+
     def end(self, job):
+        self.end_probe(job)
         steps = [lambda: self.real.remove(job.entry, SUCCEEDED, self.model.now)]
         for waiter in self.model.jobs:
             if waiter.awaits is job or (waiter is job and job.awaits):
@@ -201,17 +321,25 @@ class Duel:
 
     def finish(self):
         for job in self.some("running"):
+            self.tell_breaker(job, self.rng.random() < 0.3)
             self.end(job)
 
     def cancel(self):
         for job in self.some("waiting"):
             self.end(job)
 
-    def retry(self):
+    def snooze(self):
+        self.retry(is_snooze=True)
+
+    def retry(self, is_snooze=False):
         for job in self.some("running"):
             if job.awaits:
                 self.unpark(job)
             wait = self.rng.choice([0, 1])
+            job.entry.attempts += not is_snooze
+            self.tell_breaker(job, None if is_snooze else True)
+            if is_snooze and self.rng.random() < 0.5:
+                self.pause_scope(job.lane, job.key, wait)
             self.real.end_attempt(job.entry, self.model.now)
             self.real.requeue(job.entry, wait, self.model.now)
             job.state, job.ready_at = "waiting", self.model.now + wait
@@ -234,10 +362,12 @@ class Duel:
 
     def park(self):
         for parent, child in zip(self.some("running"), self.some("waiting"), strict=False):
-            if not parent.awaits and not child.blocked:
+            child = self.rng.choice([child, self.model.of_key(child)[-1]])
+            if not parent.awaits and not child.blocked and child.state == "waiting":
                 self.waits += 1
                 parent.awaits, parent.pinned, child.waited_at = child, True, self.waits
                 self.real.spare(parent.entry)
+                self.adopt(parent, child)
                 self.real.count_wait(parent.entry, child.entry, 1, self.model.now)
 
     def unpark(self, parent):
@@ -255,7 +385,10 @@ class Duel:
     def pause(self):
         name = self.rng.choice([None, *self.lanes])
         key = self.rng.choice([None, 1]) if name else None
-        scope, until = (name, key) if key else name, self.model.now + self.rng.choice([0.5, 2])
+        self.pause_scope(name, key, self.rng.choice([0.5, 2]))
+
+    def pause_scope(self, name, key, seconds):
+        scope, until = (name, key) if key else name, self.model.now + seconds
         self.model.pauses[scope] = max(until, self.model.pauses.get(scope, -inf))
         self.real.pause(self.lanes.get(name), key, until, False, self.model.now)
 
@@ -264,19 +397,61 @@ class Duel:
         self.model.workers = reserved + self.rng.randint(1, 3)
         self.real.resize(self.model.workers)
 
+    def change_limits(self):
+        if self.is_plain:
+            return
+        rng, model = self.rng, self.model
+        name, key, rate = (
+            rng.choice(list(self.lanes)),
+            rng.choice([1, 2]),
+            rng.choice([None, *RATES]),
+        )
+        rates = (rate,) if rate else ()
+        limit = 1 if model.lanes[name].key_order else rng.choice([None, 1, 2])
+        match rng.choice(["pool", "rate", "key_rate", "key", "key"]):
+            case "pool":
+                model.rate = rate
+                self.real.set_rates(self.real.capacity, rates, model.now)
+            case "key":
+                model.own_limits[name, key], model.own_rates[name, key] = limit, rate
+                self.real.configure_key(self.lanes[name], key, limit, rates or None, model.now)
+            case setting:
+                model.lanes[name] = replace(model.lanes[name], key_limit=limit, **{setting: rate})
+                self.real.configure(self.lanes[name], model.lanes[name], model.now)
+        model.note_rates()
+
     def tick(self):
-        model = self.model
-        model.now += 0.5
-        expired = set()
+        for _ in range(2):  # a rate that has changed can open in between
+            self.model.now += 0.25
+            self.fire_timers()
+
+    def fire_circuit(self, due, circuit):
+        scope = self.real.lanes[circuit.lane].name, circuit.key
+        action, job = self.model.next_for_breaker(scope)
+        self.seen[action] += 1
+        given_up = self.real.fire(due, circuit, self.model.now)
+        if action == "probe":
+            assert (given_up, circuit.probe) == (None, job.entry)
+            self.model.outages[scope].probe, self.model.outages[scope].family = job, {job}
+        else:
+            assert given_up is job.entry
+            self.end(job)
+
+    def fire_timers(self):
+        model, expired = self.model, set()
         while due := self.real.timers.pop_due(model.now):
-            expired.add(self.work_of[self.real.fire(*due, model.now)])
+            if isinstance(due[1], Circuit):
+                self.fire_circuit(*due)
+            else:
+                expired.add(self.work_of[self.real.fire(*due, model.now)])
+        assert all(model.next_for_breaker(scope) == (None, None) for scope in model.outages)
         unstarted = (job for job in model.having("waiting") if job.started_at is None)
         expected = {j for j in unstarted if j.ready_at + (j.terms.expires or inf) <= model.now}
         unfinished = model.having("waiting", "running", "suspended")
         expected |= {
             j for j in unfinished if j.submitted_at + (j.terms.deadline or inf) <= model.now
         }
-        assert expired - {None} == expected
+        assert {job for job in expired if job and job.state != "done"} == expected
         for job in sorted(expected, key=lambda job: job.number):
             if job.state == "suspended":
                 self.real.resume(job.entry, model.now)
@@ -286,6 +461,7 @@ class Duel:
     def dispatch(self):
         model, real = self.model, self.real
         most = self.rng.randint(1, 4)
+        self.fire_timers()
         while True:
             earmarked = [name for name, lane in self.lanes.items() if lane.earmarked]
             # With several lanes the model must see `earmarked` before each start.
@@ -294,7 +470,9 @@ class Duel:
                 heads = model.acceptable()
                 fair = heads if model.rate else model.fairest(heads)
                 assert job in ([head for head in heads if head.lane in earmarked] or fair)
-                assert model.allows(job, model.rate, None)
+                assert model.allows(job, None)
+                self.seen["for a later one"] += model.promotion(job) % 1 > 0
+                self.seen["for the probe"] += bool(model.outage_of(job)) and model.is_awaited(job)
                 if job.state == "waiting":
                     scopes = None, job.lane, (job.lane, job.key)
                     model.history.append((model.now, scopes, job.terms.cost, 1))
@@ -303,7 +481,7 @@ class Duel:
             self.longest_batch = max(self.longest_batch, len(batch))
             if not batch:
                 heads = model.acceptable()
-                assert not heads or not all(model.allows(h, model.rate, None) for h in heads)
+                assert not heads or not all(model.allows(h, None) for h in heads)
                 break
         self.admitted.clear()
 
@@ -325,7 +503,7 @@ class Duel:
         for name, lane in model.lanes.items():
             running = model.having("running", lane=name)
             able = [j for j in running if j.terms.preemptible and not j.pinned and not j.giving_way]
-            able = [job for job in able if not model.is_awaited(job)]
+            able = [job for job in able if not model.promotion(job)]
             able.sort(key=lambda job: (model.rank(job), job.number), reverse=True)
             waiters = model.candidates(name)[sum(job.giving_way for job in running) :]
             most = []
@@ -343,6 +521,7 @@ class Duel:
 
     def step(self):
         actions = [self.submit] * 5 + [self.finish, self.tick] * 3
+        actions += [self.snooze, self.change_limits, self.retry, self.park]
         actions += [self.cancel, self.retry, self.reprioritise, self.park, self.checkpoint]
         self.rng.choice([*actions, self.pause, self.resize, self.correct_cost])()
         if self.rng.random() < 0.6:
@@ -355,14 +534,15 @@ class Duel:
         assert self.real.unfinished == len(waiting) + self.real.capacity.running
 
 
-@pytest.mark.parametrize("batch", range(8))
+@pytest.mark.parametrize("batch", range(4))
 def test_the_scheduler_matches_brute_force(batch):
-    starts = longest_batch = 0
-    for seed in range(batch * 25, batch * 25 + 25):
+    starts, longest_batch, seen = 0, 0, Counter()
+    for seed in range(batch * 75, batch * 75 + 75):
         duel = Duel(seed)
         for _ in range(150):
             duel.step()
-        starts += duel.starts
+        starts, seen = starts + duel.starts, seen + duel.seen
         longest_batch = max(longest_batch, duel.longest_batch)
-    assert starts > 200
+    assert starts > 600
     assert longest_batch > 2
+    assert {"probe", "give up", "closed", "for a later one", "for the probe"} <= seen.keys()
