@@ -22,6 +22,7 @@ from bench import (
     page,
     peers,
     processes,
+    retrofit,
     scheduling,
     short,
     stores,
@@ -34,6 +35,7 @@ from tests.rig.servers import NATS_SERVER
 COMPARE_BUILDS = (
     "short",
     "interfaces",
+    "retrofit",
     "peers",
     "memory",
     "defaults",
@@ -76,6 +78,8 @@ def main():
             short.report(options.scale, with_released)
         if "interfaces" in options.only:
             interfaces.report(options.scale, builds)
+        if "retrofit" in options.only:
+            retrofit.report(options.scale, builds)
         if "peers" in options.only:
             ratios = peers.compare(options.scale, builds)
         if "memory" in options.only:

@@ -9,6 +9,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from inspect import iscoroutinefunction
 from itertools import islice
 from statistics import median as middle
@@ -292,8 +293,8 @@ ROWS = [
 ]
 
 
-async def timed(name, width, count):
-    work = globals()[name]
+async def timed(module, name, width, count):
+    work = getattr(import_module(module), name)
     if not iscoroutinefunction(work):
         work = partial(asyncio.to_thread, work)
     await work(width, 2 * width + 2)  # which loads what is imported late
@@ -305,7 +306,10 @@ async def timed(name, width, count):
 def compare(ours, peer, width, count, package):
     """The two take turns, so that drift hits both."""
     once = partial(measure, "interfaces:timed", collector="default", package=package)
-    runs = [[once(each.__name__, width, count) for each in (ours, peer)] for _ in range(REPEATS)]
+    runs = [
+        [once(each.__module__, each.__name__, width, count) for each in (ours, peer)]
+        for _ in range(REPEATS)
+    ]
     mine, theirs = (median(each)["seconds"] / count * 1e6 for each in zip(*runs, strict=True))
     return f"{mine:.1f} µs, {mine / theirs:.2f}x"
 

@@ -16,6 +16,7 @@ PUBLISHED = ROOT / "docs" / "benchmarks.md"
 SLOT = re.compile(r"\{\{(.*)\}\}")
 PACKAGES = (
     *("uvloop", "aiohttp", "aiojobs", "asyncio-pool", "aiometer", "aiomultiprocess"),
+    *("tenacity", "aiolimiter", "aiodataloader"),
     *("pgqueuer", "procrastinate", "huey", "taskiq", "saq", "streaq"),
     *("SQLAlchemy", "Django", "django-tasks-db"),
 )

@@ -1,5 +1,8 @@
-"""The API as users write it. Strict mypy reports any `type: ignore` here that is not needed."""
+"""The API as users write it. Both checkers report any `type: ignore` that is not needed."""
 
+# pyright: reportUnnecessaryTypeIgnoreComment=true
+
+import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -29,6 +32,53 @@ def digest(data: bytes, rounds: int) -> str:
 @app.task(timeout=5)
 async def send(to: str) -> int:
     return len(to)
+
+
+api = Pool(breaker=asyncpool.Breaker(give_up=None), key_order=True)
+
+
+@api.limit(key=lambda url, **_: url, timeout=5)
+async def call(url: str, *, model: str) -> bytes:
+    return b""
+
+
+@asyncpool.coalesce(size=8)
+@api.limit
+async def embed(texts: list[str]) -> list[float]:
+    return []
+
+
+class Client:
+    @api.lanes["default"].limit(priority=1)
+    async def get(self, path: str) -> int:
+        return 1
+
+    @api.limit
+    async def ping(self) -> None: ...
+
+    @asyncpool.coalesce(wait=1)
+    async def load(self, ids: list[int]) -> list[str | Exception]:
+        return []
+
+
+async def decorated(client: Client) -> None:
+    assert_type(await call("u", model="m"), bytes)
+    assert_type(await asyncio.create_task(client.get("/")), int)
+    assert_type(await api.map(client.get, ["/"]), list[int])
+    assert_type(await embed("text"), float)
+    assert_type(await client.load(1), str)
+    async with api.slot(priority=5) as job:
+        assert_type(job, Job[None])
+    api.resize(key="host", limit=2, rate=Rate(1, per=5))
+
+    await call("u")  # type: ignore[call-arg]
+    await call(1, model="m")  # type: ignore[arg-type]
+    await client.get(1)  # type: ignore[arg-type]
+    await client.ping(1)  # type: ignore[call-arg]
+    await embed(["text"])  # type: ignore[arg-type]
+    await client.load("1")  # type: ignore[arg-type]
+    api.limit(digest)  # type: ignore[type-var]
+    api.slot(retry=None)  # type: ignore[call-arg]
 
 
 async def main(urls: AsyncIterator[str]) -> int:

@@ -22,7 +22,10 @@ Item = TypeVar("Item")
 T = TypeVar("T")
 Owner = TypeVar("Owner")
 
-Results: TypeAlias = Awaitable[Sequence[T | BaseException]]
+# pyright takes the exceptions out of `T` only where a list has exactly one of these.
+Results: TypeAlias = Awaitable[
+    list[T | Exception] | list[T | BaseException] | Sequence[T | BaseException]
+]
 
 
 class _Decorator(Protocol):

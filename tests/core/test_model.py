@@ -4,6 +4,7 @@ import asyncio
 import logging
 from dataclasses import dataclass
 from math import inf
+from types import NoneType
 
 import pytest
 from hypothesis import settings
@@ -17,14 +18,15 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from asyncpool import JobState, Pool, PoolClosed
+from asyncpool import JobCancelled, JobState, Pool, PoolClosed
 from tests import loops
 from tests.helpers import Calls, assert_at_rest, broken, deaf, quiet
 
 PRIORITIES = st.integers(-1, 2)
-JOBS = st.tuples(PRIORITIES, st.sampled_from([0, 0, 1, 2]), st.booleans())
+JOBS = st.tuples(PRIORITIES, st.sampled_from([0, 0, 1, 2]), st.booleans(), st.booleans())
 BROKEN_HANDLER = Calls(broken)
 CLEANUP = 1.25  # so that an abandonment never falls on the instant of another event
+RAISED = {JobState.SUCCEEDED: NoneType, JobState.FAILED: KeyError, JobState.CANCELLED: JobCancelled}
 QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
 
 
@@ -36,6 +38,7 @@ class Expected:
     state: JobState | None  # None until it is accepted
     refused: bool = False
     is_deaf: bool = False  # it ignores cancellation
+    is_slot: bool = False
     abandoned_at: float = inf
 
 
@@ -73,12 +76,13 @@ class PoolMachine(RuleBasedStateMachine):
         self.runner = asyncio.Runner(loop_factory=type(self).loop_factory)
         self.loop = self.runner.get_loop()
         self.submitters, self.endings, self.closers, self.started, self.done = [], [], [], [], []
-        self.pool, self.loop_errors = None, []
+        self.pool, self.loop_errors, self.handles = None, [], {}
 
     def act(self, action):
         async def step():
             action()
             await quiet()
+            self.handles = {job.name: job for job in self.pool.jobs() + self.done}
 
         self.loop.run_until_complete(step())
         self.model.settle_down(self.loop.time())
@@ -88,8 +92,13 @@ class PoolMachine(RuleBasedStateMachine):
         ending = self.endings[number]
         await (deaf(ending) if self.model.jobs[number].is_deaf else ending)
 
+    async def slot(self, number, **options):
+        async with self.pool.slot(**options):
+            await self.job(number)
+
     def handle(self, expected):
-        return self.submitters[expected.number].result()
+        """Its `Job`, if it has been accepted. A slot's caller gets that only with a worker."""
+        return self.handles.get(str(expected.number))
 
     def abandoned(self):
         ended = self.model.having(JobState.CANCELLED)
@@ -110,13 +119,19 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(jobs=st.lists(JOBS, min_size=1, max_size=3))
     def submit(self, jobs):
-        for priority, delay, is_deaf in jobs:
+        for priority, delay, is_deaf, is_slot in jobs:
             number = len(self.model.jobs)
             ready_at = self.loop.time() + delay
             expected = Expected(number, priority, ready_at, None, self.model.closing, is_deaf)
             self.model.jobs.append(expected)
             self.endings.append(self.loop.create_future())
-            call = self.pool.submit(self.job, number, priority=priority, delay=delay)
+            expected.is_slot = is_slot
+            options = {"priority": priority, "delay": delay, "name": str(number)}
+            call = (
+                self.slot(number, **options)
+                if is_slot
+                else self.pool.submit(self.job, number, **options)
+            )
             self.act(lambda call=call: self.submitters.append(asyncio.create_task(call)))
 
     @precondition(lambda self: self.model.having(RUNNING))
@@ -137,6 +152,18 @@ class PoolMachine(RuleBasedStateMachine):
         else:
             job.state = JobState.CANCELLED
         self.act(self.handle(job).cancel)
+
+    def cancellable_slots(self):
+        jobs = self.model.having(QUEUED) + self.model.having(RUNNING)
+        return [job for job in jobs if job.is_slot and not (job.is_deaf and job.state is RUNNING)]
+
+    @precondition(lambda self: self.cancellable_slots())
+    @rule(data=st.data())
+    def cancel_the_caller_of_a_slot(self, data):
+        job = data.draw(st.sampled_from(self.cancellable_slots()))
+        job.state = JobState.CANCELLED
+        self.act(self.submitters[job.number].cancel)
+        assert self.submitters[job.number].cancelled()
 
     @precondition(lambda self: self.abandoned())
     @rule(data=st.data())
@@ -197,8 +224,14 @@ class PoolMachine(RuleBasedStateMachine):
         for job, submitter in zip(self.model.jobs, self.submitters, strict=True):
             if job.refused:
                 assert submitter.cancelled() or isinstance(submitter.exception(), PoolClosed)
-            else:
-                assert (submitter.result().state if submitter.done() else None) is job.state
+                continue
+            assert getattr(self.handle(job), "state", None) is job.state
+            if not job.is_slot:
+                assert (submitter.result() if submitter.done() else None) is self.handle(job)
+            elif job.state in (None, QUEUED, RUNNING) or job in self.abandoned():
+                assert not submitter.done()
+            elif not submitter.cancelled() and job.abandoned_at == inf:
+                assert isinstance(submitter.exception(), RAISED[job.state])
         stats = self.pool.stats()
         assert stats.queued <= self.model.queue_size
         assert stats.blocked == len(self.model.having(None))
@@ -210,17 +243,13 @@ class PoolMachine(RuleBasedStateMachine):
         with self.runner:
             if self.pool is not None:
                 self.loop.run_until_complete(self.pool.close(0))
-                self.loop.run_until_complete(
-                    asyncio.wait([*self.submitters, self.loop.create_task(quiet())])
-                )
-                accepted = [
-                    s.result() for s in self.submitters if not s.cancelled() and not s.exception()
-                ]
-                assert sorted(map(id, self.done)) == sorted(map(id, accepted))
+                accepted = [j.number for j in self.model.jobs if j.state and not j.refused]
+                assert sorted(int(job.name) for job in self.done) == accepted
                 assert_at_rest(self.pool)
                 for ending in self.endings:
                     ending.done() or ending.set_result(None)
-                self.loop.run_until_complete(quiet())
+                ended = [*self.submitters, self.loop.create_task(quiet())]
+                self.loop.run_until_complete(asyncio.gather(*ended, return_exceptions=True))
                 logging.getLogger("asyncpool").removeHandler(BROKEN_HANDLER)
                 assert all("could not log" in event["message"] for event in self.loop_errors)
 
