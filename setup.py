@@ -13,11 +13,11 @@ from setuptools import setup
 # What every job passes through. The classes that users hold stay Python, for their docstrings.
 # So does every coroutine: from Python 3.12, cancelling a compiled one gives a DeprecationWarning.
 HOT = {
-    "_base": "checks functions",
+    "_base": "checks functions rates",
     "_scheduling": "breaker entry heap keys lane limits nesting preemption queue_bound scheduler "
     "timers",
     "_core": "admission attempts cancelling clock control dispatcher factory hooks limited "
-    "lowlevel meter pool record settling worker",
+    "lowlevel meter pool record settling slots worker",
     "_api": "buffer scope",
 }
 COMPILER = "mypy~=2.5.0"  # the one that the tests have run on

@@ -12,6 +12,7 @@ from asyncpool._api.group import Group
 from asyncpool._api.limit import limited
 from asyncpool._api.options import BoundOptions, result_or_leave
 from asyncpool._api.scope import Scope
+from asyncpool._api.slot import Slot
 from asyncpool._api.stream import FailureBudget, InputReader, Method, Race, Stream, failures_among
 from asyncpool._base import checks
 from asyncpool._base.functions import check_not_declared, name_of
@@ -27,7 +28,7 @@ from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job
 from asyncpool._core.limited import fixed_options
 from asyncpool._core.pool import PoolCore
-from asyncpool._core.slots import Slot
+from asyncpool._core.slots import SlotHolder
 from asyncpool._scheduling.lane import LaneState
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ class Submitter(ReadOnly):
         A timeout or `job.cancel()` ends it with `JobTimeout` or `JobCancelled`. It is never
         retried. Cancelling the caller gives up its place or its worker.
         """
-        return Slot(self._core, self._factory, options)
+        return Slot(SlotHolder(self._core, self._factory, options))
 
     def map(
         self,

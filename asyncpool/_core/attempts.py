@@ -29,7 +29,7 @@ from asyncpool._core.record import (
     interruption_of,
     missed_deadline,
 )
-from asyncpool._core.slots import Slot
+from asyncpool._core.slots import SlotHolder
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -63,7 +63,7 @@ class Attempts:
         self._core = core
         # Of every running or suspended job. None while an eager task takes its first step.
         self.tasks: dict[JobRecord, Future[object] | None] = {}
-        self.slots: dict[JobRecord, Slot] = {}  # whose task is their caller's, waiting ones too
+        self.slots: dict[JobRecord, SlotHolder] = {}  # waiting ones too; their task is a caller's
         self.call_graph = CallGraph(self.tasks)
         self._restarted_at: dict[JobRecord, float] = {}  # attempts that are not a job's first
         self._agreed_backoff: dict[JobRecord, float] = {}  # while a retry waits for a thread
@@ -163,7 +163,10 @@ class Attempts:
             if task is not None and not (
                 _is_ending(task) and self._core.dispatcher_task.is_loop_ending()
             ):
-                self.slots.get(job, task).cancel()
+                if job in self.slots:
+                    self.slots[job].cancel()
+                else:
+                    task.cancel()
         elif self._core.orphans.stop_deferring(job):
             self.finish(job)
 
