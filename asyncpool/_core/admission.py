@@ -10,7 +10,7 @@ from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
 from asyncpool._base.log import raise_
 from asyncpool._core.blocked import BlockedSubmit, SubmitGate, after_yielding
 from asyncpool._core.job import Job, handle_of, record_of
-from asyncpool._core.record import JobRecord, is_in_a_job
+from asyncpool._core.record import CURRENT, OUTER, JobRecord
 from asyncpool._scheduling.entry import DROPPED, NEW, Entry
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ BURST: Final = 255
 BURST_SECONDS: Final = 0.02
 
 _new_handle: Final[Callable[[JobRecord], Job[Any]]] = Job
+_current: Final = CURRENT.get
+_outer: Final = OUTER.get
 
 
 class Admission:
@@ -63,7 +65,7 @@ class Admission:
     def _accept(self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None) -> Submitted:
         """Queue a job, and give its handle: another job's, if it duplicates that by `unique`."""
         scheduler, now = self._scheduler, self._clock.latest
-        parent = self._core.nesting.submitter() if is_in_a_job() else None
+        parent = None if _current() is None and not _outer() else self._core.nesting.submitter()
         if self._status.closing and (parent is None or not self._status.draining):
             raise PoolClosed("the pool is closed, and takes no more jobs")
         if job.spec.unique is not None:

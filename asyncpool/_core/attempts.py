@@ -134,7 +134,11 @@ class Attempts:
         if task.cancelled():
             self._finish_cancelled(job, task)
         elif (error := task.exception()) is None:
-            self._core.settler.settle(job, SUCCEEDED, task.result(), self._end(job, None, False))
+            value = task.result()
+            if not self._scheduler.dispatcher_awake and self._core.watchers.by_job:
+                self._succeed_and_wake(job, value)
+            else:
+                self._core.settler.settle(job, SUCCEEDED, value, self._end(job, None, False))
         elif isinstance(error, EXITS):  # it has stopped the loop, and a reader would do so again
             self._core.settler.settle(job, CANCELLED, _EXITED, self._end(job, error, True))
         elif isinstance(error, Snooze):
@@ -200,6 +204,15 @@ class Attempts:
         if job.phase > RUNNING:
             task.cancel()  # it was started eagerly, and interrupted before we had it
         return task
+
+    def _succeed_and_wake(self, job: JobRecord, value: object) -> None:
+        """Wake its waiters before the dispatcher, whose round then sees what they submit next."""
+        self._scheduler.dispatcher_awake = True
+        try:
+            self._core.settler.settle(job, SUCCEEDED, value, self._end(job, None, False))
+        finally:
+            self._scheduler.expect_wake()
+            self._scheduler.wake()
 
     def _finish_cancelled(self, job: JobRecord, task: Future[object]) -> None:
         error = interruption_of(job)
