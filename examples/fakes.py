@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from loopback import serve
 
@@ -33,7 +34,11 @@ def model_api(rpm: int, tpm: int):
 
 
 def long_pages():
-    async def page(path: str, _: bytes):
+    """It also embeds a list of texts in one call."""
+
+    async def page(path: str, body: bytes):
+        if path == "/embed":
+            return 200, {}, json.dumps([[len(text), ord(text[0])] for text in json.loads(body)])
         return 200, {}, f"<p>the quick fox saw the {path}</p>" * 2_000
 
     return serve(page)
@@ -41,12 +46,18 @@ def long_pages():
 
 @asynccontextmanager
 async def linked_site(hosts: int, pages: int) -> AsyncIterator[str]:
-    """Gives its first page's URL. A few of the pages misbehave at first."""
-    urls, visits = [], Counter[int]()
+    """Gives its first page's URL. A few pages misbehave at first, and one takes its host down."""
+    urls, visits, down_until = [], Counter[int](), [0.0] * hosts
 
-    async def page(path: str, _: bytes):
+    async def page(host: int, path: str, _: bytes):
+        if path == "/robots.txt":
+            return 200, {}, f"User-agent: *\nCrawl-delay: {0.02 * (1 + 2 * host):g}"
         number = int(path.strip("/"))
         visits[number] += 1
+        if visits[number] == 1 and number == 11:
+            down_until[host] = time.monotonic() + 1.5
+        if time.monotonic() < down_until[host]:
+            return 503, {}, ""
         if visits[number] == 1 and number % 10 == 3:
             return 429, {"Retry-After": "0.2"}, ""
         await asyncio.sleep(60 if visits[number] == 1 and number % 50 == 7 else 0.01)
@@ -54,7 +65,7 @@ async def linked_site(hosts: int, pages: int) -> AsyncIterator[str]:
         return 200, {}, "".join(f'<a href="{urls[n % hosts]}/{n}">{n}</a>' for n in links)
 
     async with AsyncExitStack() as stack:
-        urls += [await stack.enter_async_context(serve(page)) for _ in range(hosts)]
+        urls += [await stack.enter_async_context(serve(partial(page, n))) for n in range(hosts)]
         yield f"{urls[0]}/0"
 
 

@@ -1,9 +1,11 @@
-"""Download, parse on every core, write to SQLite. Each stage reads the last, in constant memory.
+"""Download, parse on every core, embed, and write to SQLite, in constant memory.
 
-The parser takes longer to load than a page may take to parse. Each process loads it once.
+Each stage reads the one before. The parser takes longer to load than a page may take to parse,
+so each process loads it once. Each row asks for its own embedding, and those calls go in batches.
 """
 
 import argparse
+import json
 import logging
 import os
 import re
@@ -18,7 +20,7 @@ import httpx
 from fakes import long_pages
 
 import asyncpool
-from asyncpool import Pool, Processes, ResourcePool, batched, in_process, in_thread
+from asyncpool import Pool, Processes, ResourcePool, batched, coalesce, in_process, in_thread
 
 
 class Parser:
@@ -49,21 +51,32 @@ def parse(html: str) -> tuple[str, int]:
 @asynccontextmanager
 async def connect(path: str):
     with closing(sqlite3.connect(path, check_same_thread=False)) as database:
-        database.execute("CREATE TABLE IF NOT EXISTS words (word TEXT, count INTEGER)")
+        database.execute("CREATE TABLE IF NOT EXISTS words (word TEXT, count INTEGER, vector TEXT)")
         yield database
 
 
 @in_thread
-def insert(database: sqlite3.Connection, rows: list[tuple[str, int]]) -> None:
+def insert(database: sqlite3.Connection, rows: list[tuple[str, int, str]]) -> None:
     with database:  # one transaction
-        database.executemany("INSERT INTO words VALUES (?, ?)", rows)
+        database.executemany("INSERT INTO words VALUES (?, ?, ?)", rows)
 
 
 async def main(pages: int, processes: int | None, path: str) -> None:
+    network = Pool(workers=8, timeout=30)
+
     async def download(url: str) -> str:
         return (await client.get(url)).raise_for_status().text
 
-    async def save(rows: list[tuple[str, int]]) -> None:
+    @coalesce(size=64, wait=0.1)
+    @network.limit(priority=1)
+    async def embed(texts: list[str]) -> list[list[float]]:
+        logging.getLogger("pipeline").info("embedding %d texts", len(texts))
+        return (await client.post(f"{site}/embed", json=texts)).raise_for_status().json()
+
+    async def add_vector(row: tuple[str, int]) -> tuple[str, int, str]:
+        return *row, json.dumps(await embed(row[0]))
+
+    async def save(rows: list[tuple[str, int, str]]) -> None:
         async with databases.acquire() as database:
             await insert(database, rows)
         print(f"saved {len(rows)} rows")
@@ -73,11 +86,13 @@ async def main(pages: int, processes: int | None, path: str) -> None:
         httpx.AsyncClient(trust_env=False) as client,
         Processes(processes, lifespan=load_parser) as cores,
         ResourcePool(partial(connect, path), size=1) as databases,  # SQLite has one writer
-        Pool(workers=8, timeout=30) as network,
+        network,
         Pool(workers=2 * cores.count, timeout=1.5) as parsing,  # so that the next page is ready
+        Pool(workers=128) as embedding,  # they only wait, for two batches at a time
         Pool(workers=2) as disk,
         network.map(download, (f"{site}/{n}" for n in range(pages)), progress=True) as documents,
-        parsing.map(in_process(parse, cores), documents, progress=True) as rows,
+        parsing.map(in_process(parse, cores), documents, progress=True) as words,
+        embedding.map(add_vector, words) as rows,
     ):
         await disk.for_each(save, batched(rows, 500, timeout=30))
 

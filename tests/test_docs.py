@@ -22,7 +22,7 @@ from tests.helpers import ROOT, logged, python
 README, EXAMPLES = ROOT / "README.md", ROOT / "examples" / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md")), EXAMPLES]
 TASKS = "quickstart", "rate-limited-api", "crawling", "pipeline", "web-service", "sync", "stuck-job"
-TASKS += "distributed", "deploying", "transactions"
+TASKS += "existing-code", "outages", "distributed", "deploying", "transactions"
 
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\nIt prints:\n\n```text\n(.*?)^```)?", re.M | re.S)
 

@@ -52,11 +52,23 @@ def test_priorities():
 
 def test_crawler():
     result = example("crawler.py", "--pages=25")
-    *pages, summary = result.stdout.splitlines()
-    assert len(set(pages)) == 25
-    assert len({httpx.URL(page).port for page in pages}) == 3
-    assert re.fullmatch(r"25 pages, [4-9] retries, 0 failed, 0 cancelled", summary)
-    assert result.stderr == ""
+    *lines, summary = result.stdout.splitlines()
+    starts = {int(url.rpartition("/")[2]): float(at) for at, url in map(str.split, lines)}
+    assert len(lines) == len(starts) == 25
+    for host, delay in enumerate([0.02, 0.06, 0.1]):
+        times = sorted(at for page, at in starts.items() if page % 3 == host)
+        assert times[-1] - times[-5] > 3 * delay
+    assert re.fullmatch(r"28 fetched, \d+ retries, [23] snoozes, 0 failed, 0 cancelled", summary)
+    assert {line.partition(" pool=")[0] for line in result.stderr.splitlines()} == {
+        "breaker opened"
+    }
+
+
+def test_consumer():
+    summary = example("consumer.py", "--events=500").stdout
+    assert re.fullmatch(
+        r"500 events in order, through [1-9]\d+ retries and [1-9]\d* snoozes\n", summary
+    )
 
 
 def test_crawler_stops_cleanly_on_ctrl_c():
@@ -65,8 +77,7 @@ def test_crawler_stops_cleanly_on_ctrl_c():
             crawler.stdout.readline()
         crawler.send_signal(signal.SIGINT)
         assert re.search(r"0 failed, [1-9]\d* cancelled", crawler.stdout.read())
-        assert crawler.stderr.readline().startswith("jobs were cancelled and nobody was waiting")
-        crawler.stderr.read()  # the errors of those that were backing off
+        assert "jobs were cancelled and nobody was waiting" in crawler.stderr.read()
         assert crawler.wait() == 130
 
 
@@ -162,8 +173,12 @@ def test_pipeline(tmp_path):
     assert result.stdout == "saved 500 rows\nsaved 20 rows\n"
     assert result.stderr.count("520 done, 0 failed") == 2
     assert result.stderr.count("has loaded the parser") == 2
+    batches = list(map(int, re.findall(r"embedding (\d+) texts", result.stderr)))
+    assert (sum(batches), 1 < max(batches) <= 64) == (520, True)
     with closing(sqlite3.connect(database)) as saved:
-        assert saved.execute("SELECT * FROM words").fetchall() == [("quick", 2_000)] * 520
+        assert (
+            saved.execute("SELECT * FROM words").fetchall() == [("quick", 2_000, "[5, 113]")] * 520
+        )
 
 
 def test_from_sync():

@@ -124,7 +124,7 @@ async def test_a_pool_is_no_semaphore():
             async with pool:
                 pass
         assert await pool.run(echo, 1) == 1
-    with pytest.raises(asyncpool.PoolClosed, match="pool.slot"):
+    with pytest.raises(asyncpool.PoolClosed, match=r"pool\.slot"):
         async with pool:
             pass
 

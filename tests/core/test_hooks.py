@@ -175,6 +175,7 @@ async def test_prometheus_metrics():
     value = (await two_pools()).get_sample_value
     one, two = {"pool": "one", "lane": "default"}, {"pool": "two", "lane": ODD_LANE}
     assert value("asyncpool_jobs_finished_total", {**one, "outcome": "failed"}) == 2
+    assert value("asyncpool_jobs_snoozed_total", one) == value("asyncpool_breakers_open", one) == 0
     assert (value("asyncpool_jobs_retried_total", one), value("asyncpool_workers", two)) == (1, 100)
     assert [value("asyncpool_run_seconds_bucket", {**two, "le": x}) for x in ("0.25", "0.5")] == [
         0,

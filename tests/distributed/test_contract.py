@@ -13,7 +13,7 @@ from functools import partial
 
 import pytest
 
-from asyncpool import Adaptive, Lane, QueueFull, Rate, Retry
+from asyncpool import Adaptive, Breaker, Lane, Pool, QueueFull, Rate, Retry, Snooze
 from asyncpool.distributed import App, BrokerError, JobNotFound, RemoteError
 from tests.distributed.conftest import eventually, until
 from tests.distributed.mail import (
@@ -312,6 +312,8 @@ def app_with(*tasks):
     ("make", "text"),
     [
         (lambda: App(""), "1 to 100"),
+        (lambda: App("x", lanes={"a": Lane(breaker=Breaker())}), "'a': breaker cannot hold"),
+        (lambda: App("x", lanes={"a": Lane(key_order=True)}), "'a': key_order cannot hold"),
         (lambda: App("x", lanes={"a": Lane(aging=1)}), "'a': aging cannot hold"),
         (lambda: App("x", overflow="drop_lowest"), "drop_lowest"),
         (lambda: App("x", result_ttl=0.1), "result_ttl"),
@@ -328,3 +330,23 @@ async def test_bad_apps(make, text):
     with pytest.raises((TypeError, ValueError), match=text):
         async with make().connect():
             pass
+
+
+async def test_a_snooze_is_refused_by_name_but_a_limited_call_may_snooze():
+    local, pool, snoozes = App("x"), Pool(), [Snooze(0.01)]
+
+    @local.task
+    async def snoozes_itself() -> None:
+        raise Snooze(60)
+
+    @local.task
+    @pool.limit
+    async def limited() -> str:
+        if snoozes:
+            raise snoozes.pop()
+        return local.current_job().id
+
+    async with local.connect("memory://") as cluster:
+        assert await cluster.run(limited, id="a") == "a"
+        with pytest.raises(RemoteError, match="a durable job cannot Snooze"):
+            await cluster.run(snoozes_itself)
