@@ -16,8 +16,8 @@ HOT = {
     "_base": "checks functions rates",
     "_scheduling": "breaker entry heap keys lane limits nesting preemption queue_bound scheduler "
     "timers",
-    "_core": "admission attempts cancelling clock control dispatcher factory hooks limited "
-    "lowlevel meter pool record settling slots worker",
+    "_core": "admission attempts callers cancelling clock control dispatcher factory hooks "
+    "limited lowlevel meter pool record settling slots worker",
     "_api": "buffer scope",
 }
 COMPILER = "mypy~=2.5.0"  # the one that the tests have run on

@@ -15,8 +15,7 @@ from asyncpool._base.errors import JobCancelled
 from asyncpool._base.functions import check_async, name_of
 from asyncpool._base.log import EXITS, log
 from asyncpool._base.timers import Timer
-from asyncpool._core.lowlevel import park
-from asyncpool._core.record import OUTER, JobRecord, core_of, enclosing_jobs, is_in_a_job
+from asyncpool._core.callers import BATCH_CALLERS, BatchCallers, is_in_a_job
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -49,7 +48,9 @@ def coalesce(*misused: Never, size: int = 64, wait: float = 0.02) -> _Decorator:
     the batch.
     """
     if misused:
-        raise TypeError("coalesce takes its settings as keywords: write @coalesce(size=64)")
+        raise TypeError(
+            "coalesce needs parentheses, and keywords in them: write @coalesce(size=64)"
+        )
     limits = checks.count("size", size), checks.not_negative("wait", wait)
 
     def decorate(fn: Any) -> Any:
@@ -60,19 +61,13 @@ def coalesce(*misused: Never, size: int = 64, wait: float = 0.02) -> _Decorator:
         async def call(*args: Any, **kwargs: Any) -> Any:
             if len(args) != arity or kwargs:
                 raise TypeError(f"{name} is coalesced, so it takes one item: write {name}(item)")
-            jobs = _running_jobs() if is_in_a_job() else ()
-            parkings = [park(job) for job in jobs] if jobs else ()
             answer = asyncio.get_running_loop().create_future()
-            batch = gatherer.add(args, answer, jobs)
+            batch = gatherer.add(args, answer)
             try:
                 result = await answer
             except BaseException:
                 batch.leave(answer)
                 raise
-            finally:
-                for parking in parkings:
-                    assert parking is not None
-                    parking.end()
             if type(result) is not _Raised:
                 return result
             try:
@@ -100,10 +95,6 @@ def _arity_of(fn: Callable[..., object]) -> int:
     return len(needed)
 
 
-def _running_jobs() -> list[JobRecord]:
-    return [job for job in enclosing_jobs() if core_of(job).borrowers.runs_here(job)]
-
-
 class _Raised(NamedTuple):
     """An error in place of a result. A future could not carry them all, nor keep its traceback."""
 
@@ -121,16 +112,15 @@ class _Gatherer:
         self._size = size
         self._wait = wait
 
-    def add(
-        self, args: tuple[Any, ...], answer: asyncio.Future[Any], jobs: Sequence[JobRecord]
-    ) -> _Batch:
+    def add(self, args: tuple[Any, ...], answer: asyncio.Future[Any]) -> _Batch:
         key = answer.get_loop(), id(args[0]) if len(args) > 1 else 0
         if (batch := self.filling.get(key)) is None:
             batch = self.filling[key] = _Batch(self, key, args[:-1])
             batch.timer.set(self._wait, batch.start)
         batch.items[answer] = args[-1]
-        if jobs:
-            batch.jobs.update(dict.fromkeys(jobs))
+        if is_in_a_job():
+            batch.callers = batch.callers or BatchCallers()
+            batch.callers.add(answer)
         if len(batch.items) >= self._size:
             batch.start()
         return batch
@@ -143,7 +133,7 @@ class _Batch:
         self, gatherer: _Gatherer, key: tuple[object, int], owner: tuple[Any, ...]
     ) -> None:
         self.items: dict[asyncio.Future[Any], object] = {}  # by the answer that each caller awaits
-        self.jobs: dict[JobRecord, None] = {}  # among the callers
+        self.callers: BatchCallers | None = None  # if any of them is a job
         self.timer = Timer()
         self._gatherer = gatherer
         self._key = key
@@ -156,8 +146,10 @@ class _Batch:
         if not answers:
             return
         context = Context()
-        if self.jobs:  # to their pools, the jobs that the batch submits are their children
-            context.run(OUTER.set, self.jobs)
+        if (
+            self.callers is not None
+        ):  # to their pools, the jobs that the batch submits are their children
+            context.run(BATCH_CALLERS.set, self.callers)
         call = _results_of(self._gatherer.fn, self._owner, [self.items[each] for each in answers])
         name = name_of(self._gatherer.fn)
         task = self._task = asyncio.create_task(call, name=name, context=context)
@@ -168,7 +160,10 @@ class _Batch:
         self.items.pop(answer, None)
         if answer.get_loop().is_closed():
             self._stop_filling()
-        elif not self.items:
+            return
+        if self.callers is not None:
+            self.callers.remove(answer)
+        if not self.items:
             self._stop_filling()
             # At the end of a loop it has been cancelled too, and may be cleaning up.
             if self._task is not None and not self._task.cancelling():
@@ -183,7 +178,8 @@ class _Batch:
         self._gatherer.running.discard(task)
         self._task = None
         self.items.clear()
-        self.jobs.clear()
+        if self.callers is not None:
+            self.callers.clear()
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         results = task.result() if error is None else [error] * len(answers)
         errors: dict[int, BaseException] = {}

@@ -112,6 +112,8 @@ class PoolExecutor(ReadOnly, Executor):
         limits = checks.count("buffersize", ahead), checks.allowance("timeout", timeout)
         # Reading several items before any is sent would stall an input that blocks.
         chunk = ahead if all(isinstance(each, Collection) for each in iterables) else 1
+        if "key" in self._options and self._bridge.keeps_order:
+            chunk = 1  # or the next chunk would overtake one that waits for room
         return _Results(
             self._bridge,
             partial(self._send, fn, "wait"),
@@ -328,6 +330,7 @@ class ExecutorBridge:
     ) -> None:
         self.pool = pool
         self.factory = factory
+        self.keeps_order = any(lane.key_order is not None for lane in core.scheduler.lanes)
         self._core = core
         self._is_shut_down = self._cancels_waiting = False
         self._unfinished: set[JobFuture[Any]] = set()

@@ -25,7 +25,10 @@ class Slot:
             holder.give_up()
             raise
         if not holder.enter():
-            job.result()
+            try:
+                job.result()
+            finally:
+                del job  # it holds the error, whose traceback holds this frame
         return job
 
     async def __aexit__(
@@ -35,4 +38,7 @@ class Slot:
         traceback: TracebackType | None,
     ) -> None:
         if (interrupted := self._holder.leave(error)) is not None:
-            raise interrupted from error
+            try:
+                raise interrupted from error
+            finally:
+                del interrupted

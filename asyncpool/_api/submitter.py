@@ -85,7 +85,7 @@ class Submitter(ReadOnly):
         `priority`, `key`, `cost`, `name` and `unique` may be functions of those arguments.
         Cancelling a call cancels its job.
         """
-        self._factory.check(fixed_options(options))
+        self._factory.check(fixed_options(options), needs_lane=True)
         if self._lane is not None:
             options["lane"] = self._lane.name
         decorate = partial(limited, self._core, self._factory, options)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
 from asyncpool._base.errors import JobDropped, PoolClosed, QueueFull
 from asyncpool._base.log import raise_
 from asyncpool._core.blocked import BlockedSubmit, SubmitGate, after_yielding
+from asyncpool._core.callers import BATCH_CALLERS
 from asyncpool._core.job import Job, handle_of, record_of
-from asyncpool._core.record import CURRENT, OUTER, JobRecord
+from asyncpool._core.record import CURRENT, JobRecord
 from asyncpool._scheduling.entry import DROPPED, NEW, Entry
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ BURST_SECONDS: Final = 0.02
 
 _new_handle: Final[Callable[[JobRecord], Job[Any]]] = Job
 _current: Final = CURRENT.get
-_outer: Final = OUTER.get
+_batch_callers: Final = BATCH_CALLERS.get
 
 
 class Admission:
@@ -65,7 +66,8 @@ class Admission:
     def _accept(self, job: JobRecord, when_full: WhenFull, gate: SubmitGate | None) -> Submitted:
         """Queue a job, and give its handle: another job's, if it duplicates that by `unique`."""
         scheduler, now = self._scheduler, self._clock.latest
-        parent = None if _current() is None and not _outer() else self._core.nesting.submitter()
+        is_outside = _current() is None and _batch_callers() is None
+        parent = None if is_outside else self._core.nesting.submitter()
         if self._status.closing and (parent is None or not self._status.draining):
             raise PoolClosed("the pool is closed, and takes no more jobs")
         if job.spec.unique is not None:

@@ -168,7 +168,7 @@ class Attempts:
                 _is_ending(task) and self._core.dispatcher_task.is_loop_ending()
             ):
                 if job in self.slots:
-                    self.slots[job].cancel()
+                    self.slots[job].interrupt()
                 else:
                     task.cancel()
         elif self._core.orphans.stop_deferring(job):
@@ -228,8 +228,7 @@ class Attempts:
 
     def _snooze(self, job: JobRecord, snooze: Snooze) -> None:
         settler, now = self._core.settler, self._clock.now()
-        if durable_call_of(job.fn) is not None:
-            refusal = RuntimeError("a durable job cannot Snooze: use Retry(backoff=...) to wait")
+        if (refusal := _refusal_of(job, snooze)) is not None:
             refusal.__cause__ = snooze
             self._retry_or_fail(job, refusal, True)
             return
@@ -354,6 +353,15 @@ class Attempts:
             "Adaptive.on", matches, lane.adaptive.settings.on, error
         ):
             self._scheduler.adapt(lane, True, began, self._clock.now())
+
+
+def _refusal_of(job: JobRecord, snooze: Snooze) -> Exception | None:
+    if durable_call_of(job.fn) is not None:
+        return RuntimeError("a durable job cannot Snooze: use Retry(backoff=...) to wait")
+    seconds = getattr(snooze, "seconds", None)
+    if not (hasattr(snooze, "pause") and isinstance(seconds, int | float) and seconds >= 0):
+        return TypeError(f"{type(snooze).__name__} must pass its seconds to Snooze.__init__")
+    return None
 
 
 def _function_behind(fn: Any) -> object:

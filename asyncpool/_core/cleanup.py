@@ -19,8 +19,8 @@ from asyncpool._base.tasks import (
 )
 from asyncpool._base.timers import Timer
 from asyncpool._core.clock import Clock
-from asyncpool._core.record import JobRecord
-from asyncpool._scheduling.entry import PREEMPTED, RUNNING, SUCCEEDED
+from asyncpool._core.record import BY_CALLER, JobRecord
+from asyncpool._scheduling.entry import CANCELLING, PREEMPTED, RUNNING, SUCCEEDED
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
@@ -234,6 +234,7 @@ class StuckJobs:
         task = self._core.attempts.tasks.get(job)
         is_slot = job in self._core.attempts.slots  # whose task is not ours to get rid of
         if task is not None and (is_slot or not task.done()) and job.phase > RUNNING:
+            self._end_slots_in(job)
             self._core.attempts.abandon(job)
             if not is_slot:
                 abandon(task, job.spec.name, self._core.dispatcher_task.is_loop_ending())
@@ -241,6 +242,16 @@ class StuckJobs:
         elif self._core.orphans.is_deferred(job):
             self._core.attempts.abandon(job)
         self._give_up_threads(job)
+
+    def _end_slots_in(self, job: JobRecord) -> None:
+        """Free the workers that a stuck job's task holds through slots."""
+        attempts = self._core.attempts
+        for inner in self._core.nesting.awaited_by(job):
+            if inner in attempts.slots and attempts.tasks.get(inner) is attempts.tasks[job]:
+                self._end_slots_in(inner)
+                inner.outcome = BY_CALLER
+                self._core.scheduler.interrupt(inner, CANCELLING, self._clock.now())
+                attempts.abandon(inner)
 
     def _give_up_threads(self, job: JobRecord) -> None:
         """Log an ended job's threads. Only a closing pool takes their worker back."""

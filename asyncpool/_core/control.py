@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from asyncpool._base import checks
 from asyncpool._base.cpython import is_asyncio_wait, running_loop
 from asyncpool._base.waiting import wake
+from asyncpool._core.callers import is_in_a_job
 from asyncpool._core.nesting import Parking, Waiter, waits_for_itself
-from asyncpool._core.record import JobRecord, is_in_a_job
+from asyncpool._core.record import JobRecord
 from asyncpool._scheduling.entry import SUCCEEDED, SUSPENDED
 
 if TYPE_CHECKING:

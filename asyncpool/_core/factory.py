@@ -89,9 +89,12 @@ class JobFactory:
             check_not_declared(fn, len(args), options, SPELLINGS)
         return self.make_with(fn, args, options)
 
-    def check(self, options: Any) -> None:
+    def check(self, options: Any, needs_lane: bool = False) -> None:
         """Raise what `make_with` would for these options, which it uses up. It needs no loop."""
-        specs = self._lane_named(options.pop("lane", None))
+        name = options.pop("lane", None)
+        if name is None and self._default is None and not needs_lane:
+            name = next(iter(self._lanes))  # a limited function may bring its own
+        specs = self._lane_named(name)
         _apply(options, JobRecord(id, (), Context(), specs.plain.spec_for(id), 0, 0.0), specs)
 
     def make_with(

@@ -12,9 +12,10 @@ from weakref import WeakKeyDictionary
 from asyncpool._base.durable import durable_call_of
 from asyncpool._base.rates import RateLimiter
 from asyncpool._base.tasks import detach
+from asyncpool._core.callers import BATCH_CALLERS, enclosing_jobs
 from asyncpool._core.cleanup import OrphanThread
 from asyncpool._core.nesting import Parking
-from asyncpool._core.record import CURRENT, OUTER, JobRecord, core_of
+from asyncpool._core.record import CURRENT, JobRecord, core_of
 from asyncpool._scheduling.entry import RUNNING, SUCCEEDED, SUSPENDED
 from asyncpool._scheduling.heap import Handle, Heap
 
@@ -230,11 +231,9 @@ def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callabl
 
     It takes one only when it has interrupted the job itself.
     """
-    around = [job for job in OUTER.get() if core_of(job).nesting.is_in_task_of(job)]
-    jobs = [job for job in (CURRENT.get(), *around) if job and RUNNING < job.phase < SUCCEEDED]
-    if not jobs:
+    job = next((each for each in enclosing_jobs() if RUNNING < each.phase < SUCCEEDED), None)
+    if job is None:
         return False
-    job = jobs[0]
     is_whole_job = is_the_whole_job(fn)
     if (durable := durable_call_of(job.fn)) is not None:
         durable.threads += ((outcome, is_whole_job),)
@@ -285,4 +284,4 @@ def cleanup_of(job: Borrower, otherwise: float | None) -> float | None:
 def clear_current_job() -> None:
     """Make this context no part of the job that it was copied from."""
     CURRENT.set(None)
-    OUTER.set(())
+    BATCH_CALLERS.set(None)

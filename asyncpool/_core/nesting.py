@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias, cast
 from asyncpool._base.tasks import holding_up, raise_in
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Deadlock
-from asyncpool._core.record import CURRENT, JobRecord, enclosing_jobs
+from asyncpool._core.callers import BATCH_CALLERS, BatchCallers, enclosing_jobs
+from asyncpool._core.record import CURRENT, JobRecord
 
 if TYPE_CHECKING:
     from asyncpool._core.pool import PoolCore
@@ -63,10 +64,15 @@ class Nesting:
 
     def caller(self) -> JobRecord | None:
         """The job that the current code works for, if that holds a worker of this pool."""
-        for job in enclosing_jobs():
-            if job in self._core.attempts.tasks or job in self._orphans:
-                return job
-        return None
+        tasks, orphans = self._core.attempts.tasks, self._orphans
+        if (current := CURRENT.get()) is not None and current in tasks:
+            return current
+        return next((job for job in self._works_for() if job in tasks or job in orphans), None)
+
+    def _works_for(self) -> Iterator[JobRecord]:
+        yield from enclosing_jobs()
+        if (callers := BATCH_CALLERS.get()) is not None:
+            yield from callers.jobs_of(self._core)
 
     def submitter(self) -> JobRecord | None:
         """The caller, now exempt from preemption: it would only submit its preemptors again."""
@@ -78,7 +84,7 @@ class Nesting:
     def note_child(self, child: JobRecord) -> None:
         """Note that the caller, which may be a breaker's probe, submits or awaits this job."""
         breakers = self._scheduler.breakers
-        for job in enclosing_jobs() if breakers.families else ():
+        for job in self._works_for() if breakers.families else ():
             breakers.adopt(job, child)
 
     def is_in_task_of(self, job: JobRecord) -> bool:
@@ -127,6 +133,18 @@ class Nesting:
         parent = parent or self.caller()
         if parent is None:
             return None
+        if (callers := BATCH_CALLERS.get()) is not None:
+            self._park_callers(callers, awaited)
+        return self._park(awaited, parent, waiter)
+
+    def _park_callers(self, callers: BatchCallers, awaited: JobRecord | None) -> None:
+        """Park those of the batch that waits. One that `awaited` comes after is in a ring."""
+        callers.park_in(self._core)
+        if awaited is not None and (blocker := self._deadlocks.blocker_of(awaited)) is not awaited:
+            for answer in callers.answers_of(blocker):
+                self._park(awaited, blocker, Waiter(answer))
+
+    def _park(self, awaited: JobRecord | None, parent: JobRecord, waiter: Waiter | None) -> Parking:
         parking = Parking(parent, awaited, self)
         if parent is not awaited:
             self._scheduler.spare(parent)
@@ -147,6 +165,15 @@ class Nesting:
         if parking.wait is not None:
             self._deadlocks.discard(parking.wait)
             parking.wait = None
+
+    def awaited_by(self, job: JobRecord) -> list[JobRecord]:
+        return [wait.behind or wait.awaited for wait in self._deadlocks.waits_of(job)]
+
+    def end_all_waits(self) -> None:
+        """End the waits for jobs, as their loop has closed and will not."""
+        for parking in self._core.watchers.all():
+            if isinstance(parking, Parking):
+                parking.end()
 
     def park_for_room(self, blocked: JobRecord, parent: JobRecord) -> Parking | None:
         self._scheduler.note_from_job(blocked)
@@ -228,7 +255,7 @@ class DeadlockDetector:
         self._count += 1
         wait = Wait(self._count, parent, awaited, waiter)
         self._waits.setdefault(parent, {})[wait.number] = wait
-        if (blocker := self._blocker_of(awaited)) in self._waits:
+        if (blocker := self.blocker_of(awaited)) in self._waits:
             self._suspects[blocker] = None
             self._timer.set_by(
                 self._clock.loop, max(self._clock.now(), self._rest_ends), self._search
@@ -243,7 +270,7 @@ class DeadlockDetector:
             self._suspects.pop(wait.parent, None)
 
     def _search(self) -> None:
-        graph = _reachable(self._suspects, self._waits_of)
+        graph = _reachable(self._suspects, self.waits_of)
         suspects = cyclic = _leading_to_cycles(graph)
         work, before = _size(graph), -1
         while _size(cyclic) != before:  # a way out for one job can be one for those that await it
@@ -257,20 +284,20 @@ class DeadlockDetector:
         if suspects:
             self._timer.set_by(self._clock.loop, self._rest_ends + RECHECK_AFTER, self._search)
 
-    def _waits_of(self, job: JobRecord) -> list[Wait]:
+    def waits_of(self, job: JobRecord) -> list[Wait]:
         waits = list(self._waits[job].values()) if job in self._waits else []
         for index, wait in enumerate(waits):
-            if (blocker := self._blocker_of(wait.awaited)) is not wait.awaited:
+            if (blocker := self.blocker_of(wait.awaited)) is not wait.awaited:
                 waits[index] = wait._replace(awaited=blocker, behind=wait.awaited)
         return waits
 
-    def _blocker_of(self, job: JobRecord) -> JobRecord:
+    def blocker_of(self, job: JobRecord) -> JobRecord:
         """The job itself, or the first of its key if it waits for that under `key_order`."""
         lane = self._core.scheduler.lanes[job.spec.lane]
         return cast("JobRecord", lane.leader_of(job.key)) if lane.is_behind(job) else job
 
     def _is_waiting(self, job: JobRecord) -> bool:
-        return self._blocker_of(job) in self._waits
+        return self.blocker_of(job) in self._waits
 
     def _holding_up(self, job: JobRecord, waits: list[Wait]) -> list[Wait]:
         """The waits that the job's own task cannot get past.

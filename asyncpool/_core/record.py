@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, Final, cast
 
@@ -89,18 +89,3 @@ def missed_deadline(job: JobRecord) -> JobTimeout:
 
 # The job whose attempt this code is part of, or was started by.
 CURRENT: Final[ContextVar[JobRecord | None]] = ContextVar("asyncpool.job", default=None)
-# Other jobs that this code works for: those around a slot, or the callers of a coalesced batch.
-OUTER: Final[ContextVar[Collection[JobRecord]]] = ContextVar("asyncpool.outer", default=())
-
-_current: Final = CURRENT.get
-_outer: Final = OUTER.get
-
-
-def is_in_a_job() -> bool:
-    return _current() is not None or len(_outer()) > 0
-
-
-def enclosing_jobs() -> list[JobRecord]:
-    """The current job and the outer ones, of any pool, the innermost first."""
-    job = _current()
-    return [*_outer()] if job is None else [job, *_outer()]

@@ -44,6 +44,10 @@ class Watchers:
         elif isinstance(known, dict):
             known.pop(watcher, None)
 
+    def all(self) -> list[Watcher]:
+        groups = [known if isinstance(known, dict) else [known] for known in self.by_job.values()]
+        return [watcher for group in groups for watcher in group]
+
     def is_awaited(self, job: JobRecord) -> bool:
         """Whether somebody waits for it. A watcher that only listens has `waits` set to False."""
         known = self.by_job.get(job)

@@ -74,11 +74,13 @@ class Shutdown:
         # Whoever waited has gone with the loop, and cannot be woken.
         status.changed.waiters.clear()
         status.leaving.clear()
-        core.watchers.by_job.clear()
         core.callbacks.forget_all()
         core.idle_threads.forget_all()
         core.dispatcher_task.forget()
         with suppress(Exception):  # if a signal has cut a transition short, the count shows that
+            core.nesting.end_all_waits()
+        core.watchers.by_job.clear()
+        with suppress(Exception):
             self._cancel_without_loop()
         if self._scheduler.unfinished:
             core.recovery.write_off(self._clock.now())

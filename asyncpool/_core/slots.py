@@ -13,14 +13,14 @@ from asyncpool._base.functions import noop
 from asyncpool._base.hooks import Attempt, Wrapped, with_own_error
 from asyncpool._base.settings import SlotOptions
 from asyncpool._core.admission import Submitted
+from asyncpool._core.callers import enclosing_jobs
 from asyncpool._core.control import JobWait
 from asyncpool._core.factory import JobFactory
 from asyncpool._core.job import Job
 from asyncpool._core.record import (
     CURRENT,
-    OUTER,
     JobRecord,
-    enclosing_jobs,
+    core_of,
     failure_of,
     interruption_of,
 )
@@ -47,6 +47,7 @@ class SlotHolder:
         if options and not options.keys() <= _OPTIONS:
             advice = "a slot runs once, in your own task: for the other options, use limit or run"
             checks.unknown_option(min(options.keys() - _OPTIONS), _OPTIONS, advice)
+        self.outer: JobRecord | None = None  # the job or the slot that the block is in
         self._core = core
         self._factory = factory
         self._options = options
@@ -57,7 +58,7 @@ class SlotHolder:
         self._free_worker: Callable[[None], object] = noop
         self._attempt: Attempt | None = None
         self._wrapped: Wrapped | None = None
-        self._tokens: list[Token[Any]] = []
+        self._token: Token[JobRecord | None] | None = None
         self._is_inside = False
         self._cancels = 0  # of the task, by us
         self._cancelling = 0  # by others, before the block
@@ -90,10 +91,7 @@ class SlotHolder:
             self._end(None, True)
             return False
         self._is_inside, self._cancelling = True, self._task.cancelling()
-        if _current() is not None:
-            outer = [each for each in enclosing_jobs() if each.phase < SUCCEEDED]
-            self._tokens.append(OUTER.set(outer))
-        self._tokens.append(_set_current(job))
+        self.outer, self._token = _current(), _set_current(job)
         if self._attempt is not None:
             self._wrapped = Wrapped("wrapper", self._core.hooks.wrappers, self._attempt)
         return True
@@ -128,8 +126,14 @@ class SlotHolder:
             self._wait.finished.set_result(None)
         return self._task
 
+    def interrupt(self) -> None:
+        """Cancel the block, unless it is cleaning up for a job around it, which that would cut."""
+        is_cancelled = self._task.cancelling() > self._cancelling
+        if not (is_cancelled and any(job.phase > RUNNING for job in self._jobs_around())):
+            self.cancel()
+
     def cancel(self) -> None:
-        """Interrupt the block. `enter` sees for itself what happens before that."""
+        """Cancel the block. `enter` sees for itself what happens before that."""
         if getattr(self._task.get_coro(), "cr_running", True):
             # It may leave the block before it next waits, and no cancellation must follow it out.
             self._task.get_loop().call_soon(self._cancel_task)
@@ -140,6 +144,11 @@ class SlotHolder:
         if self._is_inside and self._task.cancel():
             self._cancels += 1
 
+    def _jobs_around(self) -> list[JobRecord]:
+        """Those that have the same task."""
+        jobs = enclosing_jobs(self.outer) if self.outer is not None else []
+        return [job for job in jobs if core_of(job).attempts.tasks.get(job) is self._task]
+
     def _record(self) -> JobRecord:
         assert self._job is not None
         return self._job
@@ -149,26 +158,29 @@ class SlotHolder:
             own = error if isinstance(error, Exception) else None
             seen = interruption_of(job) if is_interrupted or error is not own else own
             with_own_error(own, partial(self._wrapped.exit, seen))
-        while self._tokens:
-            token = self._tokens.pop()
+        token, self._token = self._token, None
+        if token is not None:
             try:
-                token.var.reset(token)
+                CURRENT.reset(token)
             except ValueError:
                 pass  # another task is closing the generator that the block is in
 
     def _end(self, error: BaseException | None, is_interrupted: bool) -> None:
         """End the job, wherever it has got to."""
         job, attempts = self._record(), self._core.attempts
-        self._job = self._handle = None  # they may hold the error, whose traceback holds us
+        self._job = self._handle = self.outer = (
+            None  # they may hold the error, whose traceback holds us
+        )
         if self._task.get_loop().is_closed():
             return  # the collector is closing the task's coroutine
         del attempts.slots[job]
         if NEW < job.phase < RUNNING:
             self._core.canceller.drop_caller(job)
-        elif RUNNING <= job.phase < SUCCEEDED and is_interrupted:
-            attempts.abandon(job)
         elif RUNNING <= job.phase < SUCCEEDED:
-            attempts.finish_slot(job, error)
+            if is_interrupted:
+                attempts.abandon(job)
+            else:
+                attempts.finish_slot(job, error)
         if self._wait is not None:
             self._wait.end()
             self._wait = None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Final
 
 from asyncpool._base.numbers import EPSILON, Number
 from asyncpool._base.settings import Breaker
-from asyncpool._scheduling.entry import NOT_YET, Entry
+from asyncpool._scheduling.entry import NOT_YET, RUNNING, Entry
 from asyncpool._scheduling.heap import Heap
 from asyncpool._scheduling.timers import Timed, TimerHeap
 
@@ -32,6 +32,8 @@ class Circuit(Timed):
         "opened_at",
         "probe_at",
         "probe",
+        "earlier",
+        "review_at",
         "family",
         "_give_up",
         "_held",
@@ -46,7 +48,9 @@ class Circuit(Timed):
         self.opened_at = NOT_YET
         self.probe_at = NOT_YET
         self.probe: Entry | None = None  # from when it is chosen until its attempt ends
-        self.family: dict[Entry, None] = {}  # the probe, and all that it submits or awaits
+        self.earlier: list[Entry] = []  # probes that were still running when it was chosen
+        self.review_at = NOT_YET  # when it has had a cooldown to answer
+        self.family: dict[Entry, None] = {}  # the probes, and all that they submit or await
         self._give_up = inf if settings.give_up is None else float(settings.give_up)
         self._held: dict[int, Heap] = {}  # by attempts
         self._timers = timers
@@ -69,13 +73,15 @@ class Circuit(Timed):
         counts = [n for n, heap in self._held.items() if heap.live and n != SPARED]
         return self._held[min(counts)].first() if counts else None
 
+    def next_probe_at(self) -> float:
+        return self.probe_at if self.probe is None else self.review_at
+
     def set_timer(self) -> None:
         """Call this after any change."""
-        when = self.probe_at if self.probe is None else inf
         if self.first_held() is None:
-            when += FORGET_AFTER
+            when = self.probe_at + FORGET_AFTER if self.probe is None else inf
         else:
-            when = min(when, self.opened_at + self._give_up)
+            when = min(self.next_probe_at(), self.opened_at + self._give_up)
         if when < inf:
             self._timers.set(self, when)
         else:
@@ -131,10 +137,8 @@ class Breakers:
         lane, first = self._lanes[circuit.lane], circuit.first_held()
         if first is None:
             self.reset(lane, circuit.key, now)
-        elif circuit.probe is None and circuit.probe_at <= now + EPSILON:
-            circuit.probe = first
-            self._join(circuit, first)
-            self._requeue(lane, circuit.key, [first], now)
+        elif circuit.next_probe_at() <= now + EPSILON:
+            self._probe(lane, circuit, first, now)
         else:
             return first
         return None
@@ -147,7 +151,7 @@ class Breakers:
     def end_attempt(self, entry: Entry, now: float) -> bool:
         """Make way for another probe, if this was one. Returns whether it was."""
         circuit = self._lanes[entry.spec.lane].open.get(entry.key)
-        if circuit is None or circuit.probe is not entry:
+        if circuit is None or not (entry is circuit.probe or entry in circuit.earlier):
             return False
         self._dismiss_probe(circuit, now)
         circuit.set_timer()
@@ -159,6 +163,21 @@ class Breakers:
         for circuit in self.families.pop(entry, []):
             del circuit.family[entry]
 
+    def _probe(self, lane: LaneState, circuit: Circuit, first: Entry, now: float) -> None:
+        """Let a job through. Beside a running probe only an awaited one, which may hold it up."""
+        assert lane.settings.breaker is not None
+        circuit.review_at = now + lane.settings.breaker.cooldown
+        chosen: Entry | None = first
+        if (running := circuit.probe) is not None:
+            chosen = lane.awaited_and_held(circuit.key) if running.phase >= RUNNING else None
+            if chosen is not None:
+                circuit.earlier.append(running)
+        if chosen is not None:
+            circuit.probe = chosen
+            self._join(circuit, chosen)
+            self._requeue(lane, circuit.key, [chosen], now)
+        circuit.set_timer()
+
     def _join(self, circuit: Circuit, entry: Entry) -> None:
         if entry not in circuit.family:
             circuit.family[entry] = None
@@ -166,6 +185,7 @@ class Breakers:
 
     def _dismiss_probe(self, circuit: Circuit, now: float) -> None:
         family, circuit.family, circuit.probe = circuit.family, {}, None
+        circuit.earlier.clear()
         for entry in family:
             self.families[entry].remove(circuit)
             if not self.families[entry]:

@@ -228,6 +228,13 @@ class LaneState(Throttle):
         circuit = self.open.get(key)
         return None if circuit is None else circuit.probe
 
+    def awaited_and_held(self, key: Hashable) -> Entry | None:
+        """The most newly awaited of the jobs that a key's breaker holds."""
+        for entry in reversed(self._promoted_by_key.get(key, {})):
+            if self.held.get(entry) is not None:
+                return entry
+        return None
+
     def would_hold(self, newcomer: Entry) -> bool:
         return newcomer.key in self.open or self.leader_of(newcomer.key) is not None
 

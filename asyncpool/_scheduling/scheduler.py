@@ -369,8 +369,7 @@ class Scheduler:
         lane.configure(settings)
         self.capacity.count_reserve()
         for key in lane.keys.configure(settings):
-            lane.keys.update(key, now)
-            self._review(key, now)
+            self._update_key(lane, key, now)
         self.set_rates(lane, rate_list("rate", settings.rate), now)
 
     def configure_key(
@@ -384,9 +383,7 @@ class Scheduler:
         """Give one key its own limit and rates. With None it has the lane's."""
         lane.keys.set_own(name, limit, rates)
         if (key := lane.keys.known.get(name)) is not None:
-            lane.keys.update(key, now)
-            self._review(key, now)
-            self.wake()
+            self._update_key(lane, key, now)
 
     def adapt(self, lane: LaneState, overloaded: bool, began: float, now: float) -> None:
         """Teach an adaptive limit how an attempt went."""
@@ -501,6 +498,11 @@ class Scheduler:
             return [self.capacity if lane is None else lane]
         lanes = self.lanes if lane is None else [lane]
         return [each.keys.named(key) for each in lanes]
+
+    def _update_key(self, lane: LaneState, key: Key, now: float) -> None:
+        lane.keys.update(key, now)
+        self._review(key, now)
+        self.wake()
 
     def _review(self, throttle: Throttle, now: float) -> None:
         if isinstance(throttle, Key):

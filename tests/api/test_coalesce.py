@@ -8,7 +8,16 @@ import pytest
 
 from asyncpool import Breaker, JobCancelled, Pool, Retry, coalesce, current_job
 from tests import loops
-from tests.helpers import assert_at_rest, assert_no_tasks, forever, logged, nap, now, quiet
+from tests.helpers import (
+    CountingCalls,
+    assert_at_rest,
+    assert_no_tasks,
+    forever,
+    logged,
+    nap,
+    now,
+    quiet,
+)
 
 
 class Doubler:
@@ -187,3 +196,30 @@ async def test_bad_input_names_the_fix():
     for args, kwargs in ((1, 2), {}), ((), {"items": 1}):
         with pytest.raises(TypeError, match=r"write Doubler\(item\)"):
             await coalesce()(Doubler())(*args, **kwargs)
+
+
+async def test_no_limit_bends_for_a_batch_that_does_not_use_the_pool():
+    pool, double = Pool(workers=4), coalesce()(doubler := Doubler())
+    await pool.run(lambda: asyncio.gather(*(pool.run(double, n) for n in range(30))))
+    assert max(len(items) for _, items in doubler.batches) == 3
+
+
+async def test_the_callers_of_a_batch_that_calls_another_are_parked_once():
+    pool = Pool(workers=200)
+    inner = coalesce(size=500)(pool.limit(Doubler()))
+
+    @coalesce(size=500)
+    async def outer(items):
+        return await asyncio.gather(*map(inner, items))
+
+    with CountingCalls() as work:
+        assert await pool.map(outer, range(200)) == list(range(0, 400, 2))
+    assert work.calls < 200 * 1000
+
+
+async def test_a_caller_that_the_batch_must_follow_in_its_keys_order_gets_an_error():
+    pool = Pool(key_order=True)
+    double = coalesce()(pool.limit(Doubler(), key="k"))
+    calls = pool.run(double, 1, key="other"), pool.run(double, 2, key="k")
+    other, own = await asyncio.gather(*calls, return_exceptions=True)
+    assert (other, "key_order runs only after it" in str(own)) == (2, True)

@@ -128,7 +128,10 @@ async def test_given_to_its_own_pool_it_is_one_job_and_the_calls_options_win():
         await group.submit(call, "x")
     assert (await pool.limit(call, lane="b", priority=3)("x"))[:3] == ("b", 3, "x")
     assert (await asyncio.wrap_future(pool.executor().submit(call, "x")))[0] == "a"
-    assert pool.stats().submitted == 7
+    assert (await pool.options(priority=4).run(call, "x"))[:2] == ("a", 4)
+    assert pool.stats().submitted == 8
+    with pytest.raises(ValueError, match="no default lane"):
+        pool.limit(echo)
 
 
 async def test_another_pool_and_another_decorator_are_not_skipped():

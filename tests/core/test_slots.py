@@ -307,3 +307,42 @@ async def test_bad_input_names_the_fix():
         with pytest.raises(RuntimeError, match="each time"):
             await slot.__aenter__()
     assert_at_rest(pool)
+
+
+async def test_a_slot_in_a_job_that_is_abandoned_is_freed_too():
+    until = future()
+    async with Pool(cleanup=1) as pool:
+        job = await pool.options(timeout=1).submit(inside, pool, inside, pool, deaf, until)
+    assert (now(), type(job.exception())) == (3, JobTimeout)
+    assert_at_rest(pool)
+    until.set_exception(asyncio.CancelledError())
+    await quiet()
+
+
+async def test_a_slots_timeout_does_not_cut_short_the_clean_up_of_its_job():
+    pool, cleaned = Pool(timeout=10), []
+
+    async def job():
+        await nap(1)
+        async with pool.slot():
+            try:
+                await forever()
+            finally:
+                cleaned.append(await nap(5, "whole"))
+
+    with pytest.raises(JobTimeout):
+        await pool.run(job)
+    assert cleaned == ["whole"]
+
+
+async def test_a_job_that_is_submitted_in_a_slot_parks_no_job_around_it():
+    pool, other, trace = Pool(workers=1), Pool(), Trace()
+
+    async def job():
+        async with other.slot():
+            await other.submit(pool.run, trace)
+        await trace()
+
+    await pool.run(job)
+    await other.close()
+    assert trace.peak == 1

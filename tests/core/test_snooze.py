@@ -115,3 +115,12 @@ def test_it_checks_its_arguments_and_can_be_pickled():
         with pytest.raises((TypeError, ValueError), match=complaint):
             Snooze(*args)
     assert vars(pickle.loads(pickle.dumps(Snooze(2, True)))) == {"seconds": 2, "pause": True}
+
+
+async def test_a_subclass_that_gives_no_seconds_fails_its_job():
+    class Busy(Snooze):
+        def __init__(self):
+            pass
+
+    with pytest.raises(TypeError, match="Busy must pass its seconds"):
+        await Pool().run(Snoozer(Busy()))

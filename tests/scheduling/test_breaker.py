@@ -1,5 +1,6 @@
 import asyncio
 import logging
+from functools import partial
 
 import pytest
 
@@ -241,3 +242,16 @@ async def test_a_predicate_that_raises_is_logged_and_counts_as_a_failure(caplog)
 def test_bad_settings(make, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         make()
+
+
+async def test_probes_that_await_each_others_keys_do_not_hang():
+    pool = Pool(breaker=Breaker(1, cooldown=10, give_up=None))
+    await asyncio.gather(fail(pool, key="a"), fail(pool, key="b"))
+    calls = [pool.run(partial(pool.map, echo, range(9), key=b), key=a) for a, b in ("ab", "ba")]
+    assert (await asyncio.gather(*calls), now()) == ([list(range(9))] * 2, 20)
+
+
+async def test_a_slow_probe_runs_alone_and_its_answer_counts():
+    pool, trace = await opened(breaker=Breaker(1, cooldown=10)), Trace()
+    await asyncio.gather(*(pool.run(trace, None, 35) for _ in range(3)))
+    assert trace.times == [10, 45, 45]

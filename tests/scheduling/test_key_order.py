@@ -5,6 +5,7 @@ from collections import defaultdict
 import pytest
 
 from asyncpool import Breaker, Lane, Pool, QueueFull, Retry, Snooze, checkpoint
+from tests import loops
 from tests.helpers import Trace, assert_at_rest, boom, echo, nap, now, quiet, steps
 
 
@@ -171,3 +172,26 @@ def test_bad_settings():
         Lane(key_order=True, key_limit=2)
     with pytest.raises(TypeError, match="True or False"):
         Pool(key_order="key")
+
+
+def test_a_wait_that_a_closed_loop_left_does_not_favour_its_key():
+    pool, loop, trace = Pool(workers=1, key_order=True), loops.VirtualLoop(), Trace()
+    loop.run_until_complete(pool.submit(lambda: pool.run(nap, key="low")))
+    loop.run_until_complete(quiet())
+    loop.close()
+
+    async def main():
+        await pool.submit(trace, "low", key="low", priority=-1)
+        await pool.submit(trace, "high", key="high")
+        await pool.close()
+
+    with asyncio.Runner(loop_factory=loops.VirtualLoop) as runner:
+        runner.run(main())
+    assert trace.order == ["high", "low"]
+
+
+def test_an_executors_map_keeps_the_order_through_a_full_queue():
+    trace = Trace()
+    with Pool(queue_size=1, key_order=True).executor() as executor:
+        list(executor.options(key="k").map(trace, range(600), [0] * 600))
+    assert trace.order == list(range(600))

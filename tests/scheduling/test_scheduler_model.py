@@ -40,6 +40,8 @@ class Outage:
     opened_at: float = inf
     failed_at: float = inf
     probe: Work | None = None
+    review_at: float = inf
+    probes: set = field(default_factory=set)
     family: set = field(default_factory=set)
 
 
@@ -144,10 +146,18 @@ class BruteForce:
         held = [j for j in self.having("waiting", lane=scope[0], key=scope[1]) if self.is_held(j)]
         # Of the jobs whose delays end at one instant, it sees only those whose timers came first.
         held = [j for j in held if j.entry.phase == READY]
-        held = [j for j in held if not self.is_behind(j) and j not in outage.family]
+        held = [j for j in held if not self.is_behind(j)]
+        awaited = max(filter(self.is_awaited, held), key=lambda j: j.waited_at, default=None)
+        held = [j for j in held if j not in outage.family]
         job = min(held, key=lambda j: (j.entry.attempts, self.rank(j), j.number), default=None)
         if job and not outage.probe and self.now >= outage.failed_at + breaker.cooldown:
             return "probe", job
+        if job and outage.probe and self.now >= outage.review_at:
+            return (
+                ("probe too", awaited)
+                if awaited and outage.probe.state == "running"
+                else ("wait", None)
+            )
         if job and self.now >= outage.opened_at + (breaker.give_up or inf):
             return "give up", job
         return None, None
@@ -284,8 +294,8 @@ class Duel:
 
     def end_probe(self, job):
         outage = self.model.outage_of(job)
-        if was_probe := outage is not None and outage.probe is job:
-            outage.probe, outage.family = None, set()
+        if was_probe := outage is not None and job in outage.probes:
+            outage.probe, outage.probes, outage.family = None, set(), set()
         return was_probe
 
     def tell_breaker(self, job, has_failed):
@@ -430,12 +440,17 @@ class Duel:
         action, job = self.model.next_for_breaker(scope)
         self.seen[action] += 1
         given_up = self.real.fire(due, circuit, self.model.now)
-        if action == "probe":
-            assert (given_up, circuit.probe) == (None, job.entry)
-            self.model.outages[scope].probe, self.model.outages[scope].family = job, {job}
-        else:
+        if action == "give up":
             assert given_up is job.entry
             self.end(job)
+            return
+        outage = self.model.outages[scope]
+        outage.review_at = self.model.now + self.model.lanes[scope[0]].breaker.cooldown
+        if action != "wait":
+            outage.probe = job
+            outage.probes.add(job)
+            outage.family.add(job)
+        assert (given_up, circuit.probe) == (None, outage.probe.entry)
 
     def fire_timers(self):
         model, expired = self.model, set()
@@ -545,4 +560,11 @@ def test_the_scheduler_matches_brute_force(batch):
         longest_batch = max(longest_batch, duel.longest_batch)
     assert starts > 600
     assert longest_batch > 2
-    assert {"probe", "give up", "closed", "for a later one", "for the probe"} <= seen.keys()
+    assert {
+        "probe",
+        "probe too",
+        "give up",
+        "closed",
+        "for a later one",
+        "for the probe",
+    } <= seen.keys()
