@@ -5,6 +5,7 @@ import atexit
 from collections.abc import Iterator, Mapping
 from contextvars import Context
 from functools import partial
+from traceback import walk_tb
 from typing import Any, Final
 
 from asyncpool._base.cpython import (
@@ -88,6 +89,13 @@ def tasks_behind(waiter: Any, depth: int = 0) -> Iterator[asyncio.Task[Any]]:
             if isinstance(member, asyncio.Task):
                 yield member
             yield from tasks_behind(member, depth + 1)
+
+
+def forget_sleep(cancellation: BaseException) -> None:
+    """Clear the frame of `asyncio.sleep`. Its timer holds a job's context, which makes a cycle."""
+    for frame, _ in walk_tb(cancellation.__traceback__):
+        if frame.f_code is asyncio.sleep.__code__:
+            frame.clear()
 
 
 def raise_in(waiter: asyncio.Future[Any], error: Exception) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextvars import Context
 from functools import partial
 from inspect import CO_COROUTINE
-from traceback import walk_tb
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Final, cast
 from weakref import WeakKeyDictionary
@@ -18,6 +17,7 @@ from asyncpool._base.errors import Snooze
 from asyncpool._base.log import EXITS, guarded, log, report_hook_failure
 from asyncpool._base.numbers import CLOCK_TICK, EPSILON
 from asyncpool._base.settings import matches
+from asyncpool._base.tasks import forget_sleep
 from asyncpool._core.coroutines import call
 from asyncpool._core.record import (
     BY_CALLER,
@@ -380,10 +380,7 @@ def _cancellation_of(task: Future[object]) -> BaseException | None:
     try:
         task.result()
     except CancelledError as error:
-        # The timer in `asyncio.sleep`'s frame holds the job's context, which would make a cycle.
-        for frame, _ in walk_tb(_without_our_frames(error).__traceback__):
-            if frame.f_code is asyncio.sleep.__code__:
-                frame.clear()
+        forget_sleep(_without_our_frames(error))
         return error
     return None
 

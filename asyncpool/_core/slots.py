@@ -12,6 +12,7 @@ from asyncpool._base import checks
 from asyncpool._base.functions import noop
 from asyncpool._base.hooks import Attempt, Wrapped, with_own_error
 from asyncpool._base.settings import SlotOptions
+from asyncpool._base.tasks import forget_sleep
 from asyncpool._core.admission import Submitted
 from asyncpool._core.callers import enclosing_jobs
 from asyncpool._core.control import JobWait
@@ -111,6 +112,8 @@ class SlotHolder:
         finally:
             self._end(error, is_interrupted)
         if is_interrupted and handle is not None:
+            if error is not None:
+                forget_sleep(error)
             return handle.exception()
         failure = None if error is None else failure_of(job)
         if failure is not None and failure.error is error:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from asyncpool import Pool, ResourcePool, Retry, batched, in_process, in_thread
+from asyncpool import Pool, ResourcePool, Retry, batched, coalesce, in_process, in_thread
 
 pytestmark = pytest.mark.real_time
 
@@ -112,8 +112,29 @@ async def resource(pool, work):
         await pool.run(borrow)
 
 
+async def limit(pool, work):
+    await pool.limit(work.run, key=lambda argument: 1)(argument=work)
+
+
+async def slot(pool, work):
+    async with pool.slot():
+        await work.run(work)
+
+
+async def slot_in_job(pool, work):
+    await pool.run(slot, pool, work)
+
+
+async def coalesced(pool, work):
+    @coalesce(wait=0)
+    async def call(items):
+        return [await item.run(item) for item in items]
+
+    await pool.run(call, work)
+
+
 WAYS = [submit, as_future, run, options, map_, as_completed, for_each, first, group, batches]
-WAYS += [executor, executor_map, thread, resource]
+WAYS += [executor, executor_map, thread, resource, limit, slot, slot_in_job, coalesced]
 ENDINGS = ["succeeds", "fails", "times out"]
 
 
