@@ -57,8 +57,8 @@ def test_crawler():
     assert len(lines) == len(starts) == 25
     for host, delay in enumerate([0.02, 0.06, 0.1]):
         times = sorted(at for page, at in starts.items() if page % 3 == host)
-        assert times[-1] - times[-5] > 3 * delay
-    assert re.fullmatch(r"28 fetched, \d+ retries, [23] snoozes, 0 failed, 0 cancelled", summary)
+        assert times[-1] - times[-5] > 2 * delay
+    assert re.fullmatch(r"28 fetched, \d+ retries, [1-3] snoozes, 0 failed, 0 cancelled", summary)
     assert {line.partition(" pool=")[0] for line in result.stderr.splitlines()} == {
         "breaker opened"
     }

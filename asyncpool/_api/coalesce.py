@@ -146,9 +146,7 @@ class _Batch:
         if not answers:
             return
         context = Context()
-        if (
-            self.callers is not None
-        ):  # to their pools, the jobs that the batch submits are their children
+        if self.callers is not None:  # the jobs that the batch submits are their children
             context.run(BATCH_CALLERS.set, self.callers)
         call = _results_of(self._gatherer.fn, self._owner, [self.items[each] for each in answers])
         name = name_of(self._gatherer.fn)
@@ -176,7 +174,7 @@ class _Batch:
 
     def _answer(self, answers: list[asyncio.Future[Any]], task: asyncio.Task[list[object]]) -> None:
         self._gatherer.running.discard(task)
-        self._task = None
+        self._task, name = None, task.get_name()
         self.items.clear()
         if self.callers is not None:
             self.callers.clear()
@@ -186,9 +184,7 @@ class _Batch:
         read: set[int] = set()
         for answer, result in zip(answers, results, strict=True):
             if isinstance(result, (asyncio.CancelledError, *EXITS)):  # it would end the caller too
-                result = _Raised(
-                    JobCancelled(f"the batch of {task.get_name()} was cancelled"), None
-                )
+                result = _Raised(JobCancelled(f"the batch of {name} was cancelled"), None)
             elif isinstance(result, BaseException):
                 errors[id(result)] = result
                 if not answer.done():
@@ -197,9 +193,7 @@ class _Batch:
             if not answer.done():
                 answer.set_result(result)
         for unread in errors.keys() - read:
-            log.error(
-                "work failed after it was given up", job=task.get_name(), exc_info=errors[unread]
-            )
+            log.error("work failed after it was given up", job=name, exc_info=errors[unread])
 
 
 async def _results_of(

@@ -271,14 +271,16 @@ async def test_hooks_see_slots():
 
 
 @pytest.mark.real_time
-@pytest.mark.parametrize("whose", ["slot", "job"])
-async def test_a_thread_that_outlives_a_timeout_keeps_a_worker(whose):
-    pool, event = Pool(workers=2), threading.Event()
-    call = pool.options(timeout=0.05 if whose == "job" else None).run
-    with pytest.raises(JobTimeout):
-        await call(inside, pool, in_thread(event.wait), timeout=0.05 if whose == "slot" else None)
+@pytest.mark.parametrize("whose", ["slot", "inside"])
+async def test_a_thread_that_outlives_a_slot_or_the_job_around_it_keeps_a_worker(whose):
+    pool, began, may_end = Pool(workers=2), threading.Event(), threading.Event()
+    job = await pool.submit(inside, pool, in_thread(lambda: (began.set(), may_end.wait())))
+    await asyncio.to_thread(began.wait)
+    next(each for each in pool.jobs() if each.name == whose).cancel()
+    with pytest.raises(JobCancelled):
+        await job
     assert pool.stats().idle == 1
-    event.set()
+    may_end.set()
     await pool.close()
     assert_at_rest(pool)
 
