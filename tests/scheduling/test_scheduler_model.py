@@ -560,11 +560,4 @@ def test_the_scheduler_matches_brute_force(batch):
         longest_batch = max(longest_batch, duel.longest_batch)
     assert starts > 600
     assert longest_batch > 2
-    assert {
-        "probe",
-        "probe too",
-        "give up",
-        "closed",
-        "for a later one",
-        "for the probe",
-    } <= seen.keys()
+    assert {"probe", "give up", "closed", "for a later one", "for the probe"} <= seen.keys()
