@@ -77,6 +77,7 @@ class Settler:
         self._status = core.status
         self._on_done = on_done
         self._afterwards: deque[Callable[[], object]] = deque()
+        self._exited_loop: object = None
         self._waking = 0  # above 1 when a watcher settles other jobs, as a group that fails does
 
     def afterwards(self, call: Callable[[], object]) -> None:
@@ -147,4 +148,11 @@ class Settler:
             try:
                 self._afterwards.popleft()()
             except EXITS as error:  # raised here, it would cut short whatever settles these jobs
-                self._clock.loop.call_soon(raise_, error)
+                self._exit_soon(error)
+
+    def _exit_soon(self, error: BaseException) -> None:
+        """A hook may exit at every job, and a second exit would cut every clean-up short."""
+        loop = self._clock.loop
+        if loop is not self._exited_loop or isinstance(error, KeyboardInterrupt):
+            self._exited_loop = loop
+            loop.call_soon(raise_, error)

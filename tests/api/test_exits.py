@@ -278,3 +278,21 @@ def test_an_exit_between_any_two_steps_of_the_pool_does_not_hang():
     finally:
         logging.disable(logging.NOTSET)
     assert len(cleaned) == 7
+
+
+def test_a_hook_that_exits_at_every_job_cuts_no_clean_up_short():
+    source = """
+        import asyncio, asyncpool, sys
+        async def slow_to_end(seconds):
+            try: await asyncio.Event().wait()
+            finally:
+                await asyncio.sleep(seconds)
+                print("cleaned up")
+        async def main():
+            async with asyncpool.Pool(on_done=lambda job: sys.exit(3)) as pool:
+                for seconds in 0.01, 0.1: await pool.submit(slow_to_end, seconds)
+                await pool.submit(asyncio.sleep, 0)
+        asyncpool.run(main())
+    """
+    result = script(source)
+    assert (result.returncode, result.stdout) == (3, "cleaned up\n" * 2)
