@@ -220,7 +220,12 @@ class PoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def agrees_with_the_model(self):
-        assert self.started == self.model.started
+        # A slot's caller wakes in its own time, among the jobs that get a worker together.
+        assert sorted(self.started) == sorted(self.model.started)
+        jobs = {job.number for job in self.model.jobs if not job.is_slot}
+        assert [n for n in self.started if n in jobs] == [
+            n for n in self.model.started if n in jobs
+        ]
         for job, submitter in zip(self.model.jobs, self.submitters, strict=True):
             if job.refused:
                 assert submitter.cancelled() or isinstance(submitter.exception(), PoolClosed)
