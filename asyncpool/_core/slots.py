@@ -60,16 +60,16 @@ class SlotHolder:
         self._attempt: Attempt | None = None
         self._wrapped: Wrapped | None = None
         self._token: Token[JobRecord | None] | None = None
-        self._is_inside = False
+        self._was_entered = self._is_inside = False
         self._cancels = 0  # of the task, by us
         self._cancelling = 0  # by others, before the block
 
     # For the caller, in this order
 
     def make_job(self) -> None:
-        if self._task is not None:
+        if self._was_entered:
             raise RuntimeError("a slot is entered once: write `async with pool.slot():` each time")
-        self._task = _current_task()
+        self._was_entered, self._task = True, _current_task()
         job = self._job = self._factory.make_with(slot, (), self._options)
         self._core.attempts.slots[job] = self
 
@@ -170,11 +170,10 @@ class SlotHolder:
 
     def _end(self, error: BaseException | None, is_interrupted: bool) -> None:
         """End the job, wherever it has got to."""
-        job, attempts = self._record(), self._core.attempts
-        self._job = self._handle = self.outer = (
-            None  # they may hold the error, whose traceback holds us
-        )
-        if self._task.get_loop().is_closed():
+        job, attempts, loop = self._record(), self._core.attempts, self._task.get_loop()
+        # They may hold an error, whose traceback holds us.
+        self._job = self._handle = self._task = self.outer = None
+        if loop.is_closed():
             return  # the collector is closing the task's coroutine
         del attempts.slots[job]
         if NEW < job.phase < RUNNING:

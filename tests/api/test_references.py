@@ -125,6 +125,10 @@ async def slot_in_job(pool, work):
     await pool.run(slot, pool, work)
 
 
+async def slot_ends_first(pool, work):
+    await pool.run(slot, pool, work, timeout=None)
+
+
 async def coalesced(pool, work):
     @coalesce(wait=0)
     async def call(items):
@@ -134,7 +138,17 @@ async def coalesced(pool, work):
 
 
 WAYS = [submit, as_future, run, options, map_, as_completed, for_each, first, group, batches]
-WAYS += [executor, executor_map, thread, resource, limit, slot, slot_in_job, coalesced]
+WAYS += [
+    executor,
+    executor_map,
+    thread,
+    resource,
+    limit,
+    slot,
+    slot_in_job,
+    slot_ends_first,
+    coalesced,
+]
 ENDINGS = ["succeeds", "fails", "times out"]
 
 
