@@ -128,9 +128,10 @@ class Layout:
         try:
             created = await self._js.call(f"STREAM.CREATE.{stream.name}", config)
         except Refused as error:
-            if error.code != NAME_IN_USE:
+            # If two processes make it at once, the loser may be told that its subjects overlap.
+            if error.code != NAME_IN_USE and await self._js.stream(stream) is None:
                 raise
-            return None  # another process was quicker, with other settings
+            return None  # another process was quicker
         if stream in self.seen:
             log.error("a stream had vanished, and was made again empty", stream=stream.name)
         return msgspec.json.decode(created, type=StreamInfo)
