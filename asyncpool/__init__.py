@@ -4,6 +4,8 @@ The names below are the public API, with `prometheus`, `otel`, `monitor` and `di
 The rest is private, in layers that import only those before them:
 
     _base        errors, settings, checks, logging, timers, rates, threads and processes
+    _storage     values as JSON, and SQLite files
+    _journal     the file of a batch that resumes
     _scheduling  which job starts next; no asyncio
     _core        a job's life, from admission to settling
     _api         Pool, lanes, groups, streams, the executor and run
@@ -27,13 +29,23 @@ from asyncpool._base.errors import (
     JobExpired,
     JobPreempted,
     JobTimeout,
+    JournalError,
     PoolClosed,
     PoolError,
     QueueFull,
     Snooze,
 )
 from asyncpool._base.hooks import Attempt, outcome_of
-from asyncpool._base.settings import Adaptive, Breaker, JobOptions, Lane, MapOptions, Rate, Retry
+from asyncpool._base.settings import (
+    Adaptive,
+    Breaker,
+    JobOptions,
+    Journal,
+    Lane,
+    MapOptions,
+    Rate,
+    Retry,
+)
 from asyncpool._base.stats import LaneStats, Percentiles, PoolStats
 from asyncpool._core.gc import paced_gc
 from asyncpool._core.job import AttemptReport, Job, JobState
@@ -54,6 +66,8 @@ __all__ = [
     "JobPreempted",
     "JobState",
     "JobTimeout",
+    "Journal",
+    "JournalError",
     "Lane",
     "LaneStats",
     "MapOptions",

@@ -4,16 +4,22 @@ import argparse
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Final
 
 from asyncpool import PoolError
+from asyncpool._base.extras import needs_extra
 
 _LEVELS: Final = ("debug", "info", "warning", "error")
 
 
 def main() -> None:
     options = (ours := parser("asyncpool", takes_app=True)).parse_args()
+    if options.command == "journal":
+        with _exiting_cleanly():
+            return _show_journal(options)
     options.url = options.url or os.environ.get("ASYNCPOOL_URL") or os.environ.get("NATS_URL")
     if not options.url and options.command != "schema":
         ours.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")
@@ -29,12 +35,30 @@ class Url(str):
 
 def run(options: argparse.Namespace) -> None:
     options.url = options.url and Url(options.url)
+    with _exiting_cleanly():
+        with _importing():
+            from asyncpool.distributed import _cli
+        _cli.run(options)
+
+
+def _show_journal(options: argparse.Namespace) -> None:
+    with _importing(), needs_extra("durable", "asyncpool journal"):
+        from asyncpool._journal import report
+    (report.print_failures if options.failed else report.print_counts)(options.file, options.json)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
     try:
-        from asyncpool.distributed import _cli
+        yield
     except ModuleNotFoundError as error:
         sys.exit(f"asyncpool: {error}")
+
+
+@contextmanager
+def _exiting_cleanly() -> Iterator[None]:
     try:
-        _cli.run(options)
+        yield
     except PoolError as error:
         sys.exit(f"asyncpool: {error}")
     except KeyboardInterrupt:
@@ -108,6 +132,13 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
     ).add_argument
     add("--from", dest="old", type=int, default=0, metavar="VERSION", help="of the present tables")
     add("--no-transaction", action="store_true", help="for a migration tool, which has its own")
+
+    if takes_app:  # and so is not Django's command
+        text = "count the results in a batch's journal, or list its failures"
+        add = commands.add_parser("journal", help=text, description=text).add_argument
+        add("file", metavar="FILE", type=Path)
+        add("--failed", action="store_true", help="each failure, with its item and error")
+        add("--json", action="store_true", help="one JSON object a line")
     return parser
 
 

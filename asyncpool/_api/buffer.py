@@ -11,7 +11,7 @@ from asyncpool._base import checks
 from asyncpool._base.errors import JobCancelled, PoolClosed
 from asyncpool._base.functions import Spellings, check_not_declared
 from asyncpool._base.iterables import as_input
-from asyncpool._base.log import log
+from asyncpool._base.log import log, note_item
 from asyncpool._base.settings import COMPUTED, MapOptions
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.factory import JobFactory
@@ -21,10 +21,15 @@ from asyncpool._scheduling.entry import SUCCEEDED
 from asyncpool._scheduling.queue_bound import UNBOUNDED
 
 if TYPE_CHECKING:
+    from asyncpool._api.journaling import Journaling
     from asyncpool._core.pool import PoolCore
 
 SPELLINGS: Final = Spellings(
-    [*MapOptions.__annotations__, "buffer", "max_failures", "ordered", "progress", "stagger"],
+    [
+        *MapOptions.__annotations__,
+        *("buffer", "journal", "max_failures", "ordered", "progress", "return_exceptions"),
+        *("stagger", "total"),
+    ],
     "bind the function's with functools.partial({1}, {0}=...), "
     "and a {0}= beside that is the pool's",
     "bind it with functools.partial({1}, {0}=...)",
@@ -83,7 +88,9 @@ class StreamBuffer:
         scope: Scope,
         size: int | None,
         ordered: bool,
+        journal: Journaling | None = None,
     ) -> None:
+        self.journal = journal
         self.wants_more = Notifier()
         self.waiting_readers = 0
         self._free_workers = core.free_workers
@@ -98,13 +105,26 @@ class StreamBuffer:
         self._awaits_free_worker = False
         self._input_ended = False
         self._error: BaseException | None = None  # of the input, until it is read
+        self._journal_error: Exception | None = None  # likewise
+        self._has_stopped_for_journal = False
 
     def open(self) -> None:
-        self._scope.enter(None if self._ordered else self._collect, None)
+        on_bad_end = None if self.journal is None else self.journal.note_failure
+        self._scope.enter(None if self._ordered else self._collect, on_bad_end)
 
     def submit(self, item: object) -> Awaitable[Job[Any]] | None:
         """Submit an item. If that has to wait, await what this returns, and `take` the job."""
-        submitted = self._scope.submit(self._source.job_for(item), "wait")
+        try:
+            job = self._source.job_for(item)
+            reused = None if self.journal is None else self.journal.reuse(job)
+        except Exception as error:
+            note_item(error, item)
+            raise
+        if reused is not None:
+            self._scope.take_reused(reused)
+            self.take(reused)
+            return None
+        submitted = self._scope.submit(job, "wait")
         if not isinstance(submitted, Job):
             return submitted
         self.take(submitted)
@@ -144,6 +164,22 @@ class StreamBuffer:
         self._input_ended, self._error = True, error
         self._scope.changed.notify()
 
+    def stop_for(self, error: Exception) -> None:
+        """Cancel the jobs at once, as the journal cannot store what they would cost."""
+        if not self._has_stopped_for_journal:
+            self._has_stopped_for_journal, self._journal_error = True, error
+            if self._scope.is_open:
+                self._scope.interrupt(error)
+                self._scope.changed.notify()
+
+    def raise_journal_error(self) -> None:
+        error, self._journal_error = self._journal_error, None
+        if error is not None:
+            try:
+                raise error
+            finally:
+                error = None  # or its traceback would be a cycle
+
     def close(self, discards_errors: bool) -> None:
         """Drop what is left. Its failures are logged, unless it `discards_errors`."""
         if discards_errors:
@@ -153,6 +189,9 @@ class StreamBuffer:
         error, self._error = self._error, None
         if error is not None and not isinstance(error, PoolClosed | JobCancelled):
             log.error("map's input failed and nobody read it", exc_info=error)
+        error, self._journal_error = self._journal_error, None
+        if error is not None:
+            log.error("a journal could not store some results", exc_info=error)
 
     def next_finished(self) -> Job[Any] | None:
         if not self._has_result() or self._scope.is_cancelled:
@@ -168,6 +207,7 @@ class StreamBuffer:
         if not scope.is_open:
             raise RuntimeError("read the results inside `async with pool.map(...) as results`")
         if scope.is_cancelled:
+            self.raise_journal_error()
             raise JobCancelled("this map stopped at a failure, and cancelled its other jobs")
         if self._input_ended and not self._out and scope.is_over():
             error, self._error = self._error, None

@@ -24,11 +24,11 @@ class ProgressBar:
     With no `items`, as in a group, the total grows with each submission.
     """
 
-    def __init__(self, label: str, items: object) -> None:
+    def __init__(self, label: str, items: object, total: int | None) -> None:
         self._label = printable(label.rpartition("<locals>.")[2])
-        self._total = len(items) if isinstance(items, Sized) else None
+        self._total = len(items) if total is None and isinstance(items, Sized) else total
         self._grows = items is None
-        self._done = self._failed = 0
+        self._done = self._failed = self._reused = 0
         self._stopped = False
 
     def count_submission(self) -> None:
@@ -38,6 +38,10 @@ class ProgressBar:
     def advance(self, count: int, failed: bool) -> None:
         self._done += count
         self._failed += count * failed
+
+    def count_reuse(self) -> None:
+        """The next to be done comes from a journal, and so says nothing of the pace."""
+        self._reused += 1
 
     def start(self) -> None:
         self._began = asyncio.get_running_loop().time()
@@ -60,9 +64,10 @@ class ProgressBar:
 
     def _status(self) -> str:
         elapsed = asyncio.get_running_loop().time() - self._began
-        rate = self._done / elapsed if elapsed else 0.0
+        rate = max(0, self._done - self._reused) / elapsed if elapsed else 0.0
         count = f"{self._done:,}" + ("" if self._total is None else f"/{self._total:,}")
-        status = f"{count} done, {self._failed:,} failed, {rate:,.1f}/s"
+        reused = f" ({self._reused:,} reused)" if self._reused else ""
+        status = f"{count} done{reused}, {self._failed:,} failed, {rate:,.1f}/s"
         if self._total is not None and rate and not self._stopped:
             left = max(0, self._total - self._done) / rate
             return f"{status}, {timedelta(seconds=round(left))} left"

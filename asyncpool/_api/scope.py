@@ -107,6 +107,12 @@ class Scope:
             self._gate.check_open()
         return handle
 
+    def take_reused(self, handle: Job[Any]) -> None:
+        """Count a job that a journal has finished, and which the pool never sees."""
+        if self._progress is not None:
+            self._progress.count_reuse()
+        self._finished(record_of(handle), handle, 1)
+
     def end_waiting_submission(self) -> None:
         self.submitting -= 1
         while self._gate.late_starters:

@@ -15,7 +15,7 @@ from asyncpool._api.scope_waits import leave_block, until_accepted
 from asyncpool._base import checks
 from asyncpool._base.errors import JobCancelled
 from asyncpool._base.iterables import Input, close_if_generator, each_of
-from asyncpool._base.log import EXITS, log
+from asyncpool._base.log import EXITS, log, note_item
 from asyncpool._base.stacks import stack_of
 from asyncpool._base.tasks import abandon, cancel_again
 from asyncpool._core.cleanup import CleanupTimer
@@ -38,8 +38,14 @@ class Stream(Generic[T]):
     """
 
     def __init__(
-        self, method: Method, reader: InputReader, buffer: StreamBuffer, scope: Scope
+        self,
+        method: Method,
+        reader: InputReader,
+        buffer: StreamBuffer,
+        scope: Scope,
+        returns_exceptions: bool = False,
     ) -> None:
+        self._returns_exceptions = returns_exceptions
         self._method = method
         self._reader = reader
         self._buffer = buffer
@@ -55,8 +61,13 @@ class Stream(Generic[T]):
         return self._as_list().__await__()
 
     async def __aenter__(self) -> Self:
+        if self._was_entered:
+            raise RuntimeError("this block has been entered already: make a new one")
         self._was_entered = True
-        self._reader.start()
+        if self._buffer.journal is None:
+            self._reader.start()
+        else:
+            await self._buffer.journal.open(self._buffer.stop_for, self._reader.start)
         return self
 
     async def __aexit__(
@@ -69,7 +80,13 @@ class Stream(Generic[T]):
         if error is None:
             self._scope.cancel_jobs()
         try:
-            await leave_block(self._scope, self._reader.is_over, error)
+            try:
+                await leave_block(self._scope, self._reader.is_over, error)
+            finally:
+                if self._buffer.journal is not None:
+                    await self._buffer.journal.close()
+            if error is None:
+                self._buffer.raise_journal_error()
         finally:
             self._buffer.close(discards_errors=self._method == "first" and error is None)
         if error is None and not self._was_read:
@@ -96,9 +113,12 @@ class Stream(Generic[T]):
             if self._method == "as_completed":
                 self._scope.hand_over(job)
             return job  # type: ignore[return-value]
+        if self._returns_exceptions and job.state is not JobState.SUCCEEDED:
+            return job.exception()  # type: ignore[return-value]
         try:
             return job.result()  # type: ignore[no-any-return]
         except BaseException as error:
+            note_item(error, job.args[0])
             self._reader.stop()
             self._scope.cancel_jobs()
             if isinstance(error, StopAsyncIteration):  # it would pass for the end of the results
@@ -157,6 +177,8 @@ class InputReader:
                     break  # the input swallowed our cancellation
                 if (waiting := buffer.submit(item)) is not None:
                     buffer.take(await until_accepted(scope, waiting))
+                elif buffer.journal is not None and buffer.journal.is_hogging():
+                    await asyncio.sleep(0)
                 while buffer.is_full():
                     await buffer.wants_more.wait()
         except StopAsyncIteration as error:
@@ -224,8 +246,15 @@ async def failures_among(jobs: Stream[Job[Any]], budget: FailureBudget) -> list[
                 break
     if is_spent:
         message = f"{len(failed)} of {finished} jobs failed, which is more than max_failures"
-        raise BaseExceptionGroup(message, list(errors_of(failed).values()))
+        raise BaseExceptionGroup(message, _noted_errors(failed))
     return failed
+
+
+def _noted_errors(failed: list[Job[Any]]) -> list[BaseException]:
+    noted = (
+        note_item(error, job.args[0]) for job in failed if (error := job.exception()) is not None
+    )
+    return list({id(error): error for error in noted}.values())  # several jobs may share one
 
 
 class Race:
@@ -249,7 +278,7 @@ class Race:
                 self._early_starts.release()
         if not failed:
             raise ValueError("first() needs at least one item")
-        raise BaseExceptionGroup(f"all {len(failed)} jobs failed", list(errors_of(failed).values()))
+        raise BaseExceptionGroup(f"all {len(failed)} jobs failed", _noted_errors(failed))
 
     async def _staggered(self, items: Input) -> AsyncGenerator[Any, None]:
         async with aclosing(each_of(items)) as each:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
+from os import PathLike
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, TypeVarTuple, Unpack, overload
 
 from asyncpool._api.buffer import SPELLINGS, StreamBuffer, StreamInput
 from asyncpool._api.group import Group
@@ -19,6 +20,7 @@ from asyncpool._base.functions import check_not_declared, name_of
 from asyncpool._base.settings import (
     UNSET,
     JobOptions,
+    Journal,
     LimitOptions,
     MapOptions,
     ReadOnly,
@@ -35,6 +37,18 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 Args = TypeVarTuple("Args")
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+JournalArgument: TypeAlias = str | PathLike[str] | Journal | None
+
+
+class _StreamOptions(NamedTuple):
+    """The keywords that are a stream's own, and not its jobs'."""
+
+    buffer: int | None
+    progress: bool
+    total: int | None
+    journal: JournalArgument
+    ordered: bool = False
+    return_exceptions: bool = False
 
 
 class Submitter(ReadOnly):
@@ -99,23 +113,63 @@ class Submitter(ReadOnly):
         """
         return Slot(SlotHolder(self._core, self._factory, options))
 
+    @overload
     def map(
         self,
         fn: Callable[[Item], Awaitable[T]],
         items: Iterable[Item] | AsyncIterable[Item],
         /,
         *,
+        return_exceptions: Literal[False] = False,
         ordered: bool = True,
         buffer: int | None = None,
         progress: bool = False,
+        total: int | None = None,
+        journal: JournalArgument = None,
         **options: Unpack[MapOptions],
-    ) -> Stream[T]:
+    ) -> Stream[T]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        /,
+        *,
+        return_exceptions: bool,
+        ordered: bool = True,
+        buffer: int | None = None,
+        progress: bool = False,
+        total: int | None = None,
+        journal: JournalArgument = None,
+        **options: Unpack[MapOptions],
+    ) -> Stream[T | BaseException]: ...
+
+    def map(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        /,
+        *,
+        return_exceptions: bool = False,
+        ordered: bool = True,
+        buffer: int | None = None,
+        progress: bool = False,
+        total: int | None = None,
+        journal: JournalArgument = None,
+        **options: Unpack[MapOptions],
+    ) -> Stream[Any]:
         """The results of `fn(item)`. Raises on reaching one that failed, and cancels the rest.
+
+        With `return_exceptions`, an error takes the place of its result. With a `journal`, each
+        result is stored, and a later run reuses it. `total` is the progress bar's length.
 
         At most `buffer` items are read but not yet consumed. By default that is twice the
         workers, and up to `queue_size` more while the reader waits and a worker is idle.
         """
-        return self._stream("map", fn, items, options, buffer, progress, ordered)
+        checks.flag("return_exceptions", return_exceptions)
+        own = _StreamOptions(buffer, progress, total, journal, bool(ordered), return_exceptions)
+        return self._stream("map", fn, items, options, own)
 
     def as_completed(
         self,
@@ -125,10 +179,13 @@ class Submitter(ReadOnly):
         *,
         buffer: int | None = None,
         progress: bool = False,
+        total: int | None = None,
+        journal: JournalArgument = None,
         **options: Unpack[MapOptions],
     ) -> Stream[Job[T]]:
         """Like `map`, but gives each `Job` as it finishes, failed ones too."""
-        return self._stream("as_completed", fn, items, options, buffer, progress, ordered=False)
+        own = _StreamOptions(buffer, progress, total, journal)
+        return self._stream("as_completed", fn, items, options, own)
 
     async def for_each(
         self,
@@ -139,6 +196,8 @@ class Submitter(ReadOnly):
         max_failures: float | None = 0,
         buffer: int | None = None,
         progress: bool = False,
+        total: int | None = None,
+        journal: JournalArgument = None,
         **options: Unpack[MapOptions],
     ) -> list[Job[T]]:
         """Run `fn(item)` for its side effects, in constant memory. Returns the jobs that failed.
@@ -150,8 +209,8 @@ class Submitter(ReadOnly):
         budget = FailureBudget(max_failures)
         if max_failures != 0:
             check_not_declared(fn, 1, ["max_failures"], SPELLINGS)
-        jobs = self._stream("for_each", fn, items, options, buffer, progress, ordered=False)
-        return await failures_among(jobs, budget)
+        own = _StreamOptions(buffer, progress, total, journal)
+        return await failures_among(self._stream("for_each", fn, items, options, own), budget)
 
     async def first(
         self,
@@ -182,7 +241,7 @@ class Submitter(ReadOnly):
 
         The first failure cancels the others, unless `fail_fast` is False.
         """
-        return Group(self._factory, self._scope(progress, "group", None), bool(fail_fast))
+        return Group(self._factory, self._scope(progress, "group", None, None), bool(fail_fast))
 
     def pause(self, seconds: float | None = None, *, key: Hashable = None) -> None:
         """Start no jobs, or none of one key, for `seconds` or until `resume`."""
@@ -193,28 +252,30 @@ class Submitter(ReadOnly):
         self._core.limits.resume(self._lane, key)
 
     def _stream(
-        self,
-        method: Method,
-        fn: Any,
-        items: Any,
-        options: MapOptions,
-        buffer: int | None,
-        progress: bool,
-        ordered: bool,
+        self, method: Method, fn: Any, items: Any, options: MapOptions, own: _StreamOptions
     ) -> Stream[Any]:
-        if buffer is not None:
-            checks.count("buffer", buffer)
-        given = {"buffer": buffer, "progress": progress, "ordered": method == "map" and not ordered}
-        scope = self._scope(progress, name_of(fn), items)
+        if own.buffer is not None:
+            checks.count("buffer", own.buffer)
+        total = None if own.total is None else checks.count("total", own.total, least=0)
+        given = own._asdict() | {"ordered": method == "map" and not own.ordered}
+        scope = self._scope(own.progress, name_of(fn), items, total)
         source = StreamInput(
             self._factory, fn, items, options, [name for name in given if given[name]]
         )
-        ahead = StreamBuffer(self._core, source, scope, buffer, bool(ordered))
-        return Stream(method, InputReader(self._core, source.items, ahead, scope), ahead, scope)
+        journaling = None
+        if (journal := own.journal) is not None:
+            from asyncpool._api.journaling import Journaling  # it needs an extra
 
-    def _scope(self, progress: bool, label: str, items: object) -> Scope:
+            journaling = Journaling(
+                journal if isinstance(journal, Journal) else Journal(journal), fn
+            )
+        ahead = StreamBuffer(self._core, source, scope, own.buffer, own.ordered, journaling)
+        reader = InputReader(self._core, source.items, ahead, scope)
+        return Stream(method, reader, ahead, scope, own.return_exceptions)
+
+    def _scope(self, progress: bool, label: str, items: object, total: int | None) -> Scope:
         if not progress:
             return Scope(self._core, None)
         from asyncpool._api.progress import ProgressBar  # it needs an extra
 
-        return Scope(self._core, ProgressBar(label, items))
+        return Scope(self._core, ProgressBar(label, items, total))

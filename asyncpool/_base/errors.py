@@ -44,6 +44,10 @@ class BreakerOpen(PoolError):
     """The job was waiting for a `Breaker` that had been open for `give_up` seconds."""
 
 
+class JournalError(PoolError):
+    """A journal cannot be used or written, or holds the results of a function that has changed."""
+
+
 class Snooze(Exception):
     """Raise it in a job to run that again in `seconds`, with no attempt used.
 

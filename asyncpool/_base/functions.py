@@ -21,6 +21,11 @@ def name_of(fn: object) -> str:
     return name_of(fn.func) if isinstance(fn, partial) else type(fn).__qualname__
 
 
+def is_ours(fn: object) -> bool:
+    """Whether this package made it, as `in_thread` makes a wrapper."""
+    return str(getattr(fn, "__globals__", {}).get("__name__")).startswith("asyncpool.")
+
+
 def check_async(decorator: str, fn: Any, if_generator: str) -> None:
     """Refuse to decorate what is not an async function, looking through other decorators."""
     if isinstance(fn, staticmethod | classmethod):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
+import reprlib
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,29 @@ from typing import Any, Final, TypeVar
 def printable(text: str) -> str:
     """Spell out newlines, escape codes and other control characters."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def short_repr(value: object) -> str:
+    """On one line, and cheap however large the value is."""
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxdict, brief.maxstring, brief.maxother = 3, 8, 120, 200
+    try:
+        return printable(brief.repr(value)[:400])
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+MOST_NOTES: Final = 20  # as a program may raise one error again and again
+E = TypeVar("E", bound=BaseException)
+
+
+def note_item(error: E, item: object) -> E:
+    """Say which item of a stream this error is for."""
+    with suppress(Exception):  # it may be frozen
+        note, notes = f"for the item {short_repr(item)}", getattr(error, "__notes__", ())
+        if len(notes) < MOST_NOTES and note not in notes:
+            error.add_note(note)
+    return error
 
 
 T = TypeVar("T")

@@ -153,6 +153,32 @@ class Breaker:
         checks.error_filter("on", self.on)
 
 
+@dataclass(frozen=True, slots=True)
+class Journal:
+    """The file in which a batch stores its results, so that running it again repeats none.
+
+    `id`, a function of the item, stands in for the item's value. `name` stands in for the function
+    and its bound arguments.
+    """
+
+    path: str | os.PathLike[str]
+    id: Callable[[Any], object] | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            raise TypeError(f"a journal is a path or a Journal, not {type(self.path).__name__}")
+        if os.fspath(self.path) in ("", ":memory:"):
+            raise ValueError(f"a journal needs the path of a file, not {self.path!r}")
+        if self.id is not None:
+            if not callable(self.id):
+                raise TypeError('id must be a function of the item: write id=lambda row: row["id"]')
+            checks.plain_function("id", self.id)
+        name = None if self.name is None else checks.instance("name", self.name, str, "a str")
+        if name is not None and not (name and name.isprintable()):
+            raise ValueError(f"name must be a line of text, not {name!r}")
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lane:
     """The settings of one class of work. Those left unset come from the pool."""

@@ -149,6 +149,8 @@ class Admission:
                 raise QueueFull(f"lane {lane.name!r} has reached its queue_size")
             self._overflow(existing, when_full)
         self._core.shared.join(existing)
+        if job.spec.keepers is not None:
+            existing.spec.keepers = (existing.spec.keepers or []) + job.spec.keepers
         if job.rank < existing.rank:
             scheduler.reprioritise(existing, -job.rank, self._clock.latest)
         return self._wait_for_room(existing, parent, gate) if is_blocked else handle_of(existing)

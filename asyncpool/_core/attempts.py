@@ -30,6 +30,7 @@ from asyncpool._core.record import (
     missed_deadline,
 )
 from asyncpool._core.slots import SlotHolder
+from asyncpool._core.storing import Keeper, Storing
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -50,6 +51,7 @@ _EXITED: Final = Cancellation("it told the program to exit")
 WARN_EVERY: Final = 100  # snoozes of one job
 
 _Task: Final = Task
+_Storing: Final = Storing
 _Context: Final = Context
 _FUNCTION: Final = FunctionType
 _IS_ASYNC: Final[int] = CO_COROUTINE
@@ -135,7 +137,9 @@ class Attempts:
             self._finish_cancelled(job, task)
         elif (error := task.exception()) is None:
             value = task.result()
-            if not self._scheduler.dispatcher_awake and self._core.watchers.by_job:
+            if job.spec.keepers is not None:
+                self._store(job, value, job.spec.keepers)
+            elif not self._scheduler.dispatcher_awake and self._core.watchers.by_job:
                 self._succeed_and_wake(job, value)
             else:
                 self._core.settler.settle(job, SUCCEEDED, value, self._end(job, None, False))
@@ -204,6 +208,14 @@ class Attempts:
         if job.phase > RUNNING:
             task.cancel()  # it was started eagerly, and interrupted before we had it
         return task
+
+    def _store(self, job: JobRecord, value: object, keepers: list[Keeper]) -> None:
+        """Put off the job's success. The `Storing` calls `finish` again."""
+        storing = _Storing(loop=self._clock.loop)
+        storing.job, storing.keepers_left = job, len(keepers)
+        job.spec.keepers, self.tasks[job] = None, storing
+        for keeper in keepers:
+            keeper(value, storing)
 
     def _succeed_and_wake(self, job: JobRecord, value: object) -> None:
         """Wake its waiters before the dispatcher, whose round then sees what they submit next."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from math import inf
-from typing import Final
+from typing import Any, Final
 
 from asyncpool._base.numbers import Number, i32
 from asyncpool._base.settings import Retry
@@ -49,6 +49,7 @@ class JobSpec:
         "retry",
         "may_retry",
         "unique",
+        "keepers",
     )
 
     def __init__(self, owner: object, lane: int, lane_name: str) -> None:
@@ -65,6 +66,7 @@ class JobSpec:
         self.retry: Retry | None = None
         self.may_retry = True  # until its block is cancelled
         self.unique: Hashable = None
+        self.keepers: list[Any] | None = None  # who must store its result before it succeeds
 
     def named(self, name: str) -> JobSpec:
         """A copy, with this name."""
@@ -79,6 +81,7 @@ class JobSpec:
         spec.retry = self.retry
         spec.may_retry = self.may_retry
         spec.unique = self.unique
+        spec.keepers = self.keepers
         return spec
 
 

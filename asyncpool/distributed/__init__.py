@@ -1,7 +1,7 @@
 """Durable jobs, on SQLite, PostgreSQL or NATS JetStream.
 
 format, endings                      what is stored
-values, codec, parameters            how values get there
+parameters                           how arguments get there
 schedules, hooks, tasks              what an app declares
 _store                               where jobs are kept
 _client                              submitting and awaiting them, which tasks do too

@@ -7,10 +7,8 @@ optional; any other needs a new version. The samples are in `tests/fixtures/`.
 import os
 import re
 import time
-from array import array
 from functools import cache
 from hashlib import blake2s
-from itertools import accumulate
 from math import inf
 from typing import Any, Final, Literal
 
@@ -19,7 +17,6 @@ import msgspec
 from asyncpool import Retry
 
 HANDLE: Final = re.compile("[0-9a-f]{32}")
-MAX_DEPTH: Final = 200  # of a value's nesting, so that any process can read it from any stack
 LONGEST_WAIT: Final = 1000 * 365 * 86_400  # a datetime must hold its end
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
 TYPE_KEPT: Final = 64  # characters at the end of an error's name, in the list of failed jobs
@@ -48,7 +45,7 @@ class Message(msgspec.Struct, omit_defaults=True):
     retry: Backoff | None = None
     not_before: float | None = None
     id: str | None = None  # if its submitter chose one
-    unset: dict[str, list[str]] = {}  # see `codec.find_unset`
+    unset: dict[str, list[str]] = {}  # see `values.find_unset`
     headers: dict[str, str] = {}  # what the app's propagators saved, such as a trace's context
     # Version 2.
     kwargs: dict[str, msgspec.Raw] = {}
@@ -162,23 +159,10 @@ _decode_result: Final = msgspec.json.Decoder(Result).decode
 def decode_result(stored: bytes) -> Result:
     try:
         return _decode_result(stored)
-    except RecursionError:  # it is from before `MAX_DEPTH`
+    except RecursionError:  # it is from before the codec's `MAX_DEPTH`
         return Result(1, "", error=Error("BadResult", "it is nested too deeply to be read"))
 
 
-def check_depth(data: bytes) -> bytes:
-    """Raise `ValueError` for JSON that is nested more deeply than `MAX_DEPTH`."""
-    if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-        outside_strings = b"".join(unescaped.split(b'"')[::2])
-        steps = array("b", outside_strings.translate(_STEPS, _NOT_BRACKETS))
-        if max(accumulate(steps), default=0) > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    return data
-
-
-_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS: Final = bytes(set(range(256)) - set(b"[{]}"))
 Outcome = Literal["succeeded", "failed", "cancelled", "expired"]
 
 

@@ -1,24 +1,17 @@
 """Matches a job's arguments to its task's parameters, and so to their type hints."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
-from types import SimpleNamespace
-from typing import Any, Final, get_type_hints
+from typing import Any, Final
 
 import msgspec
 
-from asyncpool.distributed.codec import UNFIT, Codec
-from asyncpool.distributed.values import Change
-
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
-
-    _LAZILY: Final[dict[str, Any]] = {"annotation_format": Format.FORWARDREF}
-else:
-    _LAZILY: Final[dict[str, Any]] = {}
+from asyncpool._base.functions import is_ours
+from asyncpool._storage.codec import UNFIT, Codec
+from asyncpool._storage.hints import resolve, signature_of
+from asyncpool._storage.values import Change
 
 Place = int | str  # of an argument: its index, or its keyword
 Fit = dict[Place, Codec]
@@ -31,7 +24,7 @@ class Parameters:
     def __init__(self, task: str, fn: Callable[..., object]) -> None:
         self._task = task
         self._fn = fn
-        self._signature = inspect.signature(fn, **_LAZILY)
+        self._signature = signature_of(fn)
         self._codecs: dict[str, Codec] = {}
         self._fits = lru_cache(64)(self._best_fits)
 
@@ -124,7 +117,7 @@ class Parameters:
 
     def _as_decorated(self) -> Iterator[inspect.Signature]:
         """How the task may be called, if a decorator other than `in_thread` and its kin has it."""
-        outer = inspect.unwrap(self._fn, stop=lambda fn: not _is_ours(fn))
+        outer = inspect.unwrap(self._fn, stop=lambda fn: not is_ours(fn))
         if not hasattr(outer, "__wrapped__"):
             return
         own = list(self._signature.parameters.values())
@@ -133,7 +126,7 @@ class Parameters:
             yield inspect.Signature(optional[supplied:])
             if supplied == len(own) or own[supplied].default is not inspect.Parameter.empty:
                 break
-        signature = inspect.signature(outer, follow_wrapped=False, **_LAZILY)
+        signature = signature_of(outer, follow_wrapped=False)
         if not any(map(_is_variadic, signature.parameters.values())):
             yield signature
 
@@ -150,14 +143,7 @@ class Parameters:
         return fit
 
     def _codec(self, annotation: Any, of_what: str) -> Codec:
-        """A hint that cannot be resolved, as under `TYPE_CHECKING`, counts as none."""
-        if annotation is inspect.Parameter.empty:
-            return UNHINTED
-        holder = SimpleNamespace(__annotations__={"hint": annotation})
-        names = getattr(inspect.unwrap(self._fn), "__globals__", {})
-        try:
-            hint = get_type_hints(holder, names, include_extras=True)["hint"]
-        except (NameError, AttributeError, TypeError, SyntaxError):
+        if (hint := resolve(annotation, self._fn)) is Any:
             return UNHINTED
         try:
             return Codec(hint)
@@ -187,7 +173,3 @@ def _score(fit: Fit) -> tuple[int, int]:
 
 def _is_variadic(parameter: inspect.Parameter) -> bool:
     return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-
-
-def _is_ours(fn: object) -> bool:
-    return str(getattr(fn, "__globals__", {}).get("__name__")).startswith("asyncpool.")

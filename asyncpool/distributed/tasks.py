@@ -11,8 +11,8 @@ from asyncpool import Lane, Retry
 from asyncpool._base import checks
 from asyncpool._base.functions import name_of, noop
 from asyncpool._base.settings import UNSET, Unset
+from asyncpool._storage.codec import UNFIT
 from asyncpool.distributed import format
-from asyncpool.distributed.codec import UNFIT
 from asyncpool.distributed.errors import PermanentFailure
 from asyncpool.distributed.hooks import Hooks
 from asyncpool.distributed.parameters import Parameters

@@ -16,6 +16,7 @@ from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules, import_string
 
 from asyncpool import Lane, in_thread
+from asyncpool._storage.codec import UNFIT
 from asyncpool.distributed import App, JobDetails, format
 from asyncpool.distributed._client.options import check_options
 from asyncpool.distributed._client.submitting import run_blocking, submit
@@ -23,7 +24,6 @@ from asyncpool.distributed._store.sql.connections import adapt
 from asyncpool.distributed._store.sql.history import Record
 from asyncpool.distributed._worker.execution import current_execution
 from asyncpool.distributed.app import registry_of
-from asyncpool.distributed.codec import UNFIT
 from asyncpool.distributed.endings import ON_FAILURE
 from asyncpool.distributed.errors import PermanentFailure, UndecodableJob
 from asyncpool.distributed.tasks import Task

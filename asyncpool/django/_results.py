@@ -8,9 +8,9 @@ from typing import Any, Final
 import msgspec
 from django.conf import settings
 
+from asyncpool._storage.codec import as_plain
 from asyncpool.distributed import format
 from asyncpool.distributed._store.sql.history import Attempt, Record
-from asyncpool.distributed.codec import as_plain
 from asyncpool.django._framework import base
 
 # For the errors that no task raised.

@@ -14,10 +14,10 @@ import msgspec
 
 from asyncpool import JobState
 from asyncpool._base import checks
+from asyncpool._storage.codec import as_plain
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import calling_task, while_waiting
 from asyncpool.distributed._store.interface import Store, Unfinished
-from asyncpool.distributed.codec import as_plain
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.tasks import TaskRegistry
 

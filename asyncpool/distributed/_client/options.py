@@ -10,9 +10,9 @@ from asyncpool import JobOptions, Retry
 from asyncpool._base import checks
 from asyncpool._base.functions import Spellings, check_not_declared
 from asyncpool._base.settings import check_retry, ignores_cost
+from asyncpool._storage.codec import UNFIT
 from asyncpool.distributed import format
 from asyncpool.distributed._client.job import RemoteJob, check_id
-from asyncpool.distributed.codec import UNFIT
 from asyncpool.distributed.schedules import seconds_in
 from asyncpool.distributed.tasks import TaskRegistry
 

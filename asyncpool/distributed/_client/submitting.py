@@ -7,13 +7,13 @@ import msgspec
 
 from asyncpool import Lane
 from asyncpool._base.hooks import Wrapped
+from asyncpool._storage.values import find_unset
 from asyncpool.distributed import format
 from asyncpool.distributed._client.caller import CALLER
 from asyncpool.distributed._store.interface import Destination, NewJob
 from asyncpool.distributed._store.rates import check_cost
 from asyncpool.distributed.hooks import Submission
 from asyncpool.distributed.tasks import Task, TaskRegistry
-from asyncpool.distributed.values import find_unset
 
 T = TypeVar("T")
 

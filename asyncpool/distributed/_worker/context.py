@@ -6,9 +6,8 @@ from typing import Any, Final
 
 import msgspec
 
+from asyncpool._storage.codec import UNFIT, check_depth
 from asyncpool.distributed._client.cluster import Cluster
-from asyncpool.distributed.codec import UNFIT
-from asyncpool.distributed.format import check_depth
 
 MAX_REPORT: Final = 16 * 1024
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from asyncpool import Job, JobState, JobTimeout, Pool
 from asyncpool._base.durable import JOB_ID, DurableCall
 from asyncpool._base.log import EXITS, log
+from asyncpool._storage.values import restore_unset
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import CALLER, Children
 from asyncpool.distributed._client.cluster import Cluster
@@ -25,7 +26,6 @@ from asyncpool.distributed._worker.context import RunningJob
 from asyncpool.distributed._worker.slots import Slots, WorkerSlot
 from asyncpool.distributed.errors import BrokerError, PermanentFailure, UndecodableJob
 from asyncpool.distributed.tasks import Task, TaskRegistry
-from asyncpool.distributed.values import restore_unset
 
 MAX_CRASHES: Final = 5  # if it was the only suspect in the last of them
 REPORT_PATIENCE: Final = 5.0

@@ -2,7 +2,7 @@
 
 database                        statements, and notifications between processes
 postgres_url                    what a URL of PostgreSQL says
-sqlite_file, sqlite, postgres   the two databases, with the few statements that differ
+sqlite, postgres                the two databases, with the few statements that differ
 schema                          an overview of the tables, and the way to `migrations/`
 batches, jobs, history          many calls in one statement; live jobs; ended ones
 waiters, dependencies, loans    awaiting results; `after`; lending a key's place

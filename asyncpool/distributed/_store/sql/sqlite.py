@@ -19,6 +19,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from asyncpool._base.threads import real_lock
+from asyncpool._storage.sqlite_file import PRAGMAS, SqliteThread
 from asyncpool.distributed._store.retries import TransientError
 from asyncpool.distributed._store.sql.database import (
     MISSED,
@@ -29,7 +30,6 @@ from asyncpool.distributed._store.sql.database import (
     statements_in,
 )
 from asyncpool.distributed._store.sql.history import IS_KEPT
-from asyncpool.distributed._store.sql.sqlite_file import SqliteThread
 from asyncpool.distributed.errors import BrokerError
 
 T = TypeVar("T")
@@ -401,10 +401,15 @@ class SqliteFile(_Sqlite):
     def __init__(self, location: str, app: str) -> None:
         self.path = path = path_of(location)
         super().__init__(f"SQLite at {str(path)!r}", app)
-        self._thread = SqliteThread(path, _SET_UP)
+        self._thread = SqliteThread(path, PRAGMAS + _SET_UP)
         self._following: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
+        if not self.path.parent.is_dir():
+            raise BrokerError(
+                f"there is no directory {str(self.path.parent)!r} for the store. "
+                "An absolute path takes four slashes: sqlite:////var/lib/jobs.db"
+            )
         await self._retrier.with_retries(partial(self._in_thread, bool, False))
 
     async def run_script(self, script: str) -> None:

@@ -23,7 +23,6 @@ from weakref import WeakSet
 from asyncpool._base.cpython import RealQueue
 from asyncpool._base.threads import real_lock, start_thread
 from asyncpool._base.waiting import call_from_thread
-from asyncpool.distributed.errors import BrokerError
 
 if sys.platform != "win32":
     import fcntl
@@ -44,18 +43,13 @@ class _File:
     """A connection, with our own locks."""
 
     def __init__(self, path: Path, set_up: str) -> None:
-        if not path.parent.is_dir():
-            raise BrokerError(
-                f"there is no directory {str(path.parent)!r} for the store. "
-                "An absolute path takes four slashes: sqlite:////var/lib/jobs.db"
-            )
         with ExitStack() as stack:
             self._connection = sqlite3.connect(
                 path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
             )
             stack.callback(_close_spare_descriptors)
             stack.callback(self._connection.close)
-            self._connection.executescript(PRAGMAS + set_up)
+            self._connection.executescript(set_up)
             if sys.platform != "win32":  # SQLite locks nothing in its log, so we may close that
                 self._log = os.open(f"{path.resolve()}-wal", os.O_RDONLY)
                 stack.callback(os.close, self._log)
@@ -108,7 +102,10 @@ def _close_spare_descriptors() -> None:
 
 
 class SqliteThread:
-    """Not an executor, which refuses work once the main thread has returned."""
+    """Not an executor, which refuses work once the main thread has returned.
+
+    `set_up` is a script for each new connection, which must have `PRAGMAS` in it.
+    """
 
     def __init__(self, path: Path, set_up: str) -> None:
         self.in_use = real_lock()
@@ -126,7 +123,7 @@ class SqliteThread:
     def run(self, call: Callable[[sqlite3.Connection], T], writes: bool) -> asyncio.Future[T]:
         """If it `writes`, it fails with `BlockingIOError` while another does."""
         if self._is_closed:
-            raise BrokerError("the connection to SQLite is closed")
+            raise sqlite3.ProgrammingError("the connection is closed")
         self._calls.put((call, writes, future := self._loop.create_future()))
         return future
 

@@ -2,8 +2,10 @@
 
 import json
 import re
+from array import array
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import accumulate
 from pathlib import PurePath
 from typing import Any, Final, Never, NoReturn, get_args
 from zoneinfo import ZoneInfoNotFoundError
@@ -11,9 +13,9 @@ from zoneinfo import ZoneInfoNotFoundError
 import msgspec
 import msgspec.inspect
 
-from asyncpool.distributed import values
-from asyncpool.distributed.format import check_depth
+from asyncpool._storage import values
 
+MAX_DEPTH: Final = 200  # of a value's nesting, so that any process can read it from any stack
 # pydantic's errors are ValueErrors.
 UNFIT: Final = (
     *(TypeError, ValueError, OverflowError, RecursionError),
@@ -78,6 +80,21 @@ class Codec:
 def as_plain(data: bytes | msgspec.Raw) -> Any:
     """An encoded value as dicts, lists, text and numbers, for a reader that has no hint."""
     return json.loads(wrapped.text) if (wrapped := _unwrap(data)) else msgspec.json.decode(data)
+
+
+def check_depth(data: bytes) -> bytes:
+    """Raise `ValueError` for JSON that is nested more deeply than `MAX_DEPTH`."""
+    if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        steps = array("b", outside_strings.translate(_STEPS, _NOT_BRACKETS))
+        if max(accumulate(steps), default=0) > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    return data
+
+
+_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS: Final = bytes(set(range(256)) - set(b"[{]}"))
 
 
 def _unwrap(data: bytes | msgspec.Raw) -> _Wrapped | None:

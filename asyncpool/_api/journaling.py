@@ -1,0 +1,192 @@
+"""Ties a stream to its journal: reuses the stored results, and stores new ones in groups."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sqlite3
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from asyncpool._base.extras import needs_extra
+from asyncpool._base.functions import noop
+from asyncpool._base.log import log, note_item
+from asyncpool._base.settings import Journal
+from asyncpool._base.waiting import Notifier
+from asyncpool._core.admission import BURST
+from asyncpool._core.job import Job, record_of
+from asyncpool._core.record import JobRecord, failure_of
+from asyncpool._core.storing import Storing
+from asyncpool._scheduling.entry import CANCELLED, SUCCEEDED
+
+with needs_extra("durable", "journal="):
+    from asyncpool._journal.file import JournalFile, Repeats, Row, unusable
+    from asyncpool._journal.function import Fingerprint, identify
+    from asyncpool._journal.identity import Unidentifiable, identity_of
+    from asyncpool._journal.results import Results, failure_record
+
+
+class Entry:
+    """An item's place in the journal, and the keeper of its job's result."""
+
+    __slots__ = ("batch", "item", "repeat")
+
+    def __init__(self, batch: Journaling, item: bytes, repeat: int) -> None:
+        self.batch = batch
+        self.item = item
+        self.repeat = repeat
+
+    def __call__(self, value: object, storing: Storing) -> None:
+        self.batch.store(self, value, storing)
+
+
+class Journaling:
+    """One stream's use of a journal. One commit is under way at a time, while the next fills."""
+
+    def __init__(self, journal: Journal, fn: Callable[..., object]) -> None:
+        self._path = Path(os.path.realpath(os.fsdecode(journal.path)))
+        self._id = journal.id
+        self._name = journal.name or ""
+        self._fingerprint: Fingerprint | None = None
+        if journal.name is None:
+            self._name, self._fingerprint = identify(fn)
+        self._results = Results(fn)
+        self._reused = self._reused_at_last_turn = 0
+        self._is_open = self._is_busy = False
+        self._stop: Callable[[Exception], None] = noop
+        self._idle = Notifier()
+        self._succeeded: deque[tuple[Entry, object, Storing]] = deque()
+        self._failed: deque[tuple[Entry, JobRecord]] = deque()
+
+    async def open(self, stop: Callable[[Exception], None], start: Callable[[], None]) -> None:
+        """Open the file, and `start` the stream. `stop` is told if something cannot be stored."""
+        self._loop = asyncio.get_running_loop()
+        self._file = JournalFile.acquire(self._path)
+        self._repeats = Repeats()
+        try:
+            found = await self._file.register(self._name, self._fingerprint)
+            self._function, self._has_results = found
+            self._is_open, self._stop = True, stop
+            start()
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        """Finish the commits, and let go of the file. No cancellation cuts that short."""
+        self._is_open = False
+        with anyio.CancelScope(shield=True):
+            try:
+                await self._idle.wait_through_cancellation(lambda: not self._is_busy, noop)
+            finally:
+                self._stop = noop
+                self._repeats.close()
+                if self._reused:
+                    fields = {"journal": str(self._path), "function": self._name}
+                    log.warning("results were reused", results=self._reused, **fields)
+                if (closing := self._file.release()) is not None:
+                    await closing
+
+    def reuse(self, job: JobRecord) -> Job[Any] | None:
+        """Finish a new job with its stored result. If there is none, have that stored."""
+        item = self._identity(job.args[0])
+        try:
+            repeat = self._repeats.count(item)
+            data = self._file.find(self._function, item, repeat) if self._has_results else None
+        except sqlite3.Error as error:
+            raise unusable(self._path, error) from error
+        if data is None:
+            job.spec = job.spec.named(job.spec.name)
+            job.spec.keepers = [Entry(self, item, repeat)]
+            return None
+        job.phase, job.outcome = SUCCEEDED, self._results.decode(data)
+        job.fn, job.context, job.finished_at = None, None, job.submitted_at
+        self._reused += 1
+        return Job(job)
+
+    def is_hogging(self) -> bool:
+        """Whether to give the loop a turn, which reusing would otherwise never do."""
+        if self._reused - self._reused_at_last_turn < BURST:
+            return False
+        self._reused_at_last_turn = self._reused
+        return True
+
+    def store(self, entry: Entry, value: object, storing: Storing) -> None:
+        if self._is_open:
+            self._succeeded.append((entry, value, storing))
+            self._commit_soon()
+        else:  # the job has outlived us, as others share it
+            self._loop.call_soon(storing.stored, value)
+
+    def note_failure(self, handle: Job[Any]) -> None:
+        """It is called as the job settles, where no user code such as a `__str__` may run."""
+        if (job := record_of(handle)).phase != CANCELLED:
+            ours = (x for x in job.spec.keepers or () if isinstance(x, Entry) and x.batch is self)
+            self._failed.extend((entry, job) for entry in ours)
+            self._commit_soon()
+
+    def _identity(self, item: object) -> bytes:
+        if self._id is not None and (item := self._id(item)) is None:
+            raise TypeError("the journal's id= returned None, which identifies no item")
+        try:
+            return identity_of(item)
+        except Unidentifiable as what:
+            problem = "this item" if self._id is None else "what id= returned"
+            raise TypeError(
+                f"a journal cannot identify {problem}, as it holds {what}. Pass a function that "
+                "gives plain data for an item: journal=Journal(path, id=lambda row: row.pk)"
+            ) from None
+
+    def _commit_soon(self) -> None:
+        if not self._is_busy:
+            self._is_busy = True
+            self._loop.call_soon(self._commit)
+
+    def _commit(self) -> None:
+        waiting: list[tuple[Storing, object]] = []
+        rows: list[Row] = []
+        try:
+            while self._failed:
+                rows.append(self._row_of_failure(*self._failed.popleft()))
+            while self._succeeded:
+                entry, value, storing = self._succeeded.popleft()
+                try:
+                    data, value = self._results.round_trip(value)
+                except TypeError as error:
+                    self._give_up(note_item(error, storing.job.args[0]), [storing])
+                else:
+                    rows.append((self._function, entry.item, entry.repeat, data, None))
+                    waiting.append((storing, value))
+        finally:  # a signal must not leave us busy for ever
+            self._file.commit(rows).add_done_callback(partial(self._committed, waiting))
+
+    def _row_of_failure(self, entry: Entry, job: JobRecord) -> Row:
+        failure = failure_of(job)
+        assert failure is not None
+        record = failure_record(job.args[0], failure.error, job.attempts)
+        return self._function, entry.item, entry.repeat, None, record
+
+    def _committed(
+        self, waiting: list[tuple[Storing, object]], commit: asyncio.Future[None]
+    ) -> None:
+        self._is_busy = False
+        self._idle.notify()
+        if self._succeeded or self._failed:
+            self._commit_soon()
+        if (cause := commit.exception()) is None:
+            for storing, value in waiting:
+                storing.stored(value)
+        else:
+            error = unusable(self._path, cause)
+            error.__cause__ = cause
+            self._give_up(error, [storing for storing, _ in waiting])
+
+    def _give_up(self, error: Exception, unstored: list[Storing]) -> None:
+        self._stop(error)
+        for storing in unstored:
+            storing.not_stored()
