@@ -1,107 +1,121 @@
-"""Send each line of a JSON Lines file to an API that limits requests and tokens per minute.
+"""Send each prompt of a JSON Lines or CSV file to a model's API, within its quotas.
 
-Results are added to one file, and this run's failures go to another. Ctrl-C lets the running calls
-finish. Run it again, and it sends only the lines that have no result.
+The answers are written in the order of the prompts. However a run ends, the next one sends only the
+prompts that have no answer yet. It exits with 1 if any is left without one.
 """
 
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 
-import httpx
+import openai
 from fakes import model_api
+from prompts import read_rows
 
 import asyncpool
-from asyncpool import Job, Pool, Rate, Retry, current_job
+from asyncpool import Journal, JournalError, Pool, Rate, Retry, Snooze, current_job
 
 MAX_TOKENS = 400
-
-Line = tuple[int, str]  # its number and its text
-
-
-def estimate(line: Line) -> float:
-    return len(line[1]) / 4 + MAX_TOKENS
+# A wrong key or model, or no credit left: every other call would fail too.
+HOPELESS = openai.AuthenticationError, openai.NotFoundError, openai.RateLimitError
 
 
-def worth_retrying(error: BaseException) -> bool:
-    if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code == 429 or error.response.is_server_error
-    return isinstance(error, httpx.TransportError | TimeoutError)
+def request_for(prompt: str, model: str) -> dict:
+    """The item holds all that its answer depends on, so a change to any of it asks again."""
+    messages = [{"role": "user", "content": prompt}]
+    return {"model": model, "messages": messages, "max_completion_tokens": MAX_TOKENS}
 
 
-async def send_all(
-    lines: Iterable[Line], url: str, rpm: int, tpm: int, record: Callable[[Job], None]
-) -> list[Job]:
-    async def send(line: Line) -> str:
-        response = await client.post(url, json=json.loads(line[1]) | {"max_tokens": MAX_TOKENS})
-        if response.status_code == 429:
-            pool.pause(float(response.headers["Retry-After"]))
-        answer = response.raise_for_status().json()
-        current_job().cost = answer["tokens"]  # the rest of the estimate goes back to the rate
-        return answer["text"]
+def estimate(request: dict) -> float:
+    return len(request["messages"][0]["content"]) / 4 + MAX_TOKENS
 
+
+async def answer_all(
+    client: openai.AsyncOpenAI, rows: list[dict], options: argparse.Namespace
+) -> int:
+    """Returns how many got an answer."""
+
+    async def ask(request: dict) -> str:
+        try:
+            reply = await client.chat.completions.create(**request)
+        except openai.RateLimitError as error:
+            if error.code == "insufficient_quota":  # which no wait will mend
+                raise
+            raise Snooze(float(error.response.headers.get("retry-after", 1)), pause=True) from error
+        if reply.usage:
+            current_job().cost = reply.usage.total_tokens  # the rest goes back to the rate
+        if not (answer := reply.choices[0].message.content):
+            raise ValueError(f"the answer is empty: {reply.choices[0].finish_reason}")
+        return answer
+
+    rpm, tpm = options.rpm, options.tpm
     pool = Pool(
         workers=20,
-        rate=[Rate(rpm, per=60), Rate(tpm, per=60, burst=tpm / 60, weighted=True)],
-        timeout=30,
-        retry=Retry(attempts=5, on=worth_retrying),
-        deadline=300,  # for each prompt, over its waits and retries
-        grace=30,  # for running calls, when the batch is interrupted
-        on_done=record,  # which sees those too
+        rate=[Rate(rpm, per=60), Rate(tpm, per=60, burst=max(1, tpm / 60), weighted=True)],
+        timeout=120,
+        retry=Retry(5, on=(openai.APIConnectionError, openai.InternalServerError, TimeoutError)),
+        deadline=900,  # for each prompt, over its waits, snoozes and retries
+        grace=30,  # after Ctrl-C, the calls that are running finish and are stored
     )
-    async with httpx.AsyncClient(trust_env=False) as client, pool:
-        ahead = max(1, min(40, rpm, tpm // MAX_TOKENS))  # a minute's worth, well within a deadline
-        return await pool.for_each(send, lines, cost=estimate, max_failures=0.05, buffer=ahead)
+    requests = [request_for(row["prompt"], options.model) for row in rows]
+    batch = pool.map(
+        ask,
+        requests,
+        journal=Journal(f"{options.answers}.journal", name=options.url or "the fake"),
+        return_exceptions=True,
+        progress=True,
+        cost=estimate,
+        # A minute's worth, so that no prompt spends its deadline in the queue.
+        buffer=max(1, min(200, rpm, int(tpm / max(map(estimate, requests))))),
+    )
+    answered = 0
+    async with pool, batch as outcomes:
+        with options.answers.open("w") as file:
+            for row in rows:
+                if isinstance(outcome := await anext(outcomes), str):
+                    answered += 1
+                    print(json.dumps({"input": row, "answer": outcome}), file=file)
+                elif isinstance(outcome, HOPELESS):
+                    raise outcome
+                else:
+                    print(json.dumps({"input": row, "error": repr(outcome)}), file=file)
+    return answered
 
 
-def answered(results: Path) -> set[Line]:
-    if not results.is_file():
-        return set()
-    with results.open("rb+") as file:
-        rows = [row for row in file if row.endswith(b"\n")]
-        file.truncate(sum(map(len, rows)))  # a full disk may have left half a row
-    return {(row["line"], row["input"]) for row in map(json.loads, rows)}
-
-
-async def main(calls: Path, results: Path, failures: Path, rpm: int, tpm: int) -> None:
-    def record(job: Job) -> None:
-        ((number, text),), error = job.args, job.exception()
-        outcome = {"result": job.result()} if error is None else {"error": repr(error)}
-        try:
-            if not job.cancelled():
-                with (results if error is None else failures).open("a") as file:
-                    print(json.dumps({"line": number, "input": text, **outcome}), file=file)
-        except OSError as trouble:
-            sys.exit(f"stopped, as an outcome cannot be saved: {trouble}")
-
-    done = answered(results)
-    with calls.open(encoding="utf-8-sig") as file:
-        failures.write_text("")
-        lines = enumerate(map(str.strip, file), 1)
-        async with model_api(rpm, tpm) as url:
-            to_do = (line for line in lines if line[1] and line not in done)
-            failed = await send_all(to_do, url, rpm, tpm, record)
-    print(f"the results are in {results}, and {len(failed)} failures in {failures}")
+async def main(options: argparse.Namespace) -> None:
+    rows = read_rows(options.prompts, options.encoding)  # all of them, before anything is spent
+    api = nullcontext(options.url) if options.url else model_api(options.rpm, options.tpm)
+    # The client's own retries would hide each 429 from the pool, and get round its rates.
+    async with (
+        api as url,
+        openai.AsyncOpenAI(
+            base_url=url,
+            api_key=None if options.url else "none",
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=bool(options.url)),
+        ) as client,
+    ):
+        answered = await answer_all(client, rows, options)
+    print(f"{answered} of {len(rows)} prompts have an answer in {options.answers}")
+    if answered < len(rows):
+        raise ValueError("some prompts failed: run it again to retry them")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "calls", type=Path, nargs="?", default=Path(__file__).with_name("calls.jsonl")
-    )
-    parser.add_argument("--results", type=Path, default="results.jsonl")
-    parser.add_argument("--failures", type=Path, default="failures.jsonl")
-    parser.add_argument("--rpm", type=int, default=1200, help="requests a minute")
-    parser.add_argument("--tpm", type=int, default=120_000, help="tokens a minute")
+    add = parser.add_argument
+    add("prompts", type=Path, nargs="?", default=Path(__file__).with_name("prompts.jsonl"))
+    add("--encoding", help="of the prompts, such as cp1252, if it is not UTF-8 or UTF-16")
+    add("--answers", type=Path, default="answers.jsonl")
+    add("--url", help="of a real API, whose key is in OPENAI_API_KEY (default: a local fake)")
+    add("--model", default="gpt-4o-mini")
+    add("--rpm", type=int, default=1200, help="requests a minute")
+    add("--tpm", type=int, default=120_000, help="tokens a minute")
     try:
-        asyncpool.run(main(**vars(parser.parse_args())))
+        asyncpool.run(main(parser.parse_args()))
     except KeyboardInterrupt:
         sys.exit("stopped: run it again to go on")
-    except ExceptionGroup as group:
-        sys.exit(f"stopped: {group.message}")
-    except UnicodeDecodeError as error:
-        sys.exit(f"save the calls as UTF-8: {error}")
-    except OSError as error:
+    except (JournalError, LookupError, OSError, ValueError, openai.OpenAIError) as error:
         sys.exit(str(error))

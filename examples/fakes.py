@@ -12,23 +12,36 @@ from loopback import serve
 
 
 def model_api(rpm: int, tpm: int):
-    """Enforces its limits a second at a time, and prints each prompt that it charges for."""
+    """OpenAI's chat API. It enforces its limits a second at a time, and prints what it charges for.
+
+    It refuses a prompt with the word "forbidden", and knows only the models that begin with "gpt".
+    """
     second, requests, tokens = 0, 0, 0
+
+    def reply(status: int, content: dict, **headers: str):
+        return status, {"Content-Type": "application/json", **headers}, json.dumps(content)
+
+    def refusal(status: int, code: str, **headers: str):
+        return reply(status, {"error": {"code": code, "message": code}}, **headers)
 
     async def handle(_: str, body: bytes):
         nonlocal second, requests, tokens
         call, now = json.loads(body), time.monotonic()
-        if not isinstance(call.get("prompt"), str):
-            return 400, {}, "no prompt"
+        prompt = call["messages"][-1]["content"]
+        if not call["model"].startswith("gpt"):
+            return refusal(404, "model_not_found")
+        if "forbidden" in prompt:
+            return refusal(400, "invalid_prompt")
         if int(now) != second:
             second, requests, tokens = int(now), 0, 0
         if requests >= rpm / 60 or tokens >= tpm / 60:
-            return 429, {"Retry-After": f"{second + 1 - now:.3f}"}, ""
-        used = len(call["prompt"]) // 4 + call["max_tokens"] // 4
+            return refusal(429, "rate_limit_exceeded", **{"Retry-After": f"{second + 1 - now:.3f}"})
+        used = len(prompt) // 4 + call["max_completion_tokens"] // 4
         requests, tokens = requests + 1, tokens + used
-        print(f"charged for {call['prompt']!a}", flush=True)
+        print(f"charged for {prompt!a}", flush=True)
         await asyncio.sleep(0.3)
-        return 200, {}, json.dumps({"text": call["prompt"].upper(), "tokens": used})
+        choice = {"message": {"content": prompt.upper()}, "finish_reason": "stop"}
+        return reply(200, {"choices": [choice], "usage": {"total_tokens": used}})
 
     return serve(handle)
 

@@ -3,11 +3,11 @@
 import asyncio
 import json
 import re
+import runpy
 import signal
 import sqlite3
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager
 from itertools import accumulate
 
@@ -93,47 +93,82 @@ def charged(output):
     return re.findall(r"charged for '(.*)'", output)
 
 
-def test_api_batch_writes_every_line_to_one_file(tmp_path):
-    prompts = [f"café {n}" for n in range(12)]
-    bad = ["not json", '{"text": "x"}', "[]"]
-    lines = [*(json.dumps({"prompt": each}, ensure_ascii=False) for each in prompts), "", *bad]
-    (tmp_path / "calls").write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
-    example("api_batch.py", "calls", cwd=tmp_path)
-    results = sorted(rows(tmp_path / "results.jsonl"), key=lambda row: row["line"])
-    assert [row["result"] for row in results] == [each.upper() for each in prompts]
-    assert sorted(row["line"] for row in rows(tmp_path / "failures.jsonl")) == [14, 15, 16]
+FAST = "--rpm=60000", "--tpm=100000000"
 
 
-def test_api_batch_resumes_after_ctrl_c_and_pays_for_no_prompt_twice(tmp_path):
-    results = tmp_path / "results.jsonl"
+def api_batch(*arguments, cwd):
+    return python(ROOT / "examples" / "api_batch.py", *FAST, *arguments, cwd=cwd)
+
+
+def test_api_batch_answers_in_order_and_fails_if_a_prompt_is_left(tmp_path):
+    prompts = [*(f"café, {n}" for n in range(5)), "forbidden", "same", "same"]
+    text = "\n".join(["Prompt;id", *(f"{prompt};{n}" for n, prompt in enumerate(prompts))])
+    (tmp_path / "in.csv").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    result = api_batch("in.csv", cwd=tmp_path)
+    assert (result.returncode, "7 of 8 prompts" in result.stdout) == (1, True)
+    answers = rows(tmp_path / "answers.jsonl")
+    assert "invalid_prompt" in answers.pop(5)["error"]
+    assert answers[1] == {"input": {"prompt": "café, 1", "id": "1"}, "answer": "CAFÉ, 1"}
+    assert [row["answer"] for row in answers] == [x.upper() for x in prompts if x != "forbidden"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_api_batch_resumes(tmp_path, stop):
     with running("api_batch.py", "--rpm=600", cwd=tmp_path) as batch:
-        while not (results.exists() and results.read_text()):
-            time.sleep(0.01)
-        batch.send_signal(signal.SIGINT)
-        first, complaint = batch.communicate()
-    assert "stopped: run it again" in complaint
-    assert 1 < len(rows(results)) == len(charged(first)) < 40
-    with results.open("a") as file:
-        file.write('{"line": ')
-    second = example("api_batch.py", "--rpm=6000", "--tpm=1000000", cwd=tmp_path).stdout
-    prompts = [row["prompt"] for row in rows(ROOT / "examples" / "calls.jsonl")]
-    assert sorted(charged(first + second)) == sorted(prompts)
-    assert len(rows(results)) == len(prompts)
+        first = "".join(batch.stdout.readline() for _ in range(8))
+        batch.send_signal(stop)
+        first += batch.stdout.read()
+        assert ("stopped: run it again" in batch.stderr.read()) == (stop == signal.SIGINT)
+    second = example("api_batch.py", *FAST, cwd=tmp_path).stdout
+    prompts = [row["prompt"] for row in rows(ROOT / "examples" / "prompts.jsonl")]
+    answers = [row["answer"] for row in rows(tmp_path / "answers.jsonl")]
+    assert answers == list(map(str.upper, prompts))
+    if stop == signal.SIGINT:  # which lets the running calls finish
+        assert sorted(charged(first + second)) == sorted(prompts)
+
+
+def test_api_batch_stops_when_every_call_would_fail(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "x"}\n' * 2_000)
+    result = api_batch("in.jsonl", "--model=typo", cwd=tmp_path)
+    assert (result.returncode, "model_not_found" in result.stderr.splitlines()[-1]) == (1, True)
+    assert len(rows(tmp_path / "answers.jsonl")) == 0
+
+
+read_rows = runpy.run_path(ROOT / "examples" / "prompts.py")["read_rows"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt": "é, then"}\r\n\r\n{"prompt": "a\\nb", "note": "\u2028"}',
+        'prompt\né, then\n"a\nb"\n',
+        'Export\r\n\r\nid, PROMPT ,\r\n1, "é, then",\r\n,,\r\n2,"a\r\nb",\r\n',
+        'sep=;\nprompt;id\né, then;1\n"a\nb";2',
+        'id\tprompt\r1\té, then\r2\t"a\nb"\r',
+    ],
+)
+def test_prompts_are_read_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "in").write_bytes(text.encode(encoding))
+    assert [row["prompt"] for row in read_rows(tmp_path / "in")] == ["é, then", "a\nb"]
 
 
 @pytest.mark.parametrize(
-    ("call", "options", "complaint"),
+    ("data", "complaint"),
     [
-        ({"prompt": "x"}, ["--results=/dev/full"], "cannot be saved"),
-        ({"text": "x"}, [], "more than max_failures"),
+        (b"id,prompt\n1,a\n2,b, c", "line 3: it has too many cells"),
+        (b'prompt\n"a\nb', "line 3: unexpected end"),
+        (b"prompt\ncaf\xe9\n", "Pass --encoding"),
+        (b"question\na", "one column named prompt"),
+        (b'{"prompt": "a"}\n{"prompt": ', "line 2 is not one JSON object"),
+        (b'{"prompt": "a"}\n[]', "line 2 has no prompt"),
+        (b"prompt\n", "has no prompts"),
     ],
 )
-def test_api_batch_stops_spending_when_it_goes_wrong(tmp_path, call, options, complaint):
-    (tmp_path / "calls").write_text(f"{json.dumps(call)}\n" * 2_000)
-    limits = "--rpm=60000", "--tpm=100000000"
-    result = python(ROOT / "examples" / "api_batch.py", "calls", *limits, *options, cwd=tmp_path)
-    assert (result.returncode, complaint in result.stderr) == (1, True)
-    assert len(charged(result.stdout)) + len(rows(tmp_path / "failures.jsonl")) < 200
+def test_prompts_that_could_be_misread_are_refused(tmp_path, data, complaint):
+    (tmp_path / "in").write_bytes(data)
+    with pytest.raises(ValueError, match=complaint):
+        read_rows(tmp_path / "in")
 
 
 def test_scraper():

@@ -114,6 +114,10 @@ async def main(urls: AsyncIterator[str]) -> int:
             assert_type(await group.options(key=1).run(fetch, "u", verify=False), bytes)
         assert_type(await pool.options(timeout=1).submit(fetch, url="u"), Job[bytes])
         assert_type(await pool.map(fetch, urls), list[bytes])
+        journal = asyncpool.Journal("run.db", id=str.lower, name="pages")
+        assert_type(await pool.map(fetch, urls, journal=journal, total=2), list[bytes])
+        outcomes = await pool.map(fetch, urls, journal="run.db", return_exceptions=True)
+        assert_type(outcomes, list[bytes | BaseException])
         assert_type(await pool.for_each(fetch, urls, max_failures=0.1), list[Job[bytes]])
         assert_type(pool.stats().lanes["a"].wait.p99, float)
 

@@ -388,3 +388,39 @@ async def test_any_input_that_async_for_takes_is_read_that_way(is_sync_too):
 
     async with Pool() as pool:
         assert await pool.map(echo, Query()) == [1, 2]
+
+
+async def odd_fails(item):
+    if item % 2:
+        raise ValueError(item)
+    return item
+
+
+async def test_return_exceptions_gives_errors_in_place(caplog):
+    async def job(item):
+        if item == 2:
+            current_job().cancel()
+            await forever()
+        return await odd_fails(item)
+
+    async with Pool(2) as pool:
+        results = await pool.map(job, range(5), return_exceptions=True)
+    assert list(map(type, results)) == [int, ValueError, JobCancelled, ValueError, int]
+    assert not logged(caplog)
+
+
+async def test_an_error_that_a_stream_raises_names_its_item():
+    async with Pool() as pool:
+        for batch, item in [
+            (lambda: pool.map(odd_fails, [0, 1]), "1"),
+            (lambda: pool.for_each(odd_fails, [0, 3]), "3"),
+            (lambda: pool.first(odd_fails, [5]), "5"),
+            (lambda: pool.map(echo, ["a", "\x1b"], priority={"a": 1}.__getitem__), r"'\x1b'"),
+        ]:
+            with pytest.raises((ValueError, KeyError, ExceptionGroup)) as caught:
+                await batch()
+            (error,) = getattr(caught.value, "exceptions", [caught.value])
+            assert error.__notes__ == [f"for the item {item}"]
+        with pytest.raises(TypeError) as caught:
+            await pool.map(odd_fails, [["x" * 10_000] * 10_000])
+        assert len(caught.value.__notes__[0]) < 1_000

@@ -30,6 +30,12 @@ async def test_progress_in_a_log_is_a_plain_line_now_and_then(capsys):
     )
 
 
+async def test_total_gives_the_length_of_an_iterator(capsys):
+    async with Pool(1) as pool:
+        await pool.for_each(nap, iter([3] * 5), progress=True, total=5)
+    assert capsys.readouterr().err.startswith("nap: 3/5 done, 0 failed, 0.3/s, 0:00:07 left")
+
+
 async def test_a_groups_total_grows_as_jobs_are_added(capsys):
     async with Pool() as pool, pool.group(progress=True) as group:
         for _ in range(3):
