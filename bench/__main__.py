@@ -18,6 +18,7 @@ from bench import (
     distributed,
     durable,
     interfaces,
+    journals,
     memory,
     page,
     peers,
@@ -41,6 +42,7 @@ COMPARE_BUILDS = (
     "defaults",
     "scheduling",
     "batches",
+    "journals",
     "processes",
 )
 NEED_INSTALL = (*COMPARE_BUILDS, "stores")
@@ -90,6 +92,8 @@ def main():
             scheduling.report(options.scale, with_released)
         if "batches" in options.only:
             batches.report(options.scale, builds)
+        if "journals" in options.only:
+            journals.report(options.scale, builds)
         if "processes" in options.only:
             processes.report(options.scale, builds)
         if "distributed" in options.only:

@@ -4,12 +4,13 @@ import asyncio
 import random
 import subprocess
 import sys
+from contextlib import contextmanager
 from itertools import product
 from time import monotonic, perf_counter
 
 import uvloop
 
-from asyncpool import Pool, Rate, current_job
+from asyncpool import Journal, Pool, Rate, current_job
 from bench.contenders import task_group
 from bench.harness import measure, median, print_table
 
@@ -49,12 +50,13 @@ async def spend_quota(corrects, burst, windows):
     }
 
 
-async def fetch_pages(name, url, count):
+async def fetch_pages(name, url, count, journal=None, returns_page=False):
     import aiohttp
 
     async def fetch(_):
         async with session.get(url) as response:
-            sizes.append(len(await response.read()))
+            sizes.append(len(page := await response.read()))
+        return page.decode() if returns_page else None
 
     sizes = []
     async with aiohttp.ClientSession() as session:
@@ -63,7 +65,8 @@ async def fetch_pages(name, url, count):
             await task_group(fetch, count, WORKERS, None)
         else:
             async with Pool(WORKERS) as pool:
-                await pool.for_each(fetch, range(count))
+                journal = journal and Journal(journal, name="fetch")
+                await pool.for_each(fetch, range(count), journal=journal)
         seconds = perf_counter() - began
     assert sizes == [1_000] * count
     return {"seconds": seconds}
@@ -86,18 +89,23 @@ async def serve():
     await server.serve_forever()
 
 
+@contextmanager
+def page_server():
+    with subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE) as server:
+        try:
+            yield f"http://127.0.0.1:{int(server.stdout.readline())}/"
+        finally:
+            server.kill()
+
+
 def http_row(scale, builds):
     count, default_build = max(100, int(30_000 * scale)), next(iter(builds.values()))
     entrants = {"semaphore": default_build, **builds}
     runs = {name: [] for name in entrants}
-    with subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE) as server:
-        try:
-            url = f"http://127.0.0.1:{int(server.stdout.readline())}/"
-            for _, (name, package) in product(range(5), entrants.items()):
-                arguments = "batches:fetch_pages", name, url, count
-                runs[name].append(measure(*arguments, collector="default", package=package))
-        finally:
-            server.kill()
+    with page_server() as url:
+        for _, (name, package) in product(range(5), entrants.items()):
+            arguments = "batches:fetch_pages", name, url, count
+            runs[name].append(measure(*arguments, collector="default", package=package))
     peer, *ours = (median(each)["seconds"] for each in runs.values())
     return [f"{count / peer:,.0f}/s", *(f"{count / t:,.0f}/s ({t / peer:.2f}x)" for t in ours)]
 

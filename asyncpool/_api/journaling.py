@@ -6,10 +6,10 @@ import asyncio
 import os
 import sqlite3
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 
@@ -25,9 +25,10 @@ from asyncpool._core.storing import Storing
 from asyncpool._scheduling.entry import CANCELLED, SUCCEEDED
 
 with needs_extra("durable", "journal="):
-    from asyncpool._journal.file import JournalFile, Repeats, Row, unusable
+    from asyncpool._journal.file import JournalFile, Row, unusable
     from asyncpool._journal.function import Fingerprint, identify
     from asyncpool._journal.identity import Unidentifiable, identity_of
+    from asyncpool._journal.repeats import Repeats
     from asyncpool._journal.results import Results, failure_record
 
 
@@ -45,6 +46,9 @@ class Entry:
         self.batch.store(self, value, storing)
 
 
+Success: TypeAlias = tuple[Entry, object, Storing]  # a job that has returned, with its value
+
+
 class Journaling:
     """One stream's use of a journal. One commit is under way at a time, while the next fills."""
 
@@ -60,7 +64,7 @@ class Journaling:
         self._is_open = self._is_busy = False
         self._stop: Callable[[Exception], None] = noop
         self._idle = Notifier()
-        self._succeeded: deque[tuple[Entry, object, Storing]] = deque()
+        self._succeeded: list[Success] = []
         self._failed: deque[tuple[Entry, JobRecord]] = deque()
 
     async def open(self, stop: Callable[[Exception], None], start: Callable[[], None]) -> None:
@@ -153,17 +157,24 @@ class Journaling:
         try:
             while self._failed:
                 rows.append(self._row_of_failure(*self._failed.popleft()))
-            while self._succeeded:
-                entry, value, storing = self._succeeded.popleft()
-                try:
-                    data, value = self._results.round_trip(value)
-                except TypeError as error:
-                    self._give_up(note_item(error, storing.job.args[0]), [storing])
-                else:
+            if group := self._succeeded.copy():
+                for (entry, _, storing), data, value in self._encoded(group):
                     rows.append((self._function, entry.item, entry.repeat, data, None))
                     waiting.append((storing, value))
+                del self._succeeded[: len(group)]
         finally:  # a signal must not leave us busy for ever
             self._file.commit(rows).add_done_callback(partial(self._committed, waiting))
+
+    def _encoded(self, group: list[Success]) -> Iterable[tuple[Success, bytes, object]]:
+        """Those that can be stored. It is far quicker to check them together."""
+        try:
+            return zip(group, *self._results.round_trip([x[1] for x in group]), strict=True)
+        except TypeError as error:
+            if len(group) == 1:
+                storing = group[0][2]
+                self._give_up(note_item(error, storing.job.args[0]), [storing])
+                return ()
+        return [each for success in group for each in self._encoded([success])]
 
     def _row_of_failure(self, entry: Entry, job: JobRecord) -> Row:
         failure = failure_of(job)

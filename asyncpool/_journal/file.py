@@ -45,6 +45,8 @@ COMMIT;
 """
 # The first write has the id, so that a kill never leaves a file that would be refused.
 _STAMP: Final = f"PRAGMA application_id = {int.from_bytes(APPLICATION_ID)};"
+# Each row changes a page of the index at random. A long log writes such a page back less often.
+_SET_UP: Final = f"{PRAGMAS} PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = {2**26}"
 _ROWS_AT_ONCE: Final = 128  # in one statement, as each statement has to win the GIL back
 _WRITE: Final = """
 INSERT INTO outcomes VALUES {} ON CONFLICT (function, item, repeat)
@@ -101,7 +103,7 @@ class JournalFile:
         self._lock = _Lock(path)
         try:
             stamp = "" if path.exists() and is_journal(path) else _STAMP
-            self._thread = SqliteThread(path, f"PRAGMA busy_timeout = 10000; {stamp} {PRAGMAS}")
+            self._thread = SqliteThread(path, f"PRAGMA busy_timeout = 10000; {stamp} {_SET_UP}")
         except BaseException:
             self._lock.release()
             raise
@@ -187,28 +189,6 @@ def _write(rows: Sequence[Row], connection: sqlite3.Connection) -> None:
             some = rows[start : start + _ROWS_AT_ONCE]
             sql = _WRITE.format(", ".join(["(?, ?, ?, ?, ?)"] * len(some)))
             connection.execute(sql, list(chain.from_iterable(some)))
-
-
-class Repeats:
-    """Counts a batch's items by identity, in a temporary file once they outgrow SQLite's cache."""
-
-    def __init__(self) -> None:
-        connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
-        self.close = connection.close
-        self._cursor = connection.executescript(
-            """
-            PRAGMA page_size = 1024; PRAGMA journal_mode = OFF;
-            CREATE TABLE seen (item BLOB PRIMARY KEY, times INTEGER) WITHOUT ROWID; BEGIN
-            """
-        )
-
-    def count(self, item: bytes) -> int:
-        """How many times it came before."""
-        if self._cursor.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", [item]).rowcount:
-            return 0
-        self._cursor.execute("UPDATE seen SET times = times + 1 WHERE item = ?", [item])
-        self._cursor.execute("SELECT times FROM seen WHERE item = ?", [item])
-        return int(self._cursor.fetchone()[0])
 
 
 class _Lock:

@@ -39,25 +39,27 @@ class Results:
                 "Return plain data, and say so in its hint"
             )
 
-    def round_trip(self, value: object) -> tuple[bytes, object]:
-        """The data to store, and the value that a later run will get from it."""
+    def round_trip(self, values: list[object]) -> tuple[list[bytes], list[object]]:
+        """The data to store, and the values that a later run will get from it."""
         try:
-            data = self._codec.encode(value)
+            data = list(map(self._codec.encode, values))
         except Exception as error:  # a serializer or a validator may raise anything
             raise self._unfit(f"{error}. Return plain data, or None") from None
-        if len(data) > LARGEST_RESULT:
-            raise self._unfit(f"it takes {len(data):,} bytes, and the limit is {LARGEST_RESULT:,}")
+        if (size := max(map(len, data))) > LARGEST_RESULT:
+            raise self._unfit(f"it takes {size:,} bytes, and the limit is {LARGEST_RESULT:,}")
         try:
-            change = first_change([value], [again := self._codec.decode(data)], False)
+            change = first_change(values, again := list(map(self._codec.decode, data)), False)
         except Exception as error:
-            raise self._unfit(f"it does not fit its hint: {error}. {self._advice(value)}") from None
+            raise self._unfit(
+                f"it does not fit its hint: {error}. {self._advice(values)}"
+            ) from None
         if change is None:
             return data, again
         kind, other = type(change.sent), type(change.arrived)
         what = f"the {kind.__name__}" + (f" in the field {change.field!r}" if change.field else "")
         if kind is other:
             raise self._unfit(f"{what} would come back changed. Return plain data")
-        advice = "Give that field an exact type" if change.field else self._advice(value)
+        advice = "Give that field an exact type" if change.field else self._advice(values)
         raise self._unfit(f"{what} would come back as {other.__name__}. {advice}")
 
     def decode(self, data: bytes) -> object:
@@ -72,8 +74,8 @@ class Results:
     def _unfit(self, why: str) -> TypeError:
         return TypeError(f"a journal cannot store what {self._name}() returned: {why}")
 
-    def _advice(self, value: object) -> str:
-        hint = f"Give the function the return hint `-> {_hint_for([value])}`"
+    def _advice(self, values: list[object]) -> str:
+        hint = f"Give the function the return hint `-> {_hint_for(values)}`"
         return hint if self._codec.is_hinted else f"{hint}, with names that its module has"
 
 

@@ -84,7 +84,8 @@ def as_plain(data: bytes | msgspec.Raw) -> Any:
 
 def check_depth(data: bytes) -> bytes:
     """Raise `ValueError` for JSON that is nested more deeply than `MAX_DEPTH`."""
-    if len(data) > 2 * MAX_DEPTH and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+    may_be_deep = len(data) > 2 * MAX_DEPTH and data[0] in b"[{"
+    if may_be_deep and data.count(b"[") + data.count(b"{") > MAX_DEPTH:
         unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
         outside_strings = b"".join(unescaped.split(b'"')[::2])
         steps = array("b", outside_strings.translate(_STEPS, _NOT_BRACKETS))

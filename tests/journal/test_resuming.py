@@ -51,6 +51,12 @@ async def test_the_input_may_be_reordered_edited_and_extended(path):
     assert await run(paid, "aaabcx", Journal(path)) == [1, 2, 6, 3, 4, 5]
 
 
+async def test_repeats_are_counted_however_far_apart(path):
+    items = [*range(2_500), 0, 0, 2_499]
+    assert await run(paid, items, path) == list(range(1, 2_504))
+    assert await run(paid, [0, 0, 0, 2_499, 2_499], path) == [1, 2_501, 2_502, 2_500, 2_503]
+
+
 async def test_an_item_is_known_as_it_was_before_its_job_changed_it(path):
     async def take(row):
         calls.append(row)
