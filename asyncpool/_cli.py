@@ -68,7 +68,8 @@ def _exiting_cleanly() -> Iterator[None]:
 
 
 def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=program, description="Run and steer durable jobs.")
+    purpose = "Run and steer durable jobs" + (", or read a journal." if takes_app else ".")
+    parser = argparse.ArgumentParser(prog=program, description=purpose)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(

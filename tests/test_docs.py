@@ -7,10 +7,12 @@ runs on a virtual clock, with the names that the guide says to assume.
 import ast
 import asyncio
 import math
+import os
 import re
 import time
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from urllib.parse import urlsplit
 
 import pytest
@@ -22,7 +24,7 @@ from tests.helpers import ROOT, logged, python
 README, EXAMPLES = ROOT / "README.md", ROOT / "examples" / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md")), EXAMPLES]
 TASKS = "quickstart", "rate-limited-api", "crawling", "pipeline", "web-service", "sync", "stuck-job"
-TASKS += "existing-code", "outages", "distributed", "deploying", "transactions"
+TASKS += "existing-code", "outages", "distributed", "deploying", "transactions", "journals"
 
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\nIt prints:\n\n```text\n(.*?)^```)?", re.M | re.S)
 
@@ -48,13 +50,13 @@ def cases(*, programs):
         for page in PAGES
         if page.stem not in ("sqlalchemy", "django")  # their blocks are the files of a project
         for number, block in enumerate(blocks(page))
-        if is_program(block[0]) == programs
+        if is_program(block[0]) == programs and "import openai" not in block[0]
     ]
 
 
-def run_as_file(source, folder):
+def run_as_file(source, folder, **options):
     (folder / "main.py").write_text(source)
-    result = python("main.py", cwd=folder)
+    result = python("main.py", cwd=folder, **options)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
 
@@ -69,6 +71,16 @@ def test_a_program_runs_as_a_file(source, promised, tmp_path):
     printed = run_as_file(source, tmp_path)
     if promised:
         assert printed == promised
+
+
+@pytest.mark.one_real_loop
+async def test_the_program_for_openai_gets_through_refusals(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES.parent)
+    (source,) = (x for page in PAGES for x, _ in blocks(page) if "import openai" in x)
+    async with import_module("fakes").model_api(rpm=60, tpm=10**6) as url:
+        settings = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none", "no_proxy": "*"}
+        printed = await asyncio.to_thread(run_as_file, source, tmp_path, env=os.environ | settings)
+    assert printed == "['ONE', 'TWO', 'THREE']\n"
 
 
 @pytest.mark.parametrize("name", TASKS)
