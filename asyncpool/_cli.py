@@ -1,6 +1,7 @@
 """The `asyncpool` command. Parsing needs no extra, so `--help` always works."""
 
 import argparse
+import json
 import math
 import os
 import sys
@@ -9,8 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
-from asyncpool import PoolError
+from asyncpool import PoolError, Rate
 from asyncpool._base.extras import needs_extra
+from asyncpool._base.settings import UNSET
 
 _LEVELS: Final = ("debug", "info", "warning", "error")
 
@@ -112,8 +114,25 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
     add = command("cancel", "cancel jobs, waiting or running", asks=True).add_argument
     add("ids", metavar="ID", nargs="+")
 
-    command("pause", "start no more of a lane's jobs").add_argument("lane")
-    command("resume", "end a lane's pause").add_argument("lane")
+    add = command("run-now", "end the delay, backoff or snooze of jobs").add_argument
+    add("ids", metavar="ID", nargs="+")
+
+    key = "as JSON, such as 42, or else as text"
+    add = command("pause", "start no more jobs of a lane, or of one of its keys").add_argument
+    add("lane")
+    add("--seconds", type=_at_least(0, float), help="default: until it is resumed")
+    add("--key", type=_key, help=key)
+
+    add = command("resume", "end the pause of a lane, or of one of its keys").add_argument
+    add("lane")
+    add("--key", type=_key, help=key)
+
+    add = command("resize", "give one key of a lane its own limit or rate").add_argument
+    add("lane")
+    add("--key", type=_key, required=True, help=key)
+    add("--limit", type=_limit, default=UNSET, help='jobs at once, or "lane" for the usual')
+    add("--rate", type=_rate, default=UNSET, help='starts/seconds, such as 5/60, or "lane"')
+
     command("purge", "cancel every job that waits in a lane", asks=True).add_argument("lane")
 
     failed = command("failed", "list failed jobs, or act on some", asks=True)
@@ -121,6 +140,7 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
     add("--retry", metavar="ID", nargs="*", action="extend", help="run these jobs again")
     add("--discard", metavar="ID", nargs="*", action="extend", help="take these jobs off the list")
     add = failed.add_argument
+    add("--fresh", action="store_true", help="with --retry, drop their progress")
     add("--all", action="store_true", help="act on every job that would be listed")
     add("--lane", help="only this lane's")
     add("--task", help="only this task's")
@@ -141,6 +161,29 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
         add("--failed", action="store_true", help="each failure, with its item and error")
         add("--json", action="store_true", help="one JSON object a line")
     return parser
+
+
+def _key(text: str) -> object:
+    def hashable(value: object) -> object:
+        return tuple(map(hashable, value)) if isinstance(value, list) else value
+
+    try:
+        key = json.loads(text)
+    except ValueError:
+        return text
+    return hashable(key) if isinstance(key, int | str | list) else text
+
+
+def _limit(text: str) -> float | None:
+    return None if text == "lane" else _at_least(1, int)(text)
+
+
+def _rate(text: str) -> Rate | None:
+    starts, _, seconds = text.partition("/")
+    try:
+        return None if text == "lane" else Rate(float(starts), per=float(seconds or 1))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be like 5/60, not {text}") from None
 
 
 def _port(text: str) -> int:

@@ -1,5 +1,6 @@
 """What a durable job and the pool that runs one attempt of it tell each other."""
 
+from abc import ABC, abstractmethod
 from asyncio import Future
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ AROUND_BLOCKING: Final[ContextVar[Callable[..., Any] | None]] = ContextVar(
 )
 
 
-class DurableCall:
+class DurableCall(ABC):
     """One attempt of a job that is kept elsewhere. A pool knows it by a method that is submitted.
 
     The pool decides whether the job is to be retried, but leaves the waiting to its worker.
@@ -28,6 +29,14 @@ class DurableCall:
     # The pool sets these. Of each thread left behind: its outcome, and whether that is the job's.
     retry_in: float | None
     threads: tuple[tuple[Future[Any], bool], ...]
+
+    @abstractmethod
+    def set_cost(self, cost: float) -> None:
+        """From any thread. It raises if the store's rates cannot be corrected so."""
+
+    @abstractmethod
+    def pause(self, seconds: float) -> None:
+        """Pause its key or its lane as it ends. Raises `TypeError` if the store cannot."""
 
 
 class NotRetried(Exception):

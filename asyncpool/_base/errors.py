@@ -48,6 +48,9 @@ class JournalError(PoolError):
     """A journal cannot be used or written, or holds the results of a function that has changed."""
 
 
+SNOOZES_TO_A_WARNING = 100  # of one job
+
+
 class Snooze(Exception):
     """Raise it in a job to run that again in `seconds`, with no attempt used.
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Final, cast
 from weakref import WeakKeyDictionary
 
 from asyncpool._base.durable import NotRetried, durable_call_of
-from asyncpool._base.errors import Snooze
+from asyncpool._base.errors import SNOOZES_TO_A_WARNING, Snooze
 from asyncpool._base.log import EXITS, guarded, log, report_hook_failure
 from asyncpool._base.numbers import CLOCK_TICK, EPSILON
 from asyncpool._base.settings import matches
@@ -48,7 +48,6 @@ if TYPE_CHECKING:
 _TASK_CANCELLED: Final = Cancellation("its task was cancelled")
 _EXITED: Final = Cancellation("it told the program to exit")
 
-WARN_EVERY: Final = 100  # snoozes of one job
 
 _Task: Final = Task
 _Storing: Final = Storing
@@ -240,13 +239,10 @@ class Attempts:
 
     def _snooze(self, job: JobRecord, snooze: Snooze) -> None:
         settler, now = self._core.settler, self._clock.now()
-        if (refusal := _refusal_of(job, snooze)) is not None:
+        if (refusal := _refusal_of(snooze) or self._pause_for(job, snooze, now)) is not None:
             refusal.__cause__ = snooze
             self._retry_or_fail(job, refusal, True)
             return
-        if snooze.pause:
-            lane = self._scheduler.lanes[job.spec.lane]
-            self._scheduler.pause(lane, job.key, now + snooze.seconds, True, now)
         if job.phase == CANCELLING or not job.spec.may_retry:
             why = job.outcome if job.phase == CANCELLING else BY_CALLER
             settler.settle(job, CANCELLED, why, self._end(job, snooze, True))
@@ -258,12 +254,30 @@ class Attempts:
             self._count_snooze(job)
             self._learn_from_failure(job, snooze)
             # With no wait it would keep its place, and so the worker that another job needs.
-            self._run_again(job, snooze, True, max(snooze.seconds, CLOCK_TICK))
+            wait = max(snooze.seconds, CLOCK_TICK)
+            if (durable := durable_call_of(job.fn)) is None:
+                self._run_again(job, snooze, True, wait)
+            else:
+                durable.retry_in = wait
+                settler.fail(job, FAILED, snooze, self._end(job, snooze, True, wait))
+
+    def _pause_for(self, job: JobRecord, snooze: Snooze, now: float) -> Exception | None:
+        """Returns the refusal of a store that cannot."""
+        durable = durable_call_of(job.fn)
+        if snooze.pause and durable is None:
+            lane = self._scheduler.lanes[job.spec.lane]
+            self._scheduler.pause(lane, job.key, now + snooze.seconds, True, now)
+        elif snooze.pause and durable is not None:
+            try:
+                durable.pause(snooze.seconds)
+            except TypeError as refusal:
+                return refusal.with_traceback(None)
+        return None
 
     def _count_snooze(self, job: JobRecord) -> None:
         self._core.meters[job.spec.lane].snoozed += 1
         count = self._snoozes[job.handle] = self._snoozes.get(job.handle, 0) + 1
-        if count % WARN_EVERY == 0:
+        if count % SNOOZES_TO_A_WARNING == 0:
             names = {"job": job.spec.name, "pool": self._core.name, "lane": job.spec.lane_name}
             warn = partial(log.warning, "job keeps snoozing", **names, snoozes=count)
             self._core.settler.afterwards(warn)
@@ -367,9 +381,7 @@ class Attempts:
             self._scheduler.adapt(lane, True, began, self._clock.now())
 
 
-def _refusal_of(job: JobRecord, snooze: Snooze) -> Exception | None:
-    if durable_call_of(job.fn) is not None:
-        return RuntimeError("a durable job cannot Snooze: use Retry(backoff=...) to wait")
+def _refusal_of(snooze: Snooze) -> Exception | None:
     seconds = getattr(snooze, "seconds", None)
     if not (hasattr(snooze, "pause") and isinstance(seconds, int | float) and seconds >= 0):
         return TypeError(f"{type(snooze).__name__} must pass its seconds to Snooze.__init__")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncpool._base import checks
 from asyncpool._base.cpython import is_asyncio_wait, running_loop
+from asyncpool._base.durable import durable_call_of
 from asyncpool._base.waiting import wake
 from asyncpool._core.callers import is_in_a_job
 from asyncpool._core.nesting import Parking, Waiter, waits_for_itself
@@ -58,7 +59,10 @@ class JobControl:
 
     def set_cost(self, job: JobRecord, cost: object) -> None:
         """Change a job's cost. Any thread may, as a blocking job learns its cost in one."""
-        self._costs_on_the_way[job] = checked = checks.cost(cost, self._core.ignores_cost)
+        checked = checks.cost(cost, self._core.ignores_cost)
+        if (durable := durable_call_of(job.fn)) is not None:
+            durable.set_cost(float(checked))
+        self._costs_on_the_way[job] = checked
         if running_loop() is self._clock.loop or not self._clock.loop.is_running():
             self._charge(job, checked)
         else:

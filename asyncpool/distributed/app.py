@@ -43,7 +43,7 @@ from asyncpool.distributed.tasks import Task, TaskRegistry
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 Handler = TypeVar("Handler", bound=Callable[[JobDetails], Awaitable[object]])
 
-_LOCAL_ONLY: Final = ("aging", "target", "key_queue_size", "key_order", "breaker")
+_LOCAL_ONLY: Final = ("aging", "target", "key_queue_size", "breaker")
 _UNLIMITED: Final = Lane(
     queue_size=None, overflow="wait", timeout=None, retry=None, expires=None, deadline=None
 )

@@ -105,6 +105,7 @@ class Progress(msgspec.Struct, omit_defaults=True, frozen=True):
 
     v: Literal[1]
     attempts: int = 0  # that failed
+    snoozes: int = 0
     strikes: int = 0  # crashes after the first, where the store cannot count them itself
     began: bool = False  # a run was handed back or lost, so `expires` is met
     suspects: int = 0  # the size of the group that it last ran in, after its workers kept dying

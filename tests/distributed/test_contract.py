@@ -332,12 +332,8 @@ async def test_bad_apps(make, text):
             pass
 
 
-async def test_a_snooze_is_refused_by_name_but_a_limited_call_may_snooze():
+async def test_a_limited_call_in_a_task_may_snooze():
     local, pool, snoozes = App("x"), Pool(), [Snooze(0.01)]
-
-    @local.task
-    async def snoozes_itself() -> None:
-        raise Snooze(60)
 
     @local.task
     @pool.limit
@@ -348,5 +344,3 @@ async def test_a_snooze_is_refused_by_name_but_a_limited_call_may_snooze():
 
     async with local.connect("memory://") as cluster:
         assert await cluster.run(limited, id="a") == "a"
-        with pytest.raises(RemoteError, match="a durable job cannot Snooze"):
-            await cluster.run(snoozes_itself)

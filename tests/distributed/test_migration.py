@@ -185,7 +185,7 @@ async def test_a_newer_schema_locks_out_only_the_code_that_it_names(shared_sql_u
         await sql(shared_sql_url, "UPDATE asyncpool_schema SET version = 99")
     async with app.connect(shared_sql_url, workers=1) as cluster:
         assert await cluster.run(echo, 1) == 1
-    await sql(shared_sql_url, "UPDATE asyncpool_schema SET oldest_code = 4")
+    await sql(shared_sql_url, "UPDATE asyncpool_schema SET oldest_code = 5")
     with pytest.raises(BrokerError, match=r"version 99, which is newer.*upgrade asyncpool"):
         async with app.connect(shared_sql_url):
             pass

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import asyncpool
@@ -74,13 +75,32 @@ async def _show(_: App, cluster: Cluster, options: Namespace) -> None:
 
 
 async def _pause(_: App, cluster: Cluster, options: Namespace) -> None:
-    await cluster.pause(options.lane)
-    print(f"paused lane {options.lane!r}")
+    with as_usage_error(TypeError):  # a store's refusal
+        await cluster.pause(options.lane, options.seconds, key=options.key)
+    span = "" if options.seconds is None else f" for {options.seconds:g} s"
+    print(f"paused {_lane_or_key(options)}{span}")
 
 
 async def _resume(_: App, cluster: Cluster, options: Namespace) -> None:
-    await cluster.resume(options.lane)
-    print(f"resumed lane {options.lane!r}")
+    with as_usage_error(TypeError):
+        await cluster.resume(options.lane, key=options.key)
+    print(f"resumed {_lane_or_key(options)}")
+
+
+async def _resize(_: App, cluster: Cluster, options: Namespace) -> None:
+    with as_usage_error(TypeError):
+        await cluster.resize(options.lane, key=options.key, limit=options.limit, rate=options.rate)
+    print(f"resized {_lane_or_key(options)}")
+
+
+def _lane_or_key(options: Namespace) -> str:
+    return ("" if options.key is None else f"key {options.key!r} of ") + f"lane {options.lane!r}"
+
+
+async def _run_now(_: App, cluster: Cluster, options: Namespace) -> None:
+    with as_usage_error(TypeError):
+        done = await _for_each(cluster, options.ids, RemoteJob.run_now, "ended the wait of {}")
+    _name_the_rest(options.ids, done, "not waiting for a time")
 
 
 async def _purge(_: App, cluster: Cluster, options: Namespace) -> None:
@@ -116,7 +136,8 @@ async def _failed(_: App, cluster: Cluster, options: Namespace) -> None:
         # Oldest first, so that a job is back before those that failed for want of it.
         ids = [job.id for job in sorted(listed, key=lambda job: job.failed_at)]
     if options.retry is not None:
-        done = await _for_each(cluster, ids, RemoteJob.retry, "queued {} again")
+        retry = partial(RemoteJob.retry, fresh=options.fresh)
+        done = await _for_each(cluster, ids, retry, "queued {} again")
     else:
         if ids:
             await _confirm(f"Discard {_jobs(len(ids))} from the list of failed jobs?", options)
@@ -136,6 +157,8 @@ async def _for_each(
             if await act(cluster.job(job_id)):
                 done.add(job_id)
                 print(printable(news.format(job_id)))
+        except JobNotFound:
+            continue
         except QueueFull as error:
             raise UsageError(f"{error} ({_jobs(len(ids) - number)} not retried)") from None
     return done
@@ -177,6 +200,8 @@ _COMMANDS: dict[str, Callable[[App, Cluster, Namespace], Awaitable[None]]] = {
     "show": _show,
     "pause": _pause,
     "resume": _resume,
+    "resize": _resize,
+    "run-now": _run_now,
     "purge": _purge,
     "cancel": _cancel,
     "failed": _failed,

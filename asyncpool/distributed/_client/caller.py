@@ -55,6 +55,10 @@ class Caller(Protocol):
     def loop(self) -> asyncio.AbstractEventLoop | None:
         """The loop that it runs on, or None once it has ended."""
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether later jobs of its key wait for it to end."""
+
     def children_in(self, lane: str) -> Children | None:
         """None unless that is the task's own lane, and submitters wait there."""
 
@@ -95,12 +99,10 @@ class FromTask(NamedTuple):
             await self.store.result(handle, False)
 
 
-def calling_task(app: str | None = None) -> Caller | None:
-    """The task that this code runs in, if that is on this loop, and of the app that is named."""
+def calling_task() -> Caller | None:
+    """The task that this code runs in, if that is on this loop."""
     caller = CALLER.get()
-    if caller is None or caller.loop is not asyncio.get_running_loop():
-        return None
-    return caller if app in (None, caller.app_name) else None
+    return caller if caller is not None and caller.loop is asyncio.get_running_loop() else None
 
 
 def while_waiting(awaited: str | None) -> AbstractAsyncContextManager[None]:

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from datetime import timedelta
+from math import inf
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._base import checks
+from asyncpool._base.settings import UNSET, Rates, Unset
 from asyncpool.distributed import format
 from asyncpool.distributed._client.caller import FromTask, calling_task
 from asyncpool.distributed._client.job import Client, RemoteJob, check_id
-from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
+from asyncpool.distributed._client.options import (
+    RemoteOptions,
+    check_key,
+    check_key_settings,
+    check_keywords,
+    check_options,
+)
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob, entry_for, stats_of
 from asyncpool.distributed._client.submitting import submit
 from asyncpool.distributed._store.interface import Destination, Store
+from asyncpool.distributed.schedules import seconds_in
 from asyncpool.distributed.tasks import TaskRegistry
 
 T = TypeVar("T")
@@ -52,16 +62,41 @@ class Cluster:
         """Each lane's jobs, and the workers that are alive. Cancelling this changes nothing."""
         return stats_of(await self._store.counts())
 
-    async def pause(self, lane: str) -> None:
-        """Start no more of the lane's jobs, on any worker, until `resume`. Running jobs finish.
+    async def pause(
+        self, lane: str, seconds: float | timedelta | None = None, *, key: Hashable = None
+    ) -> None:
+        """Start none of the lane's jobs, or none of one key's, for `seconds` or until `resume`.
 
-        If this is cancelled, the lane may or may not be paused.
+        Running jobs finish. If this is cancelled, the pause may or may not have begun.
         """
-        await self._store.set_paused(await self._known(lane), True)
+        if seconds is None and key is None:
+            return await self._store.set_paused(await self._known(lane), True)
+        steering = self._store.steering("a timed pause" if key is None else "key")
+        span = inf if seconds is None else checks.not_negative("seconds", seconds_in(seconds))
+        which = "" if key is None else check_key(key)
+        await steering.pause(await self._known(lane), which, float(span))
 
-    async def resume(self, lane: str) -> None:
-        """End the lane's pause. If this is cancelled, the lane may or may not be paused."""
-        await self._store.set_paused(await self._known(lane), False)
+    async def resume(self, lane: str, *, key: Hashable = None) -> None:
+        """End the lane's pause, or one key's. If this is cancelled, it may or may not be over."""
+        if key is None:
+            return await self._store.set_paused(await self._known(lane), False)
+        await self._store.steering("key").resume(await self._known(lane), check_key(key))
+
+    async def resize(
+        self,
+        lane: str,
+        *,
+        key: Hashable,
+        limit: int | Unset | None = UNSET,
+        rate: Rates | Unset = UNSET,
+    ) -> None:
+        """Give one key its own limit or rate, on every worker. None restores the lane's.
+
+        If this is cancelled, the change may or may not have been made.
+        """
+        steering = self._store.steering("resize")
+        changes = check_key_settings(self._client.app.lanes.get(lane), key, limit, rate)
+        await steering.resize(await self._known(lane), check_key(key), changes)
 
     async def purge(self, lane: str) -> int:
         """Cancel every job that waits in the lane, and return how many. Running jobs finish.

@@ -16,7 +16,7 @@ from asyncpool import JobState
 from asyncpool._base import checks
 from asyncpool._storage.codec import as_plain
 from asyncpool.distributed import endings, format
-from asyncpool.distributed._client.caller import calling_task, while_waiting
+from asyncpool.distributed._client.caller import CALLER, while_waiting
 from asyncpool.distributed._store.interface import Store, Unfinished
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.tasks import TaskRegistry
@@ -121,14 +121,24 @@ class RemoteJob(Generic[T_co]):
         result.attempts += found.is_running
         return await self._client.store.end(self._handle, result, even_if_running=True)
 
-    async def retry(self) -> bool:
-        """Queue a failed job again. False if it is not on the list of failed jobs.
+    async def retry(self, *, fresh: bool = False) -> bool:
+        """Queue a failed job again, with its progress unless `fresh`. False if it is not listed.
 
         Raises `QueueFull` if its lane is. If this is cancelled, the job is queued or still listed.
         """
+        checks.flag("fresh", fresh)
         self._client.check_loop()
         self._gives_up_at = None
-        return await self._client.store.retry(self._handle)
+        return await self._client.store.retry(self._handle, keeps_report=not fresh)
+
+    async def run_now(self) -> bool:
+        """End the job's delay, backoff or snooze. False if it was waiting for none of those.
+
+        If this is cancelled, the job may or may not go on waiting.
+        """
+        steering = self._client.store.steering("run_now")
+        await self._look_up()
+        return await steering.run_now(self._handle)
 
     async def discard(self) -> bool:
         """Take a failed job off the list, for good. False if it was not on it.
@@ -140,8 +150,7 @@ class RemoteJob(Generic[T_co]):
 
     async def _result(self) -> T_co:
         self._client.check_loop()
-        if (caller := calling_task(self._client.app.name)) and caller.handle == self._handle:
-            raise RuntimeError(f"job {self.id!r} awaits itself, and so could never end")
+        await self._refuse_a_deadlock()
         async with while_waiting(self._handle):
             result = format.decode_result(await self._wait())
         if result.error is not None:
@@ -149,6 +158,20 @@ class RemoteJob(Generic[T_co]):
         task = self._client.app.tasks.get(result.task)
         value: T_co = (task.decode_result if task else as_plain)(result.value)
         return value
+
+    async def _refuse_a_deadlock(self) -> None:
+        caller = CALLER.get()
+        if caller is None or caller.loop is None or caller.app_name != self._client.app.name:
+            return
+        if caller.handle == self._handle:
+            raise RuntimeError(f"job {self.id!r} awaits itself, and so could never end")
+        if caller.keeps_order:
+            steering = self._client.store.steering("key_order")
+            if await steering.share_an_order(caller.handle, self._handle):
+                raise RuntimeError(
+                    f"job {self.id!r} comes later under key_order, and so cannot start "
+                    "until the task that awaits it has ended"
+                )
 
     async def _wait(self) -> bytes:
         waiting = self._client.store.result(self._handle, self._gives_up_at is not None)

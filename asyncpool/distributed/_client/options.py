@@ -6,10 +6,10 @@ from typing import Any, Final, TypedDict
 
 import msgspec
 
-from asyncpool import JobOptions, Retry
+from asyncpool import JobOptions, Lane, Retry
 from asyncpool._base import checks
 from asyncpool._base.functions import Spellings, check_not_declared
-from asyncpool._base.settings import check_retry, ignores_cost
+from asyncpool._base.settings import UNSET, check_key_limit, check_retry, ignores_cost, rate_list
 from asyncpool._storage.codec import UNFIT
 from asyncpool.distributed import format
 from asyncpool.distributed._client.job import RemoteJob, check_id
@@ -18,6 +18,7 @@ from asyncpool.distributed.tasks import TaskRegistry
 
 MAX_KEY: Final = 1024  # bytes of JSON, which must fit in an index
 MAX_AFTER: Final = 100_000
+MAX_KEY_LIMIT: Final = 10**9
 
 
 class RemoteOptions(TypedDict, total=False):
@@ -104,13 +105,14 @@ def _check(app: TaskRegistry, name: str, value: Any) -> object:
         case "priority":
             return checks.number(name, value)
         case "key":
-            return _key(value)
+            return check_key(value)
         case "after":
             return _handles(value)
     return value
 
 
-def _key(key: Any) -> str:
+def check_key(key: Any) -> str:
+    checks.not_a_function("key", key)
     try:
         text = msgspec.json.encode(checks.hashable("key", key), order="deterministic")
     except UnicodeError:
@@ -122,6 +124,22 @@ def _key(key: Any) -> str:
     if len(text) > MAX_KEY:
         raise ValueError(f"key takes {len(text):,} bytes, and the limit is {MAX_KEY:,}")
     return text.decode()
+
+
+def check_key_settings(lane: Lane | None, key: Any, limit: Any, rate: Any) -> dict[str, Any]:
+    """Those of one key's own that are given."""
+    if key is None:
+        raise ValueError("None is no key: a durable lane's own settings are in its App")
+    changes = {name: x for name, x in (("limit", limit), ("rate", rate)) if x is not UNSET}
+    if not changes:
+        raise TypeError("pass the key's limit or its rate: resize(lane, key=..., limit=2)")
+    if changes.get("limit") is not None:
+        if checks.count("limit", limit) > MAX_KEY_LIMIT:
+            raise ValueError(f"limit must be at most {MAX_KEY_LIMIT:,}, not {limit}")
+        check_key_limit(lane or Lane(), limit)
+    if changes.get("rate") is not None:
+        changes["rate"] = rate_list("rate", rate)
+    return changes
 
 
 def _handles(jobs: Any) -> list[str]:

@@ -106,6 +106,7 @@ async def make_job(
         priority=float(priority),
         key=options.get("key", ""),
         after=options.get("after", ()),
+        is_ordered=settings.key_order and "key" in options,
         cost=options.get("cost", 1),
         gives_up_at=format.gives_up_at(message, has_started=False),
     )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from datetime import timedelta
 from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._base import checks
+from asyncpool._base.settings import UNSET, Rates, Unset
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id
 from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
@@ -66,13 +68,26 @@ class SyncCluster:
         """Each lane's jobs, and the workers that are alive."""
         return self._client.call(Cluster.stats)
 
-    def pause(self, lane: str) -> None:
-        """Start no more of the lane's jobs, on any worker, until `resume`."""
-        self._client.call(lambda cluster: cluster.pause(lane))
+    def pause(
+        self, lane: str, seconds: float | timedelta | None = None, *, key: Hashable = None
+    ) -> None:
+        """Start none of the lane's jobs, or none of one key's, for `seconds` or until `resume`."""
+        self._client.call(lambda cluster: cluster.pause(lane, seconds, key=key))
 
-    def resume(self, lane: str) -> None:
-        """End the lane's pause."""
-        self._client.call(lambda cluster: cluster.resume(lane))
+    def resume(self, lane: str, *, key: Hashable = None) -> None:
+        """End the lane's pause, or one key's."""
+        self._client.call(lambda cluster: cluster.resume(lane, key=key))
+
+    def resize(
+        self,
+        lane: str,
+        *,
+        key: Hashable,
+        limit: int | Unset | None = UNSET,
+        rate: Rates | Unset = UNSET,
+    ) -> None:
+        """Give one key its own limit or rate, on every worker. None restores the lane's."""
+        self._client.call(lambda cluster: cluster.resize(lane, key=key, limit=limit, rate=rate))
 
     def purge(self, lane: str) -> int:
         """Cancel every job that waits in the lane, and return how many."""
@@ -155,9 +170,13 @@ class SyncJob(Generic[T_co]):
         """End the job as cancelled, and cancel its task if it runs. False if it had ended."""
         return self._call(RemoteJob.cancel)
 
-    def retry(self) -> bool:
-        """Queue a failed job again. False if it is not on the list of failed jobs."""
-        return self._call(RemoteJob.retry)
+    def retry(self, *, fresh: bool = False) -> bool:
+        """Queue a failed job again, with its progress unless `fresh`. False if it is not listed."""
+        return self._call(lambda job: job.retry(fresh=fresh))
+
+    def run_now(self) -> bool:
+        """End the job's delay, backoff or snooze. False if it was waiting for none of those."""
+        return self._call(RemoteJob.run_now)
 
     def discard(self) -> bool:
         """Take a failed job off the list, for good. False if it was not on it."""

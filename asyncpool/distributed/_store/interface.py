@@ -40,6 +40,7 @@ class NewJob:
     priority: float = 0
     key: str = ""
     after: Sequence[str] = ()
+    is_ordered: bool = False  # under `key_order`
     # Copies of what the message says.
     cost: float = 1
     gives_up_at: float = inf
@@ -91,23 +92,27 @@ class ClaimedJob(msgspec.Struct, eq=False):
     priority: float = 0
     crashes: int = 0  # workers that died while they held it
     starts_at: float = 0  # its turn under the rates
-    holds_key: bool = False  # a place under `key_limit`
+    has_key: bool = False
+    cost: float = 1
 
 
 class Completion(msgspec.Struct):
     """The end of a claim. The job ends with `result`, or else runs again after `wait`.
 
-    A job that is "put_off" is delayed meanwhile. One that is "released" still counts as ready.
+    A job that is "put_off" or "snoozed" is delayed meanwhile. A "released" one counts as ready.
     """
 
     job: ClaimedJob
-    outcome: format.Outcome | Literal["put_off", "released"]
+    outcome: format.Outcome | Literal["put_off", "snoozed", "released"]
     started_at: float | None  # if the task was called
     result: bytes | None = None
     progress: format.Progress | None = None  # if it has changed
     wait: float = 0
     keeps_args: bool = True
     keeps_key: bool = False  # for a thread that runs on. The job is "released" once it returns.
+    # These are for stores that have `steering`.
+    cost: float | None = None  # if the task corrected it
+    pause: float | None = None  # seconds, for its key or else its lane
 
 
 class ClaimResult(NamedTuple):
@@ -153,6 +158,24 @@ class Session(Protocol):
         """What keeps the lease, and looks after the store. None ends, but by failing."""
 
     async def close(self) -> None: ...
+
+
+class Steering(Protocol):
+    """What only some stores can do. A key is JSON, and the empty one is the whole lane."""
+
+    async def pause(self, lane: str, key: str, seconds: float) -> None:
+        """The seconds may be infinite. Of two pauses, the later end wins."""
+
+    async def resume(self, lane: str, key: str) -> None: ...
+
+    async def resize(self, lane: str, key: str, changes: Mapping[str, Any]) -> None:
+        """Set the key's own `limit`, its `rate` or both. None restores the lane's."""
+
+    async def run_now(self, handle: str) -> bool:
+        """False unless the job was waiting for a time."""
+
+    async def share_an_order(self, handle: str, other: str) -> bool:
+        """Whether both jobs are unfinished, and of one key under `key_order`."""
 
 
 class Destination(Protocol):
@@ -208,13 +231,16 @@ class Store(Destination, Protocol):
     async def set_paused(self, lane: str, is_paused: bool) -> None:
         """Workers claim no job of a paused lane."""
 
+    def steering(self, feature: str) -> Steering:
+        """A store that has none raises a `TypeError` that names the feature."""
+
     async def purge(self, lane: str) -> int:
         """End as purged the jobs that wait in the lane now, and return how many."""
 
     def failures(self) -> AsyncIterator[Failure]:
         """Oldest first in each lane."""
 
-    async def retry(self, handle: str) -> bool:
+    async def retry(self, handle: str, keeps_report: bool) -> bool:
         """Queue a failed job again. False if it is not on the list."""
 
     async def discard(self, handle: str) -> bool:

@@ -1,7 +1,8 @@
 """Rates that hold across processes, since their state is kept in the store."""
 
+from functools import lru_cache
 from math import inf
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 
@@ -12,6 +13,13 @@ from asyncpool._base.settings import rate_list
 # Starts are booked this many seconds ahead, or a rate could not beat the round trip to the store.
 LOOKAHEAD: Final = 0.05
 LONGEST_DEBT: Final = 30 * 86_400  # seconds for which one job's cost may close a rate
+
+
+class Correction(NamedTuple):
+    """Of a start that was booked. With no `extra` it was never made."""
+
+    cost: float
+    extra: float | None = None
 
 
 class RateState:
@@ -37,10 +45,13 @@ class RateState:
         for bucket in self._buckets.values():
             bucket.take(cost, at, False)
 
-    def refund(self, cost: float) -> None:
-        """For a start that was booked and not made."""
+    def correct(self, correction: Correction, now: float) -> None:
         for bucket in self._buckets.values():
-            bucket.full_at -= (cost if bucket.rate.weighted else 1) * bucket.interval
+            if correction.extra is None:
+                bucket.full_at -= (correction.cost if bucket.rate.weighted else 1) * bucket.interval
+            else:
+                bucket.correct(correction.extra, 0, now)
+                bucket.full_at = min(bucket.full_at, now + _longest_debt(bucket.rate))
 
     def encode(self) -> str:
         used = {name: b.full_at for name, b in self._buckets.items() if b.full_at > -inf}
@@ -49,6 +60,16 @@ class RateState:
 
 def name_of(rate: Rate) -> str:
     return f"{rate.n:g}/{rate.per:g}/{rate.burst:g}/{rate.weighted:d}"
+
+
+def encode_rates(rates: tuple[Rate, ...]) -> str:
+    return msgspec.json.encode([(x.n, x.per, x.burst, x.weighted) for x in rates]).decode()
+
+
+@lru_cache(1024)
+def decode_rates(stored: str) -> tuple[Rate, ...]:
+    rows = msgspec.json.decode(stored)
+    return tuple(Rate(n, per, burst=burst, weighted=weighted) for n, per, burst, weighted in rows)
 
 
 def check_cost(cost: float, lane: Lane) -> None:

@@ -9,19 +9,23 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from math import inf
 from typing import Any, Final
 
 import msgspec
 from msgspec.structs import replace
 
-from asyncpool import Job, JobState, JobTimeout, Pool
+from asyncpool import Job, JobState, JobTimeout, Pool, Snooze
 from asyncpool._base.durable import JOB_ID, DurableCall
+from asyncpool._base.errors import SNOOZES_TO_A_WARNING
 from asyncpool._base.log import EXITS, log
+from asyncpool._base.settings import rate_list
 from asyncpool._storage.values import restore_unset
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import CALLER, Children
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._store.interface import ClaimedJob, Completion, Session, Store
+from asyncpool.distributed._store.rates import check_cost
 from asyncpool.distributed._worker.context import RunningJob
 from asyncpool.distributed._worker.slots import Slots, WorkerSlot
 from asyncpool.distributed.errors import BrokerError, PermanentFailure, UndecodableJob
@@ -76,15 +80,8 @@ class WorkerState:
 class JobExecution(DurableCall):
     __slots__ = (
         *("job", "slot", "headers", "progress", "state", "_task", "_task_name", "_args"),
-        *(
-            "_kwargs",
-            "_result",
-            "_started_at",
-            "_current",
-            "_children",
-            "_is_called_off",
-            "_is_over",
-        ),
+        *("_kwargs", "_result", "_started_at", "_current", "_children", "_is_called_off"),
+        *("_is_over", "_cost", "_pause", "_ends_by"),
     )
 
     def __init__(self, state: WorkerState, job: ClaimedJob) -> None:
@@ -98,6 +95,8 @@ class JobExecution(DurableCall):
         self._current: Job[Any] | asyncio.Future[None] | None = None  # what calling it off cancels
         self._children: Children | None = None
         self._is_called_off = self._is_over = False
+        self._cost: float | None = None  # if the task corrects it
+        self._pause: float | None = None
         state.executions[job] = self
 
     # From the claim to the start
@@ -131,6 +130,7 @@ class JobExecution(DurableCall):
             raise kind("MalformedMessage", str(error)) from None
         self.id, self._task_name = message.id or job.handle, message.task
         self.headers: Mapping[str, str] = message.headers
+        self._ends_by = message.end_by
         if (task := state.app.task_named(message.task)) is None:
             raise UndecodableJob("UnknownTask", f"this worker has no task {message.task!r}")
         if is_to_blame(job):
@@ -171,6 +171,8 @@ class JobExecution(DurableCall):
         self.enter_context()
         self._current = job = submit(self._run)
         self.state.in_pool[job] = self
+        if self.job.cost != 1:
+            job.cost = self.job.cost
 
     def enter_context(self) -> None:
         CALLER.set(self)
@@ -215,6 +217,23 @@ class JobExecution(DurableCall):
     def loop(self) -> asyncio.AbstractEventLoop | None:
         return None if self.slot.is_over else self.state.loop
 
+    @property
+    def keeps_order(self) -> bool:
+        return self.job.has_key and self.state.app.lanes[self.job.lane].key_order
+
+    def set_cost(self, cost: float) -> None:
+        if cost == self.job.cost:
+            self._cost = None
+            return
+        check_cost(cost, lane := self.state.app.lanes[self.job.lane])
+        if any(rate.weighted for rate in rate_list("rate", lane.rate)):
+            self.state.store.steering("a corrected cost")
+        self._cost = cost
+
+    def pause(self, seconds: float) -> None:
+        self.state.store.steering("Snooze(pause=True)")
+        self._pause = min(seconds, format.LONGEST_WAIT)
+
     def running_job(self) -> RunningJob:
         state, attempt = self.state, self.job.progress.attempts + 1
         return RunningJob(self.id, attempt, state.cluster, self._report, state.store.size_limit)
@@ -231,7 +250,7 @@ class JobExecution(DurableCall):
     async def waiting(self, awaited: str | None) -> AsyncIterator[None]:
         loan = None
         async with self.slot.given_up(OTHER_PATIENCE if awaited is None else RESULT_PATIENCE):
-            if awaited is not None and self.job.holds_key:
+            if awaited is not None and self.job.has_key and not self.keeps_order:
                 loan = asyncio.create_task(self.state.session.lend_key(self.job, awaited))
             try:
                 yield
@@ -285,6 +304,8 @@ class JobExecution(DurableCall):
                 self.release()
         elif job.state is JobState.EXPIRED:
             self._give_up()
+        elif isinstance(error, Snooze) and self.retry_in is not None:
+            self._snooze(min(self.retry_in, format.LONGEST_WAIT))
         else:
             self._after_failure(
                 RuntimeError("the task cancelled itself") if job.cancelled() else error
@@ -315,6 +336,17 @@ class JobExecution(DurableCall):
             return self._fail(error)
         self.state.tally[self.job.lane, "retried"] += 1
         self._put_off(error, min(self.retry_in, format.LONGEST_WAIT), unknown_since=None)
+
+    def _snooze(self, wait: float) -> None:
+        """It comes back at its deadline, if that is sooner, and then fails."""
+        wait = max(min(wait, (self._ends_by or inf) - self.now), 1e-3)
+        if (snoozes := self.progress.snoozes + 1) % SNOOZES_TO_A_WARNING == 0:
+            log.warning("job keeps snoozing", **self._log_fields(), snoozes=snoozes)
+        progress = replace(self._handed_back(), snoozes=snoozes, due_at=self.now + wait)
+        self._complete(Completion(self.job, "snoozed", self._started_at, None, progress, wait))
+
+    def _handed_back(self) -> format.Progress:
+        return replace(self.progress, began=True, unknown_since=None, suspects=0)
 
     def _leave_to_others(self, error: UndecodableJob, now: float) -> None:
         """During a deploy, workers with newer or older code run beside this one."""
@@ -360,11 +392,12 @@ class JobExecution(DurableCall):
             return
         self.threads, progress = (), None
         if self.has_started and not self._is_over:
-            progress = replace(self.progress, began=True, unknown_since=None, suspects=0)
+            progress = self._handed_back()
         self._complete(Completion(self.job, "released", self._started_at, None, progress, wait))
 
     def _complete(self, completion: Completion) -> None:
         state, self._is_over = self.state, True
+        completion.cost, completion.pause, self._pause = self._cost, self._pause, None
         state.completions.append(completion)
         state.wakeup.set()
         if self.threads:

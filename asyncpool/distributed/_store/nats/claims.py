@@ -162,6 +162,7 @@ class Claim:
         self.job = ClaimedJob(
             self.handle, self.lane, self._data, progress, ready_at, self, 0, crashes, self.starts_at
         )
+        self.job.cost = self.envelope.cost
         return self.job
 
     async def save_progress(self, progress: format.Progress) -> None:
@@ -175,7 +176,7 @@ class Claim:
         self.job = None
         if completion.result is not None:
             self._finish(completion.result, completion.outcome == "failed")
-        elif completion.outcome == "put_off":
+        elif completion.outcome in ("put_off", "snoozed"):
             self._put_off(completion.progress or self._progress, completion.wait)
         else:
             self.release(completion.wait, completion.progress)
@@ -203,7 +204,7 @@ class Claim:
 
     @property
     def _is_unexplained(self) -> bool:
-        return self._deliveries > 1 + self._progress.attempts
+        return self._deliveries > 1 + self._progress.attempts + self._progress.snoozes
 
     @property
     def _has_time_limit(self) -> bool:

@@ -16,6 +16,7 @@ from asyncpool.distributed._store.interface import (
     NewJob,
     QueueCounts,
     SessionListener,
+    Steering,
     StoreSettings,
     Unfinished,
 )
@@ -40,7 +41,7 @@ from asyncpool.distributed._store.nats.waiters import Waiters
 
 # A stream cannot order its jobs, or hold some back.
 REFUSED_OPTIONS: Final = ("priority", "key", "after", "connection")
-REFUSED_SETTINGS: Final = ("priority_range", "key_limit", "key_rate")
+REFUSED_SETTINGS: Final = ("priority_range", "key_limit", "key_rate", "key_order")
 
 
 class NatsStore:
@@ -75,7 +76,7 @@ class NatsStore:
         """A server that falls silent is left well within `lease`."""
         for name, lane in app.lanes.items():
             for setting in REFUSED_SETTINGS:
-                if getattr(lane, setting) is not None:
+                if getattr(lane, setting) not in (None, False):
                     raise ValueError(f"lane {name!r}: {_refusal(setting)}")
         options = dict(options)
         domain = options.pop("domain", None)
@@ -155,13 +156,16 @@ class NatsStore:
     async def set_paused(self, lane: str, is_paused: bool) -> None:
         await self._pauses.set(lane, is_paused)
 
+    def steering(self, feature: str) -> Steering:
+        raise TypeError(_refusal(feature))
+
     async def purge(self, lane: str) -> int:
         return await self._ender.purge(lane)
 
     def failures(self) -> AsyncIterator[Failure]:
         return self._failed.list()
 
-    async def retry(self, handle: str) -> bool:
+    async def retry(self, handle: str, keeps_report: bool) -> bool:
         """Its record goes last, so an interruption loses nothing. Two at once queue one job."""
         if (found := await self._failed.find(handle)) is None:
             return False
@@ -175,8 +179,12 @@ class NatsStore:
             await self._failed.delete(lane, record)  # which an interrupted retry left
             return False
         if result is not None and not await self._results.delete(handle, revision):
-            return await self.retry(handle)
-        await self._notes.forget(handle)
+            return await self.retry(handle, keeps_report)
+        report = format.decode_result(result).report if result and keeps_report else None
+        if report is not None:
+            await self._notes.write(handle, lane, format.Progress(1, report=report))
+        else:
+            await self._notes.forget(handle)
         await self._jobs.copy(
             lane, handle, format.without_time_limits(record.data), failed, record.seq
         )

@@ -5,6 +5,7 @@ postgres_url                    what a URL of PostgreSQL says
 sqlite, postgres                the two databases, with the few statements that differ
 schema                          an overview of the tables, and the way to `migrations/`
 batches, jobs, history          many calls in one statement; live jobs; ended ones
+steering                        pauses, and keys' own limits
 waiters, dependencies, loans    awaiting results; `after`; lending a key's place
 picker, claims, leases          which jobs start next; claiming them; a worker's lease
 connections, transactions       callers' own connections; storing jobs on them

@@ -5,14 +5,14 @@ A lane with no keys or rates is claimed in one step. Otherwise a read gives the 
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from math import ceil, inf
 from typing import Final, NamedTuple
 
 import msgspec
 
 from asyncpool import Lane
-from asyncpool.distributed._store.rates import LOOKAHEAD
+from asyncpool.distributed._store.rates import LOOKAHEAD, Correction
 from asyncpool.distributed._store.sql.database import Database, Request, Step, step
 from asyncpool.distributed._store.sql.jobs import as_json, work_in
 from asyncpool.distributed._store.sql.picker import (
@@ -20,6 +20,7 @@ from asyncpool.distributed._store.sql.picker import (
     USUAL_DEPTH,
     FairPicker,
     LaneRules,
+    Pick,
     decode_candidates,
 )
 
@@ -32,7 +33,7 @@ SLOW_SCAN_OF_KEYS: Final = 0.003
 AT_ONCE: Final = 1000  # dirty or stale keys
 
 CLAIMED: Final = """
-SELECT -priority, queued_at, seq, id, lane, key, ready_at, crashes, progress, attempts,
+SELECT -priority, queued_at, seq, id, lane, key, ready_at, cost, crashes, progress, attempts,
     length(message), CASE WHEN length(message) <= :most THEN message END
 FROM asyncpool_jobs WHERE worker = :worker AND claim = :claim
 """
@@ -45,6 +46,10 @@ _STALE_KEYS: Final = ";".join(
     ORDER BY rules, written_at LIMIT {AT_ONCE}"""
     for which in ("rules < :rules", "rules > :rules", "rules = :rules AND written_at > :now + 1")
 )
+_HAS_SETTINGS: Final = """
+SELECT 1 FROM asyncpool_key_settings WHERE app = :app AND lane = :lane AND key > ''
+ORDER BY key LIMIT 1
+"""
 _MARK_DIRTY: Final = """
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT app, lane, key FROM asyncpool_keys WHERE key IN (:keys) AND app = :app AND lane = :lane
@@ -61,6 +66,7 @@ class ClaimedRow(msgspec.Struct, gc=False):
     lane: str
     key: str
     ready_at: float
+    cost: float
     crashes: int
     progress: bytes | None
     attempts: bytes | None
@@ -75,7 +81,7 @@ class Outlook(NamedTuple):
     is_open: bool
     has_keys: bool
     due_at: float | None  # of its next delayed job
-    wakes_at: float | None  # of its next sleeping key
+    wakes_at: float | None  # of its next sleeping key, or if it is not open of its own pause
     effort: float | None  # seconds that the scan took
 
 
@@ -86,7 +92,10 @@ class LaneClaims:
         self.name = name
         self.rules = LaneRules.of(settings)
         self.has_keys = False  # as of the last claim that found anything
-        self.refunds: dict[str, list[float]] = {}  # costs by key, with the empty one for the lane
+        self.corrections: dict[str, list[Correction]] = {}  # by key. The empty one is the lane.
+        self.may_limit_keys = asyncio.Event()
+        if settings.key_limit is not None:
+            self.may_limit_keys.set()
         self.picker: FairPicker | None = None  # of the present exchange
         self.closed_until = -inf  # by its rate. All the times here are on the loop's clock.
         self._database = database
@@ -100,11 +109,18 @@ class LaneClaims:
 
     @property
     def expects_to_pick(self) -> bool:
-        return bool(self.has_keys or self.rules.rates or self.refunds)
+        return bool(self.has_keys or self.rules.rates or self.corrections)
 
-    def refund(self, key: str, cost: float) -> None:
-        if self.rules.key_rates if key else self.rules.rates:
-            self.refunds.setdefault(key, []).append(cost)
+    def correct(self, pick: Pick, extra: float | None, among: Container[str] | None = None) -> None:
+        """Charge a booked start `extra` more, or with None refund it whole."""
+        for key, has_rate in ("", self.rules.rates), (pick.key, pick.has_key_rate):
+            if has_rate and pick.cost is not None and (among is None or key in among):
+                self.corrections.setdefault(key, []).append(Correction(pick.cost, extra))
+
+    def marking(self) -> list[Step]:
+        """So that the next read has each key whose rate is to be corrected."""
+        keys = [key for key in self.corrections if key]
+        return [step(_MARK_DIRTY, lane=self.name, keys=keys)] if keys else []
 
     def start_from_the_top(self) -> None:
         self._jobs_shortcut_ends = -inf
@@ -141,13 +157,15 @@ class LaneClaims:
     def taking(self, outlook: Outlook, candidates: str, worker: str, claim: int) -> Step | None:
         """Pick from what `reading` gave. None if there is nothing to write."""
         if not (outlook.is_open and (outlook.has_keys or self.rules.rates)):
-            self.refunds = {}
+            self._keep_only_charges(outlook)
             return None
         now, effort, reads = decode_candidates(candidates)
-        self.picker = picker = FairPicker(self.rules, now, self._lookahead, self.refunds)
+        self.picker = picker = FairPicker(self.rules, now, self._lookahead, self.corrections)
         depths = dict.fromkeys(self._deep_keys, self._depth()) | {"": self._count + 1}
         for read in reads:
             picker.add(read, depths.get(read.key, USUAL_DEPTH))
+            if read.own is not None:
+                self.may_limit_keys.set()
         picker.pick(self._count)
         writes = picker.writes()
         marks = [mark for read in reads for mark in read.marks or ()]
@@ -159,7 +177,7 @@ class LaneClaims:
             self._keys_shortcut_ends = self._shortcut_after(effort)
         took_many = [key for key, write in writes.items() if len(write.jobs or ()) > 1]
         self._deep_keys = list({*picker.ran_out, *took_many} - {""})
-        self.refunds = {key: costs for key, costs in self.refunds.items() if key in writes}
+        self.corrections = {key: x for key, x in self.corrections.items() if key in writes}
         self._writes = len(writes)
         if not writes:
             return None
@@ -178,12 +196,10 @@ class LaneClaims:
         """Refund what was booked for jobs that another worker, or a cancellation, got first."""
         picker = self.picker
         assert picker is not None
-        self.refunds = {key: costs for key, costs in self.refunds.items() if key not in written}
+        self.corrections = {key: x for key, x in self.corrections.items() if key not in written}
         missed = [picker.picks[job] for job in picker.picks.keys() - {x.handle for x in rows}]
-        for key, _, cost in missed:
-            if cost is not None:
-                for each in {"", key} & written:
-                    self.refund(each, cost)
+        for pick in missed:
+            self.correct(pick, None, among=written)
         if missed or len(written) < self._writes:
             picker.next_at = picker.lane_opens_at = -inf
         # Starts must be booked well past the next booking, which is two round trips away.
@@ -194,7 +210,8 @@ class LaneClaims:
         """Note what the exchange has shown. Returns the seconds until it is worth asking again."""
         longest, now, early = self._database.poll_every, self._time(), self._lookahead / 2
         if not outlook.is_open:
-            return longest
+            left = (outlook.wakes_at or 0) - outlook.now
+            return min(left, longest) if left > 0 else longest
         own = [row for row in rows if row.lane == self.name]
         if outlook.has_keys or own:
             self.has_keys = bool(outlook.has_keys)
@@ -215,6 +232,14 @@ class LaneClaims:
                 self._jobs_shortcut_ends = self._shortcut_after(outlook.effort or 0)
         return max(min(next_at - now, longest), 0)
 
+    def _keep_only_charges(self, outlook: Outlook) -> None:
+        """Those wait for the end of a pause. By then a refund would overfill the rate."""
+        charges = {
+            key: [each for each in corrections if (each.extra or 0) > 0 and not outlook.is_open]
+            for key, corrections in self.corrections.items()
+        }
+        self.corrections = {key: each for key, each in charges.items() if each}
+
     def _depth(self) -> int:
         share = ceil(self._count / max(len(self._deep_keys), 1))
         return max(min(share, self.rules.key_limit or share) + 1, USUAL_DEPTH)
@@ -230,3 +255,12 @@ async def wake_stale_keys(database: Database, lanes: Sequence[LaneClaims]) -> No
         if rows:
             marking = step(_MARK_DIRTY, lane=lane.name, keys=[key for (key,) in rows])
             await database.run(Request([marking], notify=work_in([lane.name])))
+
+
+async def look_for_own_limits(database: Database, lanes: Sequence[LaneClaims]) -> None:
+    """A key may get a limit while its task awaits a job, and another worker may be told of it."""
+    if lanes := [lane for lane in lanes if not lane.may_limit_keys.is_set()]:
+        reads = [step(_HAS_SETTINGS, lane=lane.name) for lane in lanes]
+        for lane, rows in zip(lanes, await database.run(Request(reads=reads)), strict=True):
+            if rows:
+                lane.may_limit_keys.set()

@@ -92,7 +92,7 @@ class Database(ABC):
     is_notified = True  # by other processes, at present
     queues_notices = False  # for `on_failure`
 
-    # The statements that differ between the databases. `postgres_3.sql` says what each does.
+    # The statements that differ between the databases. `postgres_functions.sql` explains them.
     complete: str
     claim: str
     candidates: str

@@ -43,10 +43,11 @@ _RETRY: Final = f"""
 UPDATE asyncpool_history SET ended_at = ended_at WHERE {_IS_STILL_SO} RETURNING id;
 
 INSERT INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
-    submitted_at, queued_at, ready_at, started_at, watched, message, attempts)
+    submitted_at, queued_at, ready_at, started_at, watched, message, attempts, progress, key_order)
 SELECT id, app, lane, key, task, name, parent,
     CASE WHEN {_HAS_DEPENDENCIES} THEN 'blocked' ELSE 'ready' END, priority, cost,
-    submitted_at, :now, :now, started_at, 0, :message, :attempts
+    submitted_at, :now, :now, started_at, 0, :message, :attempts, :progress,
+    CASE WHEN :is_ordered AND key <> '' THEN 1 END
 FROM asyncpool_history WHERE {_IS_STILL_SO};
 
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
@@ -84,7 +85,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     worker: str
     started_at: float
     ended_at: float
-    outcome: str  # failed, released or lost
+    outcome: str  # failed, snoozed, released or lost
     error: format.Error | None = None  # in brief
 
 
@@ -140,14 +141,19 @@ async def listed(database: Database, handle: str) -> Listed | None:
     return next(map(Listed._make, await database.read(_FAILURE, handle=handle)), None)
 
 
-async def retry(database: Database, handle: str, job: Listed) -> bool:
-    attempts = job.attempts
-    if job.worker is not None and (error := format.decode_result(job.result).error) is not None:
+async def retry(
+    database: Database, handle: str, job: Listed, keeps_report: bool, is_ordered: bool
+) -> bool:
+    attempts, result, progress = job.attempts, format.decode_result(job.result), None
+    if keeps_report and result.report is not None:
+        progress = msgspec.json.encode(format.Progress(1, report=result.report))
+    if job.worker is not None and (error := result.error) is not None:
         error = format.Error(error.type, error.message[:500], module=error.module)
         attempt = Attempt(job.worker, job.claimed_at, job.ended_at, "failed", error)
         attempts = with_attempt(attempts, attempt)
     message = format.without_time_limits(job.message)
-    moving = step(_RETRY, handle=handle, ended_at=job.ended_at, message=message, attempts=attempts)
+    records = {"message": message, "attempts": attempts, "progress": progress}
+    moving = step(_RETRY, handle=handle, ended_at=job.ended_at, is_ordered=is_ordered, **records)
     words = [DEPENDENCIES, WORK + format.token(job.lane)]
     return bool((await database.run(Request([moving], notify=words)))[0])
 

@@ -32,6 +32,7 @@ PURGED_AT_ONCE: Final = 1000
 MOST_BYTES_MOVED: Final = 16 * 1024 * 1024
 LISTED_FOR: Final = 15  # seconds after a worker's last renewal, unless its lease is shorter
 NOT_CLAIMED: Final = 0
+FOR_EVER: Final = 1e300  # the end of a pause that has no time
 
 _IS_ALIVE: Final = "lost_at IS NULL AND renewed_at + lease >= :now"
 IS_RUNNING: Final = f"""
@@ -55,16 +56,27 @@ FROM asyncpool_jobs AS j WHERE worker IS NOT NULL AND app || '' = :app GROUP BY 
 UNION ALL SELECT lane, 'failed', count(*), 0 FROM asyncpool_history
 WHERE app = :app AND keep_until IS NULL GROUP BY lane
 """
-_PAUSED: Final = "SELECT lane FROM asyncpool_pauses WHERE app = :app"
+_PAUSED: Final = """
+SELECT lane FROM asyncpool_pauses WHERE app = :app
+UNION SELECT lane FROM asyncpool_key_settings WHERE app = :app AND paused_until > :now AND key = ''
+"""
+_IS_NOT_HELD_UP: Final = f"""
+lane NOT IN (SELECT lane FROM asyncpool_pauses WHERE app = :app)
+AND NOT EXISTS (SELECT 1 FROM asyncpool_key_settings
+    WHERE app = :app AND lane = j.lane AND key IN ('', j.key)
+        AND (paused_until > :now + :within OR paused_until >= {FOR_EVER}))
+AND (key_order IS NULL OR seq = (SELECT seq FROM asyncpool_jobs
+    WHERE app = :app AND lane = j.lane AND key = j.key AND key_order IS NOT NULL
+    ORDER BY key_order, seq LIMIT 1))
+"""
 _OUTLOOK: Final = f"""
 SELECT EXISTS (SELECT 1 FROM asyncpool_dependencies
         WHERE app = :app AND state IN ('dirty', 'broken'))
     OR EXISTS (SELECT 1 FROM asyncpool_endings WHERE app = :app)
-    OR EXISTS (SELECT 1 FROM asyncpool_jobs
-        WHERE app = :app AND state = 'ready' AND lane NOT IN ({_PAUSED}))
-    OR EXISTS (SELECT 1 FROM asyncpool_jobs
-        WHERE app = :app AND state = 'delayed' AND lane NOT IN ({_PAUSED})
-            AND due_at <= :now + :within),
+    OR EXISTS (SELECT 1 FROM asyncpool_jobs AS j
+        WHERE app = :app AND state = 'ready' AND {_IS_NOT_HELD_UP})
+    OR EXISTS (SELECT 1 FROM asyncpool_jobs AS j
+        WHERE app = :app AND state = 'delayed' AND due_at <= :now + :within AND {_IS_NOT_HELD_UP}),
     EXISTS (SELECT 1 FROM asyncpool_jobs WHERE worker IS NOT NULL)
 """
 # An ORDER BY holds a planner to the index that has that order, and `|| ''` keeps it from one.
@@ -113,6 +125,7 @@ class _Row(msgspec.Struct, omit_defaults=True):
     due_at: float | None = None
     gives_up_at: float | None = None
     place: int | None = None  # in its batch
+    is_ordered: bool = False
 
 
 class Ending(msgspec.Struct, omit_defaults=True):
@@ -194,6 +207,7 @@ def _row(statements: type[Database], job: NewJob, place: int, clock_lag: float) 
         job.not_before and min(job.not_before + clock_lag, job.gives_up_at),
         None if job.gives_up_at == inf else job.gives_up_at,
         place,
+        job.is_ordered,
     )
 
 

@@ -14,7 +14,8 @@ import msgspec
 
 from asyncpool import Lane, Rate
 from asyncpool._base.settings import rate_list
-from asyncpool.distributed._store.rates import RateState, name_of
+from asyncpool.distributed._store.rates import Correction, RateState, decode_rates, name_of
+from asyncpool.distributed._store.sql.jobs import FOR_EVER
 
 # The priority of a job that runs in the place of one that awaits it. Users' are below 1e300.
 ON_LOAN: Final = 1e301
@@ -50,7 +51,9 @@ class KeyRead(msgspec.Struct, array_like=True):
     marks: list[int] | None  # its rows in `asyncpool_dirty_keys`
     stored: tuple[int, int, float, str | None] | None  # its version, turn, time and rates
     slots: list[tuple[str, str, float] | None] | None  # with each borrower's id, state and cost
-    jobs: list[Candidate] | None
+    jobs: list[Candidate] | None  # but for those under `key_order`
+    own: tuple[float | None, int | None, str | None] | None = None  # its pause, limit and rates
+    first: tuple[bool, Candidate] | None = None  # under `key_order`, after whether it is ready
 
 
 class KeyWrite(msgspec.Struct, omit_defaults=True):
@@ -73,22 +76,31 @@ decode_candidates: Final = msgspec.json.Decoder(tuple[float, float, list[KeyRead
 
 class Pick(NamedTuple):
     key: str
-    starts_at: float
+    starts_at: float  # or 0, if no rate sets its time
     cost: float | None  # unless it spent no rate
+    has_key_rate: bool
 
 
 class KeyQueue:
     """One key's ready jobs, last first. Those with no key are a queue too, which has no limit."""
 
-    __slots__ = ("key", "read", "jobs", "has_more", "running", "free", "turn", "rate", "picked")
+    __slots__ = (
+        *("key", "read", "jobs", "has_more", "running", "free", "turn", "rate", "picked"),
+        *("limit", "paused_until"),
+    )
 
     def __init__(
         self, read: KeyRead, depth: int, limit: int | None, rate: RateState | None
     ) -> None:
-        self.key, self.read, self.rate = read.key, read, rate
+        self.key, self.read, self.rate, self.paused_until = read.key, read, rate, -inf
         self.jobs = jobs = sorted(read.jobs or (), reverse=True)
         self.has_more = len(jobs) == depth  # so the last only shows the priority of what follows
-        self.running = len(read.slots or ())
+        if read.own is not None:
+            limit = read.own[1] or limit
+        if read.first is not None:  # any other jobs were submitted with no `key_order`
+            self.jobs = jobs = sorted(jobs + [read.first[1]] * read.first[0])[:1]
+            limit, self.has_more = 1, False
+        self.limit, self.running = limit, len(read.slots or ())
         self.free = inf if limit is None else limit - self.running
         self.turn = read.stored[1] if read.stored else int(1e6 * jobs[-1].queued_at) if jobs else 0
         self.picked: list[str] = []
@@ -102,16 +114,22 @@ class KeyQueue:
         """When its next job may start. One whose time is up will not, and so waits for no rate."""
         if not self.jobs or self.free < ((job := self.jobs[-1]).rank > -ON_LOAN):
             return inf
-        if self.rate is None or (job.gives_up_at or inf) <= now:
+        if (job.gives_up_at or inf) <= now:
             return -inf
-        return self.rate.opens_at(job.cost)
+        if self.rate is None:
+            return self.paused_until
+        return max(self.rate.opens_at(job.cost), self.paused_until)
 
 
 class FairPicker:
     """It steps through the next `lookahead` seconds, and books each start against the rates."""
 
     def __init__(
-        self, rules: LaneRules, now: float, lookahead: float, refunds: Mapping[str, list[float]]
+        self,
+        rules: LaneRules,
+        now: float,
+        lookahead: float,
+        corrections: Mapping[str, list[Correction]],
     ) -> None:
         self.picks: dict[str, Pick] = {}  # by handle, in order
         self.front: tuple[float, int] | None = None  # the priority and turn of the first key
@@ -119,7 +137,7 @@ class FairPicker:
         self.lane_opens_at = -inf  # if its rate is what ended the picking
         self.next_at = inf  # when a key could next start a job
         self._rules = rules
-        self._refunds = refunds  # the costs, by key. Those for the lane are under the empty one.
+        self._corrections = corrections  # by key. Those for the lane are under the empty one.
         self._now = self._at = now
         self._lookahead = lookahead
         self._turn = int(1e6 * now)
@@ -130,13 +148,19 @@ class FairPicker:
 
     def add(self, read: KeyRead, depth: int) -> None:
         rules, rate = self._rules, None
-        if rates := rules.key_rates if read.key else rules.rates:
+        rates = rules.key_rates if read.key else rules.rates
+        if read.own is not None and read.own[2] is not None:
+            rates = decode_rates(read.own[2])
+        if rates:
             _, _, written_at, stored = read.stored or (0, 0, 0, None)
             rate = RateState(rates, stored, self._now, written_at)
-            for cost in self._refunds.get(read.key, ()):
-                rate.refund(cost)
+            for correction in self._corrections.get(read.key, ()):
+                rate.correct(correction, self._now)
         if read.key:
-            self._queues.append(KeyQueue(read, depth, rules.key_limit, rate))
+            self._queues.append(queue := KeyQueue(read, depth, rules.key_limit, rate))
+            if read.own is not None and (until := read.own[0] or 0) > self._now:
+                # Nothing is booked ahead, or it would pass the job that snoozed for as long.
+                queue.paused_until = inf if until >= FOR_EVER else until + self._lookahead
         else:
             self._queues.append(KeyQueue(read, depth, None, None))
             self._rate = rate
@@ -177,11 +201,11 @@ class FairPicker:
             is_open = opens_at <= self._now + self._lookahead
             self.next_at = min(self.next_at, opens_at)
             if queue.key:
-                has_changed = rate is not None or not is_open
+                has_changed = rate is not None or read.own is not None or not is_open
             else:  # the lane's rate has moved on, or the clock has stepped back
                 was_later = read.stored is not None and read.stored[2] > self._now
                 has_changed = rate is not None and (bool(self.picks) or was_later)
-            if not (has_changed or queue.picked or read.marks or queue.key in self._refunds):
+            if not (has_changed or queue.picked or read.marks or queue.key in self._corrections):
                 continue
             version = read.stored[0] if read.stored else random.getrandbits(52)
             write = writes[queue.key] = KeyWrite(version, queue.turn, read.marks)
@@ -192,7 +216,7 @@ class FairPicker:
             write.jobs = queue.picked or None
             if is_open:
                 write.priority, write.queued_at = -queue.jobs[-1].rank, queue.jobs[-1].queued_at
-                if self._rules.key_limit is not None and not any(read.slots or ()):
+                if queue.limit is not None and read.first is None and not any(read.slots or ()):
                     write.running = queue.running + len(queue.picked)
             elif queue.jobs:
                 write.rules, write.wakes_at = (
@@ -202,7 +226,7 @@ class FairPicker:
             elif rate is not None and rate.rested_at() > self._now:
                 write.wakes_at = rate.rested_at() + 2 * self._lookahead
             else:
-                write.is_idle = not (queue.running or queue.picked)
+                write.is_idle = not (queue.running or queue.picked or read.first)
         return writes
 
     def _next_queue(self) -> KeyQueue | None:
@@ -221,7 +245,10 @@ class FairPicker:
             heappush(self._asleep, (opens_at, queue.key, queue))
 
     def _book(self, queue: KeyQueue, job: Candidate, is_late: bool) -> None:
-        self.picks[job.handle] = Pick(queue.key, self._at, None if is_late else job.cost)
+        has_rate = self._rate is not None or queue.rate is not None
+        starts_at = self._at if has_rate else 0
+        cost = job.cost if has_rate and not is_late else None
+        self.picks[job.handle] = Pick(queue.key, starts_at, cost, queue.rate is not None)
         queue.picked.append(job.handle)
         queue.turn = self._turn = max(self._turn, queue.turn) + 1
         queue.free -= job.rank > -ON_LOAN

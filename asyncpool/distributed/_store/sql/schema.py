@@ -12,7 +12,7 @@ A job is in `asyncpool_jobs` until it ends, and then in `asyncpool_history`, but
   another worker once the holder is lost.
 - A cancellation ends it in any state, and a purge or a time limit in any but running.
 
-`migrations/` explains each column. A file there is never edited once it is released.
+`migrations/` explains each column. A numbered file there is never edited once it is released.
 """
 
 from contextlib import suppress
@@ -31,8 +31,8 @@ from asyncpool.distributed._store.sql.database import (
 )
 from asyncpool.distributed.errors import BrokerError
 
-VERSION: Final = 3
-UPGRADES_FROM: Final = (0, 2)  # 0 is a database with none of the tables
+VERSION: Final = 4
+UPGRADES_FROM: Final = (0, 2, 3)  # 0 is a database with none of the tables
 
 _ALIVE: Final = "SELECT count(*) FROM asyncpool_workers WHERE alive_until > :now"
 _BEGIN: Final = {"sqlite": "BEGIN IMMEDIATE;", "postgres": "BEGIN ISOLATION LEVEL READ COMMITTED;"}
@@ -53,8 +53,9 @@ def statements(dialect: Dialect, version: int) -> list[str]:
     if version == VERSION:
         return []
     if version not in UPGRADES_FROM:
-        raise ValueError(f"there is no migration from schema {version}, only from 2")
-    names = ["from_2_before", f"{dialect}_3", "from_2_after"] if version else [f"{dialect}_3"]
+        raise ValueError(f"there is no migration from schema {version}, only from 2 and 3")
+    to_3 = {0: [f"{dialect}_3"], 2: ["from_2_before", f"{dialect}_3", "from_2_after"], 3: []}
+    names = [*to_3[version], f"{dialect}_4", *["postgres_functions"] * (dialect == "postgres")]
     parts = [(files(__package__) / "migrations" / f"{name}.sql").read_text() for name in names]
     if dialect == "postgres":
         parts = [_ENTER_SCHEMA, *parts, _LEAVE_SCHEMA]
@@ -110,7 +111,7 @@ async def migrate(database: Database) -> int:
     if (version := await version_of(database)) == VERSION:
         return version
     try:
-        if version and (alive := (await database.read(_ALIVE))[0][0]):
+        if version == 2 and (alive := (await database.read(_ALIVE))[0][0]):
             raise BrokerError(
                 f"the tables in {database.name} have schema {version}, and {alive} of its workers "
                 "are alive: stop those, and run `asyncpool migrate`"

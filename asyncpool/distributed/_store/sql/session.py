@@ -18,7 +18,7 @@ from asyncpool.distributed._store.interface import (
     StoreSettings,
 )
 from asyncpool.distributed._store.retries import NoAnswer, keep_doing
-from asyncpool.distributed._store.sql import dependencies, history, jobs
+from asyncpool.distributed._store.sql import dependencies, history, jobs, steering
 from asyncpool.distributed._store.sql.batches import MOST_BYTES, Batches
 from asyncpool.distributed._store.sql.claims import (
     ADD_LANE,
@@ -26,6 +26,7 @@ from asyncpool.distributed._store.sql.claims import (
     ClaimedRow,
     LaneClaims,
     Outlook,
+    look_for_own_limits,
     wake_stale_keys,
 )
 from asyncpool.distributed._store.sql.database import (
@@ -40,6 +41,7 @@ from asyncpool.distributed._store.sql.database import (
 )
 from asyncpool.distributed._store.sql.leases import Lease, slot_id
 from asyncpool.distributed._store.sql.loans import Lender
+from asyncpool.distributed._store.sql.picker import Pick
 from asyncpool.distributed._store.sql.waiters import Reader, Waiters, progress_of
 from asyncpool.distributed.endings import ON_FAILURE
 from asyncpool.distributed.errors import BrokerError
@@ -54,6 +56,9 @@ LONGEST_REST: Final = 0.4  # between looks for cancellations, if no notification
 _SAVE_PROGRESS: Final = """
 UPDATE asyncpool_jobs SET progress = :progress WHERE id = :handle AND app = :app AND claim = :claim
 """
+_SET_COST: Final = """
+UPDATE asyncpool_jobs SET cost = :cost WHERE id = :handle AND app = :app AND claim = :claim
+"""
 
 
 class Receipt(msgspec.Struct):
@@ -62,7 +67,7 @@ class Receipt(msgspec.Struct):
     key: str
     attempts: bytes | None
     slot: str = ""  # if it has a key
-    cost: float | None = None  # if it has spent rate
+    pick: Pick | None = None  # until what it has spent of a rate is settled
     lender: Lender | None = None
 
 
@@ -127,16 +132,17 @@ class SqlSession:
     ) -> tuple[list[ClaimedJob], dict[str, float]]:
         database, worker = self._database, self._lease.worker
         ended, completing, words = self._completing(completions)
-        # Its refunds go now, as this may be the worker's last exchange.
-        counts = {lane: 0 for lane in self._lanes.values() if lane.refunds} | dict(counts)
+        # Its corrections go now, as this may be the worker's last exchange.
+        counts = {lane: 0 for lane in self._lanes.values() if lane.corrections} | dict(counts)
+        changes = [*_changes_by(completions), *(x for lane in counts for x in lane.marking())]
         lanes = sorted(counts, key=attrgetter("name"))  # or two workers' takes could deadlock
         claiming = [lane.claiming(counts[lane], worker, claim) for lane in lanes]
         picking = [lane for lane in lanes if lane.expects_to_pick]
         most = MOST_BYTES // max(sum(counts.values()), 1)
         claimed = [step(CLAIMED, worker=worker, claim=claim, most=most)] if lanes else []
         reads = [*claimed, *(lane.reading() for lane in picking)]
-        request = Request([*completing, *claiming], reads, words, is_repeatable=False)
-        answers = iter(await database.run(request, EXCHANGE_PATIENCE))
+        request = Request([*changes, *completing, *claiming], reads, words, is_repeatable=False)
+        answers = iter((await database.run(request, EXCHANGE_PATIENCE))[len(changes) :])
         if completed := [next(answers) for _ in completing]:
             jobs.announce(database, ended, completed[0])
             self._forget(completions)
@@ -185,17 +191,17 @@ class SqlSession:
                 receipt,
                 -row.rank,
                 row.crashes,
+                cost=row.cost,
             )
             if row.key:
-                job.holds_key = self._lanes[row.lane].rules.key_limit is not None
+                job.has_key = True
                 receipt.slot = slot_id(worker, claim, row.handle)
                 lease.slots.add(receipt.slot)
         for lane in picking:
             for handle, pick in lane.picker.picks.items() if lane.picker else ():
                 if handle in found:
                     found[handle] = job = found.pop(handle)  # so in the order of the picks
-                    if lane.rules.rates or lane.rules.key_rates:
-                        job.starts_at, job.receipt.cost = pick.starts_at, pick.cost
+                    job.starts_at, job.receipt.pick = pick.starts_at, pick
         return list(found.values())
 
     # Completing
@@ -213,13 +219,16 @@ class SqlSession:
             handle, receipt = job.handle, job.receipt
             if receipt.slot and not completion.keeps_key:
                 slots.append(receipt.slot)
+            if completion.cost is not None and receipt.pick is not None:  # even if it was cancelled
+                self._lanes[job.lane].correct(receipt.pick, completion.cost - job.cost)
+                receipt.pick = None
             if (handle, receipt.claim) not in held:
                 continue
             if (
                 other := ended.get(handle) or requeued.get(handle)
             ) and other.claim >= receipt.claim:
                 continue
-            if outcome == "put_off" or outcome == "released":
+            if outcome == "put_off" or outcome == "snoozed" or outcome == "released":
                 requeued[handle] = self._requeue(completion)
                 lanes.add(job.lane)
             else:
@@ -233,10 +242,9 @@ class SqlSession:
                     completion.started_at is None,
                     not completion.keeps_args,
                 )
-            if completion.started_at is None and receipt.cost is not None:
-                for key in {"", receipt.key}:
-                    self._lanes[job.lane].refund(key, receipt.cost)
-                receipt.cost = None
+            if completion.started_at is None and receipt.pick is not None:
+                self._lanes[job.lane].correct(receipt.pick, None)
+                receipt.pick = None
         if not completions:
             return [], [], []
         completing = jobs.completing(database, self._ttl, ended, requeued, slots)
@@ -250,14 +258,14 @@ class SqlSession:
             completion.progress,
             self._database.in_json,
         )
-        is_put_off, began = completion.outcome == "put_off", completion.started_at
+        is_put_off, began = completion.outcome != "released", completion.started_at
         requeue = jobs.Requeue(receipt.claim, completion.wait or None, is_put_off, began)
         if progress is not None:
             requeue.progress = in_json(msgspec.json.encode(progress))
         if began is not None:
             now = self._loop.time() + self._clock_offset
-            attempt = history.Attempt(receipt.worker, began, now, "released")
-            if is_put_off and progress is not None:
+            attempt = history.Attempt(receipt.worker, began, now, completion.outcome)
+            if completion.outcome == "put_off" and progress is not None:
                 attempt.outcome, attempt.error = "failed", progress.error
             requeue.attempts = in_json(history.with_attempt(receipt.attempts, attempt))
         self._lanes[completion.job.lane].start_from_the_top()
@@ -283,6 +291,7 @@ class SqlSession:
         await self._database.run(Request([latest[handle] for handle in sorted(latest)]))
 
     async def lend_key(self, job: ClaimedJob, awaited: str) -> None:
+        await self._lanes[job.lane].may_limit_keys.wait()
         receipt: Receipt = job.receipt
         receipt.lender = receipt.lender or Lender(
             self._database,
@@ -310,6 +319,8 @@ class SqlSession:
             repeat(lease.rescue, min(lease.renew_every, 1) * every),
             repeat(resolve, lambda: max(database.poll_every, 0.1), self._dependencies_due),
             repeat(partial(wake_stale_keys, database, [*self._lanes.values()]), 2 * every),
+            repeat(partial(look_for_own_limits, database, [*self._lanes.values()]), 2 * every),
+            repeat(partial(steering.forget_old_pauses, database), 10 * every),
             repeat(partial(history.prune, database, self._ttl), every),
         ]
 
@@ -329,6 +340,22 @@ class SqlSession:
             self._lease.in_doubt.set()
         if is_all or DEPENDENCIES in words:
             self._dependencies_due.set()
+
+
+def _changes_by(completions: Sequence[Completion]) -> list[Step]:
+    """The costs of the jobs that will run again, and the pauses that any asked for."""
+    steps: list[Step] = []
+    pauses: dict[tuple[str, str], float] = {}
+    for each in completions:
+        if each.cost is not None and each.outcome != "succeeded":
+            job = each.job
+            steps.append(
+                step(_SET_COST, handle=job.handle, claim=job.receipt.claim, cost=each.cost)
+            )
+        if each.pause is not None:
+            place = each.job.lane, each.job.receipt.key
+            pauses[place] = max(pauses.get(place, 0), each.pause)
+    return steps + [x for place in sorted(pauses) for x in steering.pausing(*place, pauses[place])]
 
 
 def _in_order(rows: Rows) -> list[ClaimedRow]:

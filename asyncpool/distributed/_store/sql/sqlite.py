@@ -1,7 +1,7 @@
 """SQLite: in a file, which a thread of its own uses, or in memory, where nothing ever waits.
 
-Its statements do what the functions in `postgres_3.sql` do. Each takes its rows as one JSON text,
-since every step of a statement has to win the GIL again.
+Its statements do what `postgres_functions.sql` does. Each takes its rows as one JSON text, since
+every step of a statement has to win the GIL again.
 """
 
 import asyncio
@@ -74,14 +74,14 @@ WHERE NOT {_EXISTS} AND NOT EXISTS (SELECT 1 FROM {_MISSING})
 """
 _ADD_JOBS: Final = f"""
 INSERT OR IGNORE INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
-    submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message)
+    submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order)
 SELECT wanted, :app, json_extract(given, '$.lane'), coalesce(json_extract(given, '$.key'), ''),
     json_extract(given, '$.task'), json_extract(given, '$.name'), json_extract(given, '$.parent'),
     CASE WHEN :after <> '[]' THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
     coalesce(json_extract(given, '$.priority'), 0), coalesce(json_extract(given, '$.cost'), 1),
     :now, coalesce(due_at, :now), coalesce(due_at, :now), due_at,
     json_extract(given, '$.gives_up_at'), CASE WHEN :after <> '[]' THEN 0 END,
-    CAST(json_extract(given, '$.message') AS blob)
+    CAST(json_extract(given, '$.message') AS blob), json_extract(given, '$.is_ordered')
 FROM {_GIVEN} WHERE NOT EXISTS (SELECT 1 FROM asyncpool_history WHERE id = wanted AND app = :app)
 """
 _MARK_KEYS: Final = f"""
@@ -113,7 +113,8 @@ SELECT id, app, lane, key, task, j.name, parent,
 FROM {_CHOSEN_JOBS};
 
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
-SELECT DISTINCT app, lane, key FROM {_CHOSEN_JOBS} WHERE key <> '' AND state = 'ready';
+SELECT DISTINCT app, lane, key FROM {_CHOSEN_JOBS}
+WHERE key <> '' AND (state = 'ready' OR key_order NOT NULL);
 
 INSERT INTO asyncpool_endings (app, job) SELECT app, id FROM {_CHOSEN_JOBS} WHERE watched NOT NULL;
 
@@ -171,8 +172,12 @@ _DELAYED: Final = f"""
 asyncpool_jobs INDEXED BY asyncpool_jobs_delayed WHERE {_IN_LANE} AND state = 'delayed'
 """
 _DUE: Final = f"FROM {_DELAYED} AND due_at <= :now ORDER BY due_at LIMIT 1000"
+_PAUSED_UNTIL: Final = f"""
+(SELECT paused_until FROM asyncpool_key_settings WHERE {_IN_LANE} AND key = '')
+"""
 _IS_OPEN: Final = f"""(
     NOT EXISTS (SELECT 1 FROM asyncpool_pauses WHERE {_IN_LANE})
+    AND coalesce({_PAUSED_UNTIL} <= :now, true)
     AND EXISTS (SELECT 1 FROM asyncpool_workers
         WHERE app = :app AND id = :worker AND lost_at IS NULL))
 """
@@ -182,7 +187,8 @@ _HAS_KEYS: Final = f"""(
     OR EXISTS (SELECT 1 FROM {_ASLEEP} AND wakes_at <= :now + :lookahead))
 """
 _MAKE_RUNNING: Final = """
-UPDATE asyncpool_jobs SET state = 'running', worker = :worker, claim = :claim, claimed_at = :now
+UPDATE asyncpool_jobs SET state = 'running', worker = :worker, claim = :claim, claimed_at = :now,
+    key_order = iif(key_order NOT NULL, 0, NULL)
 """
 _CLAIM: Final = f"""
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
@@ -191,17 +197,21 @@ SELECT DISTINCT :app, :lane, key FROM (SELECT key {_DUE}) WHERE key <> '';
 UPDATE asyncpool_jobs SET state = 'ready', due_at = NULL WHERE seq IN (SELECT seq {_DUE});
 
 SELECT :now, {_IS_OPEN}, {_HAS_KEYS}, (SELECT min(due_at) FROM {_DELAYED}),
-    (SELECT min(wakes_at) FROM {_ASLEEP}), 0;
+    iif({_IS_OPEN}, (SELECT min(wakes_at) FROM {_ASLEEP}), {_PAUSED_UNTIL}), 0;
 
 {_MAKE_RUNNING} WHERE seq IN (
     SELECT seq FROM {_READY} AND key = '' {_IN_ORDER}
     LIMIT iif({_IS_OPEN} AND NOT {_HAS_KEYS}, :count, 0))
 """
+_CANDIDATE: Final = """json_array(-priority, queued_at, seq, id, cost,
+    iif(progress IS NULL AND crashes = 0, gives_up_at, NULL))"""
 _HEADS: Final = f"""
-SELECT json_group_array(json_array(-priority, queued_at, seq, id, cost,
-    iif(progress IS NULL AND crashes = 0, gives_up_at, NULL)))
+SELECT json_group_array({_CANDIDATE}) FILTER (WHERE key_order IS NULL)
 FROM (SELECT * FROM {_READY} AND key = wanted {_IN_ORDER} LIMIT
 """
+_HAS_SETTINGS: Final = (
+    f"EXISTS (SELECT 1 FROM asyncpool_key_settings WHERE {_IN_LANE} AND key > '')"
+)
 _CANDIDATES: Final = f"""
 SELECT json_array(:now, 0, json_group_array(json_array(
     wanted,
@@ -211,10 +221,18 @@ SELECT json_array(:now, 0, json_group_array(json_array(
     json((SELECT json_group_array(json((
         SELECT json_array(id, state, cost) FROM asyncpool_jobs WHERE id = lent_to AND app = :app)))
     FROM (SELECT lent_to FROM asyncpool_key_slots INDEXED BY asyncpool_key_slots_by_key
-        WHERE key = wanted AND {_IN_LANE} LIMIT coalesce(:most_slots, -1)))),
+        WHERE key = wanted AND {_IN_LANE}
+        LIMIT iif({_HAS_SETTINGS}, -1, coalesce(:most_slots, -1))))),
     json(CASE WHEN wanted = '' THEN ({_HEADS} :count + 1))
         WHEN wanted IN (SELECT key FROM json_each(:deep_keys)) THEN ({_HEADS} :depth))
-        ELSE ({_HEADS} 2)) END))))
+        ELSE ({_HEADS} 2)) END),
+    json(iif({_HAS_SETTINGS} AND wanted <> '', (
+        SELECT json_array(paused_until, key_limit, rates) FROM asyncpool_key_settings
+        WHERE {_IN_LANE} AND key = wanted), NULL)),
+    json((SELECT json_array(json(iif(state = 'ready', 'true', 'false')), {_CANDIDATE})
+        FROM asyncpool_jobs INDEXED BY asyncpool_jobs_in_order
+        WHERE {_IN_LANE} AND key = wanted AND key_order NOT NULL
+        ORDER BY key_order, seq LIMIT 1)))))
 FROM (
     SELECT key AS wanted, max(marks) AS marks FROM (
         SELECT * FROM (SELECT key, json_group_array(seq) AS marks FROM (

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from math import inf
 from typing import Any, Final, Self
 
 import msgspec
@@ -22,8 +23,9 @@ from asyncpool.distributed._store.interface import (
 )
 from asyncpool.distributed._store.sql import history, jobs, schema
 from asyncpool.distributed._store.sql.batches import Batches
-from asyncpool.distributed._store.sql.database import Database, Request, step
+from asyncpool.distributed._store.sql.database import Database
 from asyncpool.distributed._store.sql.session import SqlSession
+from asyncpool.distributed._store.sql.steering import SqlSteering
 from asyncpool.distributed._store.sql.transactions import transactions_in
 from asyncpool.distributed._store.sql.waiters import Reader, Waiters
 from asyncpool.distributed.endings import ON_FAILURE
@@ -43,8 +45,6 @@ ON CONFLICT (app, schedule) DO UPDATE SET
         ELSE stored.tick END
 RETURNING tick
 """
-_PAUSE: Final = "INSERT INTO asyncpool_pauses VALUES (:app, :lane) ON CONFLICT DO NOTHING"
-_RESUME: Final = "DELETE FROM asyncpool_pauses WHERE app = :app AND lane = :lane"
 
 
 class SqlStore:
@@ -55,6 +55,7 @@ class SqlStore:
         self._database = database
         database.queues_notices = ON_FAILURE in app.lanes
         self._transactions = transactions_in(app, database)
+        self._steering = SqlSteering(database)
         self._reader = Reader(database)
         self._waiters = Waiters(database, self._reader)
         self._new: Batches[NewJob, None] = Batches(partial(jobs.insert, database))
@@ -164,8 +165,11 @@ class SqlStore:
         return await jobs.outlook(self._database, within)
 
     async def set_paused(self, lane: str, is_paused: bool) -> None:
-        setting = step(_PAUSE if is_paused else _RESUME, lane=lane)
-        await self._database.run(Request([setting], notify=jobs.work_in([lane])))
+        steering = self._steering
+        await (steering.pause(lane, "", inf) if is_paused else steering.resume(lane, ""))
+
+    def steering(self, feature: str) -> SqlSteering:
+        return self._steering
 
     async def purge(self, lane: str) -> int:
         return await jobs.purge(self._database, lane, self._app.result_ttl)
@@ -173,12 +177,13 @@ class SqlStore:
     def failures(self) -> AsyncIterator[Failure]:
         return history.failures(self._database)
 
-    async def retry(self, handle: str) -> bool:
+    async def retry(self, handle: str, keeps_report: bool) -> bool:
         if (job := await history.listed(self._database, handle)) is None:
             return False
         if job.lane in self._bounds:
             await self._bounds[job.lane].check_for_a_place()
-        return await history.retry(self._database, handle, job)
+        is_ordered = job.lane in self._app.lanes and self._app.lanes[job.lane].key_order
+        return await history.retry(self._database, handle, job, keeps_report, is_ordered)
 
     async def discard(self, handle: str) -> bool:
         return await history.discard(self._database, handle, self._app.result_ttl)

@@ -42,7 +42,7 @@ _NOT_MIGRATED: Final = (
 _SUBMIT: Final = """
 asyncpool_submit_v1(:app, CAST(CAST(:jobs AS text) AS json), CAST(CAST(:after AS text) AS json))
 """
-_HAS_PRESENT_TABLES: Final = "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_history'"
+_HAS_PRESENT_TABLES: Final = "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_key_settings'"
 _BEGIN_WRITING: Final = "DELETE FROM asyncpool_pauses WHERE false"
 
 
@@ -183,7 +183,7 @@ class OnSqlite(Transactions):
         try:
             return await super().submit(connection, job)
         except Exception as error:
-            if "no such table: asyncpool_" not in str(error):
+            if not re.search("no such table: asyncpool_|asyncpool_jobs has no column", str(error)):
                 raise
         if self._path is not None:
             await self._create_tables(connection)

@@ -1,0 +1,43 @@
+-- Schema 4 only adds to schema 3, whose code can go on using the tables.
+
+-- Under `key_order`, the job's place among its key's. It is 0 once the job has been claimed.
+ALTER TABLE asyncpool_jobs ADD COLUMN key_order bigint;
+CREATE INDEX asyncpool_jobs_in_order ON asyncpool_jobs (app, lane, key, key_order, seq)
+    WHERE key_order IS NOT NULL;
+
+-- What one key has in place of its lane's settings. The empty key holds the lane's timed pause.
+CREATE TABLE asyncpool_key_settings (
+    app text COLLATE "C" NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    paused_until float8,
+    key_limit bigint,
+    rates text,                         -- JSON
+    PRIMARY KEY (app, lane, key)
+);
+CREATE INDEX asyncpool_key_settings_paused ON asyncpool_key_settings (app, paused_until)
+    WHERE paused_until IS NOT NULL;
+
+-- A job joins its key as it commits. Until then `key_order` is its place in its batch, from 1 to
+-- 1023. This adds the time, which is the same for a whole batch and never behind the key's last.
+CREATE FUNCTION asyncpool_join_key_v1() RETURNS trigger LANGUAGE plpgsql
+SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    v_time bigint := 1e6 * date_part('epoch', statement_timestamp());
+    v_last bigint := (
+        SELECT key_order / 1024 + (submitted_at <> NEW.submitted_at)::integer FROM asyncpool_jobs
+        WHERE app = NEW.app AND lane = NEW.lane AND key = NEW.key AND key_order >= 1024
+        ORDER BY key_order DESC LIMIT 1);
+BEGIN
+    UPDATE asyncpool_jobs SET key_order = 1024 * greatest(v_time, v_last) + NEW.key_order
+    WHERE id = NEW.id AND app = NEW.app;
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER asyncpool_join_key AFTER INSERT ON asyncpool_jobs
+DEFERRABLE INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.key_order IS NOT NULL)
+EXECUTE FUNCTION asyncpool_join_key_v1();
+
+UPDATE asyncpool_schema SET version = 4;
+
