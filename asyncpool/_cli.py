@@ -21,7 +21,8 @@ def main() -> None:
     options = (ours := parser("asyncpool", takes_app=True)).parse_args()
     if options.command == "journal":
         with _exiting_cleanly():
-            return _show_journal(options)
+            _show_journal(options)
+        return
     options.url = options.url or os.environ.get("ASYNCPOOL_URL") or os.environ.get("NATS_URL")
     if not options.url and options.command != "schema":
         ours.error("no store: pass --url, such as sqlite:///jobs.db, or set ASYNCPOOL_URL")

@@ -43,8 +43,9 @@ async def answer_all(
         except openai.RateLimitError as error:
             if error.code == "insufficient_quota":  # which no wait will mend
                 raise
-            raise Snooze(float(error.response.headers.get("retry-after", 1)), pause=True) from error
-        if reply.usage:
+            wait = error.response.headers.get("retry-after", "")  # which may also be a date
+            raise Snooze(float(wait) if wait[:1].isdigit() else 5, pause=True) from error
+        if reply.usage and reply.usage.total_tokens:
             current_job().cost = reply.usage.total_tokens  # the rest goes back to the rate
         if not (answer := reply.choices[0].message.content):
             raise ValueError(f"the answer is empty: {reply.choices[0].finish_reason}")
@@ -63,7 +64,7 @@ async def answer_all(
     batch = pool.map(
         ask,
         requests,
-        journal=Journal(f"{options.answers}.journal", name=options.url or "the fake"),
+        journal=Journal(f"{options.answers}.journal", name=(options.url or "fake").rstrip("/")),
         return_exceptions=True,
         progress=True,
         cost=estimate,
@@ -72,7 +73,7 @@ async def answer_all(
     )
     answered = 0
     async with pool, batch as outcomes:
-        with options.answers.open("w") as file:
+        with (unfinished := Path(f"{options.answers}.part")).open("w") as file:
             for row in rows:
                 if isinstance(outcome := await anext(outcomes), str):
                     answered += 1
@@ -81,11 +82,14 @@ async def answer_all(
                     raise outcome
                 else:
                     print(json.dumps({"input": row, "error": repr(outcome)}), file=file)
+    unfinished.replace(options.answers)
     return answered
 
 
 async def main(options: argparse.Namespace) -> None:
     rows = read_rows(options.prompts, options.encoding)  # all of them, before anything is spent
+    if options.answers.exists() and options.answers.samefile(options.prompts):
+        raise ValueError("the answers would replace the prompts: pass another --answers")
     api = nullcontext(options.url) if options.url else model_api(options.rpm, options.tpm)
     # The client's own retries would hide each 429 from the pool, and get round its rates.
     async with (

@@ -51,11 +51,17 @@ def from_csv(lines: list[str]) -> Iterator[tuple[int, dict]]:
         for cells in reader:
             if "".join(cells[len(names) :]).strip():
                 raise csv.Error(f"it has too many cells: put quotes round any with {delimiter!r}")
-            if "".join(cells).strip():
+            is_header = [
+                cell.strip(" \ufeff").lower() for cell in cells
+            ] == names  # of joined files
+            if "".join(cells).strip() and not is_header:
                 row = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
                 yield start + reader.line_num, row
     except csv.Error as error:
-        raise ValueError(f"line {start + reader.line_num}: {error}") from None
+        why = (
+            "a quote must be doubled, in a quoted cell" if "expected after" in str(error) else error
+        )
+        raise ValueError(f"line {start + reader.line_num}: {why}") from None
 
 
 def find_header(lines: list[str]) -> tuple[int, str, list[str]]:

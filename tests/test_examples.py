@@ -129,9 +129,11 @@ def test_api_batch_resumes(tmp_path, stop):
 
 def test_api_batch_stops_when_every_call_would_fail(tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "x"}\n' * 2_000)
+    (tmp_path / "answers.jsonl").write_text('"earlier"')
+    assert "would replace" in api_batch("in.jsonl", "--answers=in.jsonl", cwd=tmp_path).stderr
     result = api_batch("in.jsonl", "--model=typo", cwd=tmp_path)
     assert (result.returncode, "model_not_found" in result.stderr.splitlines()[-1]) == (1, True)
-    assert len(rows(tmp_path / "answers.jsonl")) == 0
+    assert rows(tmp_path / "answers.jsonl") == ["earlier"]
 
 
 read_rows = runpy.run_path(ROOT / "examples" / "prompts.py")["read_rows"]
@@ -144,6 +146,7 @@ read_rows = runpy.run_path(ROOT / "examples" / "prompts.py")["read_rows"]
         '{"prompt": "é, then"}\r\n\r\n{"prompt": "a\\nb", "note": "\u2028"}',
         'prompt\né, then\n"a\nb"\n',
         'Export\r\n\r\nid, PROMPT ,\r\n1, "é, then",\r\n,,\r\n2,"a\r\nb",\r\n',
+        'prompt\né, then\nprompt\n"a\nb"\n',
         'sep=;\nprompt;id\né, then;1\n"a\nb";2',
         'id\tprompt\r1\té, then\r2\t"a\nb"\r',
     ],

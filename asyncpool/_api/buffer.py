@@ -91,6 +91,7 @@ class StreamBuffer:
         journal: Journaling | None = None,
     ) -> None:
         self.journal = journal
+        scope.keeps_results = journal is not None
         self.wants_more = Notifier()
         self.waiting_readers = 0
         self._free_workers = core.free_workers
@@ -164,13 +165,16 @@ class StreamBuffer:
         self._input_ended, self._error = True, error
         self._scope.changed.notify()
 
-    def stop_for(self, error: Exception) -> None:
-        """Cancel the jobs at once, as the journal cannot store what they would cost."""
+    def stop_for(self, error: Exception, at_once: bool) -> None:
+        """Cancel the jobs, as the journal cannot store what they would cost."""
         if not self._has_stopped_for_journal:
             self._has_stopped_for_journal, self._journal_error = True, error
-            if self._scope.is_open:
-                self._scope.interrupt(error)
-                self._scope.changed.notify()
+        if self._scope.is_open:
+            if at_once:
+                self._scope.cancel_at_once()
+            else:
+                self._scope.cancel_jobs()
+            self._scope.changed.notify()
 
     def raise_journal_error(self) -> None:
         error, self._journal_error = self._journal_error, None

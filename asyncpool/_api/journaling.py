@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import anyio
 
@@ -17,6 +17,7 @@ from asyncpool._base.extras import needs_extra
 from asyncpool._base.functions import noop
 from asyncpool._base.log import log, note_item
 from asyncpool._base.settings import Journal
+from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Notifier
 from asyncpool._core.admission import BURST
 from asyncpool._core.job import Job, record_of
@@ -25,11 +26,14 @@ from asyncpool._core.storing import Storing
 from asyncpool._scheduling.entry import CANCELLED, SUCCEEDED
 
 with needs_extra("durable", "journal="):
-    from asyncpool._journal.file import JournalFile, Row, unusable
+    from asyncpool._journal.file import Earlier, JournalFile, Row, unusable
     from asyncpool._journal.function import Fingerprint, identify
     from asyncpool._journal.identity import Unidentifiable, identity_of
     from asyncpool._journal.repeats import Repeats
     from asyncpool._journal.results import Results, failure_record
+
+
+SAY_SO_AFTER: Final = 5.0  # seconds of a batch that reuses results, as it may never reach its end
 
 
 class Entry:
@@ -47,6 +51,7 @@ class Entry:
 
 
 Success: TypeAlias = tuple[Entry, object, Storing]  # a job that has returned, with its value
+Stop: TypeAlias = Callable[[Exception, bool], None]  # the stream, and whether with no grace
 
 
 class Journaling:
@@ -62,12 +67,15 @@ class Journaling:
         self._results = Results(fn)
         self._reused = self._reused_at_last_turn = 0
         self._is_open = self._is_busy = False
-        self._stop: Callable[[Exception], None] = noop
+        self._stop: Stop = noop
         self._idle = Notifier()
         self._succeeded: list[Success] = []
+        self._unconfirmed: dict[Entry, tuple[Row, Storing, object]] = {}
+        self._latest: asyncio.Future[Earlier] | None = None  # commit
+        self._reuse_timer = Timer()
         self._failed: deque[tuple[Entry, JobRecord]] = deque()
 
-    async def open(self, stop: Callable[[Exception], None], start: Callable[[], None]) -> None:
+    async def open(self, stop: Stop, start: Callable[[], None]) -> None:
         """Open the file, and `start` the stream. `stop` is told if something cannot be stored."""
         self._loop = asyncio.get_running_loop()
         self._file = JournalFile.acquire(self._path)
@@ -81,18 +89,25 @@ class Journaling:
             await self.close()
             raise
 
+    def hurry(self) -> None:
+        """Commit afresh, since a signal handler that raised may have lost the last answer."""
+        if self._is_busy or self._unconfirmed or self._succeeded:
+            self._is_busy = True
+            self._commit()
+
     async def close(self) -> None:
         """Finish the commits, and let go of the file. No cancellation cuts that short."""
         self._is_open = False
         with anyio.CancelScope(shield=True):
             try:
+                self.hurry()
                 await self._idle.wait_through_cancellation(lambda: not self._is_busy, noop)
             finally:
                 self._stop = noop
                 self._repeats.close()
+                self._reuse_timer.cancel()
                 if self._reused:
-                    fields = {"journal": str(self._path), "function": self._name}
-                    log.warning("results were reused", results=self._reused, **fields)
+                    self._log_reuse("results were reused")
                 if (closing := self._file.release()) is not None:
                     await closing
 
@@ -110,6 +125,8 @@ class Journaling:
             return None
         job.phase, job.outcome = SUCCEEDED, self._results.decode(data)
         job.fn, job.context, job.finished_at = None, None, job.submitted_at
+        if not self._reused:
+            self._reuse_timer.set(SAY_SO_AFTER, partial(self._log_reuse, "results reused so far"))
         self._reused += 1
         return Job(job)
 
@@ -121,7 +138,9 @@ class Journaling:
         return True
 
     def store(self, entry: Entry, value: object, storing: Storing) -> None:
-        if self._is_open:
+        if self._loop.is_closed():
+            storing.not_stored(value)
+        elif self._is_open:
             self._succeeded.append((entry, value, storing))
             self._commit_soon()
         else:  # the job has outlived us, as others share it
@@ -133,6 +152,9 @@ class Journaling:
             ours = (x for x in job.spec.keepers or () if isinstance(x, Entry) and x.batch is self)
             self._failed.extend((entry, job) for entry in ours)
             self._commit_soon()
+
+    def _log_reuse(self, event: str) -> None:
+        log.warning(event, results=self._reused, journal=str(self._path), function=self._name)
 
     def _identity(self, item: object) -> bytes:
         if self._id is not None and (item := self._id(item)) is None:
@@ -152,18 +174,16 @@ class Journaling:
             self._loop.call_soon(self._commit)
 
     def _commit(self) -> None:
-        waiting: list[tuple[Storing, object]] = []
-        rows: list[Row] = []
-        try:
-            while self._failed:
-                rows.append(self._row_of_failure(*self._failed.popleft()))
-            if group := self._succeeded.copy():
-                for (entry, _, storing), data, value in self._encoded(group):
-                    rows.append((self._function, entry.item, entry.repeat, data, None))
-                    waiting.append((storing, value))
-                del self._succeeded[: len(group)]
-        finally:  # a signal must not leave us busy for ever
-            self._file.commit(rows).add_done_callback(partial(self._committed, waiting))
+        """Write all that is unconfirmed. That is safe even while a commit is under way."""
+        failures = [self._row_of_failure(*self._failed.popleft()) for _ in range(len(self._failed))]
+        if group := self._succeeded.copy():
+            for (entry, _, storing), data, value in self._encoded(group):
+                row = self._function, entry.item, entry.repeat, data, None
+                self._unconfirmed[entry] = row, storing, value
+            del self._succeeded[: len(group)]
+        rows = [row for row, _, _ in self._unconfirmed.values()] + failures
+        self._latest = self._file.commit(rows)
+        self._latest.add_done_callback(partial(self._committed, list(self._unconfirmed)))
 
     def _encoded(self, group: list[Success]) -> Iterable[tuple[Success, bytes, object]]:
         """Those that can be stored. It is far quicker to check them together."""
@@ -171,8 +191,9 @@ class Journaling:
             return zip(group, *self._results.round_trip([x[1] for x in group]), strict=True)
         except TypeError as error:
             if len(group) == 1:
-                storing = group[0][2]
-                self._give_up(note_item(error, storing.job.args[0]), [storing])
+                ((_, value, storing),) = group
+                self._stop(note_item(error, storing.job.args[0]), False)
+                storing.not_stored(value)
                 return ()
         return [each for success in group for each in self._encoded([success])]
 
@@ -182,22 +203,34 @@ class Journaling:
         record = failure_record(job.args[0], failure.error, job.attempts)
         return self._function, entry.item, entry.repeat, None, record
 
-    def _committed(
-        self, waiting: list[tuple[Storing, object]], commit: asyncio.Future[None]
-    ) -> None:
-        self._is_busy = False
-        self._idle.notify()
-        if self._succeeded or self._failed:
-            self._commit_soon()
-        if (cause := commit.exception()) is None:
-            for storing, value in waiting:
-                storing.stored(value)
-        else:
+    def _committed(self, entries: list[Entry], commit: asyncio.Future[Earlier]) -> None:
+        if commit is self._latest:
+            self._is_busy, self._latest = False, None
+            self._idle.notify()
+            if self._succeeded or self._failed:
+                self._commit_soon()
+        if (cause := commit.exception()) is not None:
             error = unusable(self._path, cause)
             error.__cause__ = cause
-            self._give_up(error, [storing for storing, _ in waiting])
+            self._stop(error, True)
+        earlier = {} if cause else commit.result()
+        for index, entry in enumerate(entries):
+            if (waiting := self._unconfirmed.pop(entry, None)) is None:
+                continue
+            _, storing, value = waiting
+            if cause is not None:
+                storing.not_stored(value)
+            elif index not in earlier:
+                storing.stored(value)
+            else:
+                self._give_earlier(storing, earlier[index], value)
 
-    def _give_up(self, error: Exception, unstored: list[Storing]) -> None:
-        self._stop(error)
-        for storing in unstored:
-            storing.not_stored()
+    def _give_earlier(self, storing: Storing, data: bytes, own: object) -> None:
+        """Another batch was quicker, and every run must give the same."""
+        try:
+            value = self._results.decode(data)
+        except TypeError as error:
+            self._stop(error, False)
+            storing.not_stored(own)
+        else:
+            storing.stored(value)

@@ -40,6 +40,7 @@ class Scope:
         self._progress = progress
         self.is_open = False  # between entering and having left
         self.is_cancelled = False
+        self.keeps_results = False  # so a running job is worth its grace, however the block ends
         self.submitting = 0  # submissions that still wait
         self._clock = core.clock
         self._status = core.status
@@ -133,17 +134,20 @@ class Scope:
     def cancel_jobs(self) -> None:
         """Cancel our jobs. One that others share lives on, and is no longer waited for."""
         if not self.is_cancelled:
+            self._stop(self._grace_after(None))
+
+    def cancel_at_once(self) -> None:
+        if not self.is_cancelled:
             self._stop(0.0)
+        self._end_grace()
 
     def interrupt(self, error: BaseException) -> None:
         """Cancel the jobs. A first cancellation lets the running ones have the pool's grace."""
         self._is_exiting = self._is_exiting or isinstance(error, EXITS)
-        # A job that the pool interrupts has had its grace, or gets none. So it is for its block.
-        is_graceful = is_cancellation(error) and (self.owner is None or self.owner.phase <= RUNNING)
-        if self.is_cancelled:
+        if not self.is_cancelled:
+            self._stop(self._grace_after(error))
+        elif is_cancellation(error) or not self.keeps_results:
             self._end_grace()
-        else:
-            self._stop(self._core.grace.left_after(error) if is_graceful else 0.0)
 
     def park_on_next(self, job: JobRecord, any_will_do: bool) -> None:
         """Await only this job, since awaiting all would put a long map ahead of urgent work."""
@@ -157,6 +161,14 @@ class Scope:
             parking = self._parkings.popitem()[1]
             if parking is not None:
                 parking.end()
+
+    def _grace_after(self, error: BaseException | None) -> float | None:
+        # A job that the pool interrupts has had its grace, or gets none. So it is for its block.
+        if self.owner is not None and self.owner.phase > RUNNING:
+            return 0.0
+        if error is not None and is_cancellation(error):
+            return self._core.grace.left_after(error)
+        return self._core.grace.seconds if self.keeps_results else 0.0
 
     def _stop(self, grace: float | None) -> None:
         self.is_cancelled = True

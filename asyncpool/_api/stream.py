@@ -81,6 +81,8 @@ class Stream(Generic[T]):
             self._scope.cancel_jobs()
         try:
             try:
+                if self._buffer.journal is not None:
+                    self._buffer.journal.hurry()
                 await leave_block(self._scope, self._reader.is_over, error)
             finally:
                 if self._buffer.journal is not None:

@@ -149,7 +149,7 @@ class Admission:
                 raise QueueFull(f"lane {lane.name!r} has reached its queue_size")
             self._overflow(existing, when_full)
         self._core.shared.join(existing)
-        if job.spec.keepers is not None:
+        if job.spec.keepers is not None and job.fn == existing.fn:
             existing.spec.keepers = (existing.spec.keepers or []) + job.spec.keepers
         if job.rank < existing.rank:
             scheduler.reprioritise(existing, -job.rank, self._clock.latest)

@@ -136,7 +136,7 @@ class Attempts:
             self._finish_cancelled(job, task)
         elif (error := task.exception()) is None:
             value = task.result()
-            if job.spec.keepers is not None:
+            if job.spec.keepers is not None and not _was_cut_short(job, task):
                 self._store(job, value, job.spec.keepers)
             elif not self._scheduler.dispatcher_awake and self._core.watchers.by_job:
                 self._succeed_and_wake(job, value)
@@ -379,6 +379,11 @@ class Attempts:
             "Adaptive.on", matches, lane.adaptive.settings.on, error
         ):
             self._scheduler.adapt(lane, True, began, self._clock.now())
+
+
+def _was_cut_short(job: JobRecord, task: Future[object]) -> bool:
+    """Whether it caught our cancellation, so that what it returned may be only a fallback."""
+    return job.phase > RUNNING and isinstance(task, Task) and task.cancelling() > 0
 
 
 def _refusal_of(snooze: Snooze) -> Exception | None:

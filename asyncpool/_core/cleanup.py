@@ -20,6 +20,7 @@ from asyncpool._base.tasks import (
 from asyncpool._base.timers import Timer
 from asyncpool._core.clock import Clock
 from asyncpool._core.record import BY_CALLER, JobRecord
+from asyncpool._core.storing import Storing
 from asyncpool._scheduling.entry import CANCELLING, PREEMPTED, RUNNING, SUCCEEDED
 
 if TYPE_CHECKING:
@@ -212,6 +213,8 @@ class StuckJobs:
 
     def _cancel_again(self, job: JobRecord) -> None:
         task = self._core.attempts.tasks.get(job)
+        if isinstance(task, Storing):
+            return  # it has returned, and only waits for the disk
         if task is not None and not task.done():
             if (slot := self._core.attempts.slots.get(job)) is not None:
                 slot.cancel()

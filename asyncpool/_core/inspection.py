@@ -14,6 +14,7 @@ from asyncpool._base.stats import LaneStats, PoolStats
 from asyncpool._core.breaker import subject_of
 from asyncpool._core.meter import Period, window_start
 from asyncpool._core.record import JobRecord
+from asyncpool._core.storing import Storing
 from asyncpool._scheduling.entry import (
     CANCELLED,
     CANCELLING,
@@ -151,6 +152,8 @@ class Inspector:
         facts += [f"lane {job.spec.lane_name!r}", f"attempt {job.attempts}"]
         if (phase := job.phase) >= SUCCEEDED:
             facts.append("ended, but its thread has not")
+        elif isinstance(self._core.attempts.tasks.get(job), Storing):
+            facts.append("storing its result")
         elif phase in _INTERRUPTED:
             facts.append(f"{_INTERRUPTED[phase]}, and cleaning up")
         return f"Job {job.spec.name!r}: {', '.join(facts)}"

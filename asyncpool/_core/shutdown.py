@@ -24,15 +24,15 @@ class GracePeriod:
 
     def __init__(self, clock: Clock, seconds: float | None) -> None:
         self._clock = clock
-        self._seconds = seconds
+        self.seconds = seconds
 
     def left_after(self, error: BaseException) -> float | None:
         """The seconds left. A cancellation that leaves a map and then its pool gets them once."""
-        if not self._seconds:
-            return self._seconds
+        if not self.seconds:
+            return self.seconds
         now = self._clock.now()
         began: float = vars(error).setdefault(_STAMPS, {}).setdefault(id(self), now)
-        return max(0.0, began + self._seconds - now)
+        return max(0.0, began + self.seconds - now)
 
 
 class Shutdown:

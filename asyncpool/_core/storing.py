@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from asyncpool._core.record import JobRecord, core_of
+from asyncpool._scheduling.entry import CANCELLING
 
 
 class Storing(asyncio.Future[Any]):
@@ -35,9 +36,11 @@ class Storing(asyncio.Future[Any]):
             self.set_result(value)
             core_of(self.job).attempts.finish(self.job)
 
-    def not_stored(self) -> None:
-        """The job ends as if its task had been cancelled."""
-        if super().cancel():
+    def not_stored(self, value: object) -> None:
+        """The job ends as if its task had been cancelled, unless other callers may share it."""
+        if self.job.spec.unique is not None and self.job.phase != CANCELLING:
+            self.stored(value)
+        elif super().cancel():
             core_of(self.job).attempts.finish(self.job)
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Final, TypeAlias
 
 from asyncpool._base.errors import JournalError
+from asyncpool._base.threads import real_lock
 from asyncpool._journal.function import Fingerprint, has_changed
 from asyncpool._storage.sqlite_file import PRAGMAS, SqliteThread
 
@@ -55,6 +56,7 @@ DO UPDATE SET result = excluded.result, failure = excluded.failure WHERE result 
 _FIND: Final = "SELECT result FROM outcomes WHERE function = ? AND item = ? AND repeat = ?"
 
 Row: TypeAlias = tuple[int, bytes, int, bytes | None, str | None]  # of `outcomes`
+Earlier: TypeAlias = dict[int, bytes]  # by the index of a row: a result that it did not replace
 
 
 @contextmanager
@@ -134,13 +136,18 @@ class JournalFile:
             return await self._thread.run(partial(self._register, name, fingerprint), writes=False)
 
     def find(self, function: int, item: bytes, repeat: int) -> bytes | None:
-        if self._reader is None:
-            connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
-            self._reader = connection.cursor()
-        row = self._reader.execute(_FIND, (function, item, repeat)).fetchone()
+        with _reading:
+            if self._reader is None:
+                self._reader = sqlite3.connect(self.path, check_same_thread=False).cursor()
+            row = self._reader.execute(_FIND, (function, item, repeat)).fetchone()
         return row[0] if row else None
 
-    def commit(self, rows: Sequence[Row]) -> asyncio.Future[None]:
+    def close_reader(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.connection.close()
+
+    def commit(self, rows: Sequence[Row]) -> asyncio.Future[Earlier]:
         return self._thread.run(partial(_write, rows), writes=False)  # our lock excludes others
 
     def _register(
@@ -163,7 +170,8 @@ class JournalFile:
         elif fingerprint is not None and has_changed(json.loads(old), fingerprint):
             raise JournalError(
                 f"{name.partition('(')[0]}() has changed since it stored results in "
-                f"{str(self.path)!r}. To keep them, pass journal=Journal(path, name={name!r}). "
+                f"{str(self.path)!r}. To keep them, pass journal=Journal(path, name={name!r}), "
+                "which also stops any check of its source and its bound arguments. "
                 "To discard them, pass a new name there, or delete the file"
             )
         self._registered.add(function)
@@ -172,16 +180,17 @@ class JournalFile:
     def _close(self) -> asyncio.Future[None] | None:
         if _open.pop((self._loop, self.path), None) is None:
             return None
-        if self._reader is not None:
-            self._reader.connection.close()
+        self.close_reader()
         self._lock.release()
         return self._thread.close()
 
 
 _open: Final[dict[tuple[asyncio.AbstractEventLoop, Path], JournalFile]] = {}
+_reading: Final = real_lock()
 
 
-def _write(rows: Sequence[Row], connection: sqlite3.Connection) -> None:
+def _write(rows: Sequence[Row], connection: sqlite3.Connection) -> Earlier:
+    before = connection.total_changes
     with connection:  # which commits, or rolls back
         if len(rows) > _ROWS_AT_ONCE:
             connection.execute("BEGIN")
@@ -189,6 +198,10 @@ def _write(rows: Sequence[Row], connection: sqlite3.Connection) -> None:
             some = rows[start : start + _ROWS_AT_ONCE]
             sql = _WRITE.format(", ".join(["(?, ?, ?, ?, ?)"] * len(some)))
             connection.execute(sql, list(chain.from_iterable(some)))
+    if connection.total_changes - before == len(rows):
+        return {}
+    stored = [connection.execute(_FIND, row[:3]).fetchone()[0] for row in rows]
+    return {index: data for index, data in enumerate(stored) if data != rows[index][3]}
 
 
 class _Lock:
@@ -235,11 +248,21 @@ class _Lock:
 _locks: Final[set[_Lock]] = set()
 
 
+def _before_fork() -> None:
+    """No connection to SQLite may cross a fork."""
+    _reading.acquire()
+    for file in _open.copy().values():
+        file.close_reader()
+
+
 def _in_child() -> None:
     """A fork would keep the journal locked after its parent was killed."""
+    _reading.release()
     for lock in list(_locks):
         lock.forget()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_reading.release, after_in_child=_in_child
+    )

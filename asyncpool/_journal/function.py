@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
 from textwrap import dedent
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, TypeAlias
@@ -37,14 +37,19 @@ def identify(fn: object) -> tuple[str, Fingerprint]:
         raise _needs_name(fn, "is a lambda" if inner.__name__ == "<lambda>" else "is a closure")
     args: tuple[object, ...] = ()
     kwargs: dict[str, object] = {}
+    functions = [inner]
     for wrapper in wrappers:
         if isinstance(wrapper, partial):
             args, kwargs = wrapper.args + args, wrapper.keywords | kwargs
-        elif not (is_ours(wrapper) or any(wrapper is each for each in _as_defined(inner))):
-            raise _needs_name(fn, "is inside a wrapper that its module does not define it with")
+        elif not is_ours(wrapper):
+            if not _holds_nothing_else(wrapper, layers):
+                raise _needs_name(fn, "has a decorator with arguments or state")
+            functions.append(wrapper)
     try:
         bound = f"({identity_of((args, kwargs)).hex()})" if args or kwargs else ""
-        return inner.__qualname__ + bound, _fingerprint_of(inner)
+        prints = list(map(_fingerprint_of, functions))
+        parts = {part: " ".join(each.get(part, "") for each in prints) for part in prints[0]}
+        return inner.__qualname__ + bound, parts
     except Unidentifiable as what:
         raise _needs_name(fn, f"has a bound or default argument that holds {what}") from None
 
@@ -61,11 +66,12 @@ def _is_bound(fn: object) -> bool:
     return isinstance(fn, MethodType)
 
 
-def _as_defined(fn: Any) -> Iterator[object]:
-    """The function under its decorators, which are part of its source."""
-    first, *rest = fn.__qualname__.split(".")
-    found = getattr(fn, "__globals__", {}).get(first)
-    return layers_of(reduce(lambda holder, name: getattr(holder, name, None), rest, found))
+def _holds_nothing_else(wrapper: object, layers: list[Any]) -> bool:
+    """Whether it is a plain decorator's function, which has no arguments that we cannot see."""
+    if not isinstance(wrapper, FunctionType):
+        return False
+    held = [cell.cell_contents for cell in wrapper.__closure__ or ()]
+    return all(any(value is layer for layer in layers) for value in held)
 
 
 def _needs_name(fn: object, why: str) -> TypeError:
@@ -76,7 +82,7 @@ def _needs_name(fn: object, why: str) -> TypeError:
 
 
 def _fingerprint_of(fn: Any) -> Fingerprint:
-    """The source has the decorators, but its file may be missing, or edited since it was loaded."""
+    """It has the code too, as the source may be missing, or edited since it was loaded."""
     parts = {} if fn.__module__ in ("__main__", "__mp_main__") else {"module": str(fn.__module__)}
     if isinstance(fn, BuiltinFunctionType):
         return parts | {"source": "built in"}

@@ -7,6 +7,7 @@ have state that we cannot see, and so is refused. The text is part of the journa
 
 import dataclasses
 import inspect
+import sqlite3
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta
@@ -15,6 +16,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any, Final, TypeAlias
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -93,8 +95,11 @@ _SPELLERS: Final[dict[type, Speller]] = {
     dict: partial(_dict, "dict"),
     defaultdict: partial(_dict, "defaultdict"),
     Counter: partial(_dict, "counter"),
+    SimpleNamespace: lambda value, depth: _dict("namespace", value.__dict__, depth),
+    sqlite3.Row: lambda row, depth: _in_order("row", (*row.keys(), *row), depth),
     OrderedDict: lambda value, depth: _in_order("ordereddict", value.items(), depth - 1),
 }
+_IMMUTABLE_TYPE: Final = 1 << 8  # the flag of a class written in C, whose state we cannot see
 _NOT_STATE: Final = ("__orig_class__", "_attrs_cached_hash")
 
 
@@ -104,6 +109,10 @@ def _speller_of(kind: type) -> Speller:
     tag = "class" + _spell(f"{module}.{kind.__qualname__}", 0)
     if issubclass(kind, PurePath) and module.partition(".")[0] == "pathlib":
         return _leaf(kind.__name__, str)
+    if module in ("fractions", "ipaddress", "pydantic.networks"):  # whose text says it all
+        return _leaf(tag, str)
+    if issubclass(kind, type):
+        raise Unidentifiable("a class")
     if issubclass(kind, Enum):
         return lambda member, depth: _in_order(tag, (member.name, member.value), depth)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
@@ -117,7 +126,8 @@ def _is_record(kind: type) -> bool:
     """A dataclass, an attrs class, a struct or a pydantic model, and not also a list, say."""
     marks = "__attrs_attrs__", "__struct_fields__", "__pydantic_fields_set__"
     is_declared = dataclasses.is_dataclass(kind) or any(hasattr(kind, mark) for mark in marks)
-    return is_declared and all(base.__module__ != "builtins" for base in kind.__mro__[:-1])
+    in_c = [base for base in kind.__mro__[:-1] if base.__flags__ & _IMMUTABLE_TYPE]
+    return is_declared and all(base.__module__.startswith("msgspec") for base in in_c)
 
 
 def _state_of(record: Any) -> dict[object, object]:

@@ -42,7 +42,7 @@ class Results:
     def round_trip(self, values: list[object]) -> tuple[list[bytes], list[object]]:
         """The data to store, and the values that a later run will get from it."""
         try:
-            data = list(map(self._codec.encode, values))
+            data = list(map(self._encode, values))
         except Exception as error:  # a serializer or a validator may raise anything
             raise self._unfit(f"{error}. Return plain data, or None") from None
         if (size := max(map(len, data))) > LARGEST_RESULT:
@@ -58,7 +58,9 @@ class Results:
         kind, other = type(change.sent), type(change.arrived)
         what = f"the {kind.__name__}" + (f" in the field {change.field!r}" if change.field else "")
         if kind is other:
-            raise self._unfit(f"{what} would come back changed. Return plain data")
+            raise self._unfit(
+                f"{what} would come back changed. Make its hint cover all that it holds"
+            )
         advice = "Give that field an exact type" if change.field else self._advice(values)
         raise self._unfit(f"{what} would come back as {other.__name__}. {advice}")
 
@@ -71,12 +73,20 @@ class Results:
                 "Restore the hint, or start afresh under a new Journal(path, name=...)"
             ) from None
 
+    def _encode(self, value: object) -> bytes:
+        try:
+            return self._codec.encode(value)
+        except UnicodeEncodeError:  # half of an emoji, or a file's name that is not UTF-8
+            return self._codec.encode_with_escapes(value)
+
     def _unfit(self, why: str) -> TypeError:
         return TypeError(f"a journal cannot store what {self._name}() returned: {why}")
 
     def _advice(self, values: list[object]) -> str:
-        hint = f"Give the function the return hint `-> {_hint_for(values)}`"
-        return hint if self._codec.is_hinted else f"{hint}, with names that its module has"
+        hint = _hint_for(values)
+        if self._codec.is_hinted:
+            return f"Make the hint, and its fields' hints, allow for this `{hint}`"
+        return f"Give the function the return hint `-> {hint}`, with names that its module has"
 
 
 def _result_hint(fn: object) -> Any:
@@ -109,11 +119,11 @@ def _hint_for(values: Iterable[Any]) -> str:
 def _hint_of(kind: type, values: list[Any]) -> str:
     if kind not in (list, tuple, set, frozenset, dict):
         return "None" if kind is type(None) else kind.__name__
+    if kind is tuple and 0 < len(values[0]) < 10 and len(set(map(len, values))) == 1:
+        return f"tuple[{', '.join(map(_hint_for, zip(*values, strict=True)))}]"
     inner = _hint_for(part for value in values for part in value)
     if kind is dict:
         inner += ", " + _hint_for(part for value in values for part in value.values())
-    elif kind is tuple and 0 < len(values[0]) < 10 and len(set(map(len, values))) == 1:
-        inner = ", ".join(map(_hint_for, zip(*values, strict=True)))
     elif kind is tuple:
         inner += ", ..."
     return f"{kind.__name__}[{inner}]"

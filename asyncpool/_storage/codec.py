@@ -53,6 +53,11 @@ class Codec:
         text = json.dumps(self._form.to_plain(value)) if has_nan else data.decode()
         return msgspec.json.encode(_Wrapped(text, zones, has_nan))
 
+    def encode_with_escapes(self, value: Any) -> bytes:
+        """For text that UTF-8 cannot hold. Like NaN, only the standard library's JSON reads it."""
+        text = check_depth(json.dumps(self._form.to_plain(value)).encode()).decode()
+        return msgspec.json.encode(_Wrapped(text, values.find_zones(value), has_nan=True))
+
     def encode_plainly(self, value: Any) -> bytes:
         """With offsets for zones, and null for NaN."""
         return check_depth(self._form.encode(value))

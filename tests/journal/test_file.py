@@ -125,6 +125,69 @@ async def test_a_fork_that_outlives_a_killed_batch_holds_no_lock(path):
         assert await run(paid, ["a", "fork", "die"], Journal(path, name="job")) == [None, None, 1]
 
 
+def test_a_fork_of_a_resumed_batch_may_use_the_journal_afterwards(path):
+    source = """
+        import asyncio, os, sys, warnings, asyncpool
+        warnings.simplefilter("ignore")
+        reader, writer = os.pipe()
+        async def job(item):
+            if item == "fork" and os.fork() == 0:
+                os.read(reader, 1)
+                asyncio._set_running_loop(None)
+                print(asyncio.run(batch("a", "b")), flush=True)
+                os._exit(0)
+            return item
+        async def batch(*items):
+            return await asyncpool.Pool().map(job, items, journal=sys.argv[1])
+        asyncio.run(batch("a"))
+        asyncio.run(batch("a", "fork"))
+        os.write(writer, b"x")
+        os.wait()
+    """
+    assert script(source, path).stdout == "['a', 'b']\n"
+
+
+def test_a_loop_that_is_closed_in_a_batch_leaves_the_pool_and_the_journal_usable(path):
+    source = """
+        import asyncio, sys, asyncpool
+        pool, loop = asyncpool.Pool(), asyncio.new_event_loop()
+        async def job(item):
+            loop.is_running() and loop.stop()
+            return item
+        async def batch(): print(await pool.map(job, "a", journal=sys.argv[1]))
+        task = loop.create_task(batch())
+        loop.run_forever()
+        loop.close()
+        asyncio.run(batch())
+    """
+    assert script(source, path).stdout == "['a']\n"
+
+
+@pytest.mark.parametrize("place", ["_deliver", "_commit", "_committed", "commit", "_encoded"])
+def test_an_exit_in_the_middle_of_a_commit_does_not_hang(path, place):
+    source = """
+        import sys, asyncpool
+        def tear(frame, event, _):
+            if event == "call" and frame.f_code.co_name == sys.argv[2]:
+                raise SystemExit(7)
+        async def job(item):
+            sys.setprofile(tear) if item == 9 else None
+        async def main():
+            async with asyncpool.Pool(4, cleanup=None) as pool:
+                await pool.map(job, range(1_000), journal=sys.argv[1])
+        asyncpool.run(main())
+    """
+    assert script(source, path, place, timeout=60).returncode == 7
+
+
+async def test_the_command_stops_quietly_at_a_closed_pipe(path):
+    await run(upper, [f"bad {n:9000}" for n in range(20)], path, return_exceptions=True)
+    arguments = [sys.executable, "-m", "asyncpool", "journal", path, "--failed"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
 def sql(path, statements):
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript(statements)

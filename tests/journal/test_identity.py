@@ -7,11 +7,16 @@ import functools
 import os
 import pickle
 import re
-from collections import Counter, OrderedDict, defaultdict
+import sqlite3
+from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import closing
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
+from ipaddress import ip_address
 from pathlib import PurePosixPath
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -61,7 +66,7 @@ class Size(enum.StrEnum):
     ONE = "1"
 
 
-RECORDS = Data, Slotted, Attrs, Struct, Model, Row
+RECORDS = Data, Slotted, Attrs, Struct, Model, Row, SimpleNamespace
 NOON = datetime(2030, 1, 1, 12)
 # No two are the same, though many are equal, or would be as text or as JSON.
 LEAVES = [
@@ -71,7 +76,8 @@ LEAVES = [
     *(PurePosixPath("1"), NOON, NOON.isoformat(), NOON.replace(fold=1), date(2030, 1, 1)),
     *(NOON.replace(tzinfo=zone) for zone in (UTC, ZoneInfo("Europe/London"))),
     NOON.replace(hour=13, tzinfo=timezone(timedelta(hours=1))),
-    *(time(12), timedelta(hours=12)),
+    *(time(12), timedelta(hours=12), Fraction(1), ip_address("::1"), "::1"),
+    *(pydantic.HttpUrl(f"http://127.0.0.1/{page}") for page in "ab"),
 ]
 MAPPINGS = dict, Counter, defaultdict
 
@@ -174,6 +180,7 @@ def cycle():
         ({"a": [asyncio.Lock()]}, "an instance of Lock"),
         (type("Text", (str,), {})("a"), "an instance of Text"),
         (dataclasses.make_dataclass("Both", [], bases=(list,))(), "an instance of Both"),
+        (dataclasses.make_dataclass("Line", [], bases=(deque,))(), "an instance of Line"),
         (Data(len), "an instance of builtin_function_or_method"),
         (NOON.replace(tzinfo=Zone()), "a zone that is neither"),
         (cycle(), "something nested more than 200 deep"),
@@ -220,6 +227,10 @@ async def defined_with_a_decorator(item):
     return await paid(item)
 
 
+def with_model(model):
+    return lambda fn: functools.wraps(fn)(lambda item: fn((model, item)))
+
+
 class Client:
     async def __call__(self, item):
         calls.append(item)
@@ -239,7 +250,8 @@ def closure(model):
         (closure("large"), "is a closure"),
         (Client().__call__, "is a bound method"),
         (partial(Client()), "is a callable object"),
-        (decorated(paid), "is inside a wrapper"),
+        (with_model("large")(paid), "has a decorator with arguments or state"),
+        (partial(ask, Model), "argument that holds a class"),
         (partial(ask, Client()), "argument that holds an instance of Client"),
     ],
 )
@@ -278,8 +290,16 @@ def test_a_changed_function_raises_and_says_how_to_go_on(path, has_source):
     assert attempt(kept).stdout == "['A!']\n"
 
 
-async def test_a_function_of_the_same_name_in_another_module_is_not_trusted(path):
+async def test_the_same_name_in_another_module_or_under_a_decorator_is_not_trusted(path):
     twin = type(paid)(paid.__code__, {"__name__": "other", "calls": calls})
     await run(paid, "a", path)
-    with pytest.raises(JournalError, match=r"paid\(\) has changed"):
-        await run(twin, "a", path)
+    for other in twin, decorated(paid):
+        with pytest.raises(JournalError, match=r"paid\(\) has changed"):
+            await run(other, "a", path)
+
+
+async def test_a_row_of_sqlite_is_known_by_its_names_and_values(path):
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.row_factory = sqlite3.Row
+        rows = [connection.execute(f"SELECT {x}").fetchone() for x in ("1 a", "1 b", "2 a", "1 a")]
+    assert await one_by_one(rows, path) == [1, 2, 3, 1]

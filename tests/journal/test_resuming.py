@@ -3,11 +3,13 @@
 import asyncio
 import math
 import re
+import sqlite3
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from functools import reduce
 from zoneinfo import ZoneInfo
 
 import pydantic
@@ -131,6 +133,101 @@ async def test_no_cancellation_loses_a_result_that_was_returned(path, delay):
     assert Counter(calls) == Counter(range(50))
 
 
+@pytest.mark.parametrize("end", ["break", "raise", "failure", "unfit result"])
+async def test_running_jobs_get_the_grace_however_the_batch_ends(path, end):
+    async def job(item):
+        calls.append(item)
+        if item:
+            await finish.wait()
+            return item
+        asyncio.get_running_loop().call_later(0.05, finish.set)
+        return 1 / 0 if end == "failure" else (0,) if end == "unfit result" else 0
+
+    finish, journal = asyncio.Event(), Journal(path, name="job")
+    async with Pool(3, grace=60) as pool:
+        with suppress(ZeroDivisionError, KeyError, TypeError):
+            async with pool.map(job, range(3), journal=journal) as results:
+                await anext(results)
+                if end == "raise":
+                    raise KeyError
+    assert (await run(job, [1, 2], journal), calls) == ([1, 2], [0, 1, 2])
+
+
+async def test_what_a_job_returns_after_catching_its_cancellation_is_not_stored(path):
+    async def fallback(item):
+        with suppress(asyncio.CancelledError):
+            calls.append(item)
+            await asyncio.sleep(60 if len(calls) == 1 else 0)
+            return "answer"
+
+    assert await run(fallback, "a", path, timeout=0.01) == [None]
+    assert await run(fallback, "a", path) == ["answer"]
+
+
+async def test_a_slow_commit_is_no_timeout_and_no_stuck_job(path, caplog):
+    async def job(item):
+        other.execute("BEGIN IMMEDIATE")
+        return item
+
+    await run(paid, "", path)
+    with closing(sqlite3.connect(path)) as other:
+        async with Pool(timeout=0.05, cleanup=0) as pool:
+            batch = asyncio.ensure_future(pool.map(job, "a", journal=Journal(path, name="job")))
+            while "storing its result" not in pool.dump():
+                await asyncio.sleep(0.001)
+            await asyncio.sleep(0.1)
+            other.rollback()
+            assert (await batch, logged(caplog)) == (["a"], [])
+
+
+async def test_batches_that_race_for_an_item_give_the_result_that_was_stored(path):
+    async def job(item):
+        await both.wait()
+        return await paid(item)
+
+    both, journal = asyncio.Barrier(2), Journal(path, name="job")
+    first, second = await asyncio.gather(run(job, "a", journal), run(job, "a", journal))
+    assert (first, second, len(calls)) == (await run(job, "a", journal), first, 2)
+
+
+@pytest.mark.parametrize("case", ["other function", "unfit result", "left early"])
+async def test_a_batch_harms_no_job_that_it_shares(path, case):
+    async def theirs(item):
+        await finish.wait()
+        return (item,)
+
+    finish, journal = asyncio.Event(), Journal(path, name="ours")
+    async with Pool() as pool:
+        job = await pool.submit(theirs, "a", unique="a")
+        fn = paid if case == "other function" else theirs
+        with suppress(TypeError, RuntimeError):
+            async with pool.map(fn, "a", journal=journal, unique=str) as results:
+                await steps(10)
+                if case != "left early":
+                    finish.set()
+                    await anext(results)
+        finish.set()
+        assert await job == ("a",)
+    assert await run(paid, "a", journal) == [1]
+
+
+@pytest.mark.parametrize("error", [None, KeyError])
+async def test_a_journals_error_that_comes_after_the_last_read_is_not_lost(path, caplog, error):
+    async def job(item):
+        await (finish.wait() if item else steps(1))
+        return (item,) if item else None
+
+    finish = asyncio.Event()
+    with pytest.raises(error or TypeError):
+        async with Pool(grace=60) as pool:
+            async with pool.map(job, [0, 1], journal=Journal(path, name="job")) as results:
+                await anext(results)
+                finish.set()
+                if error:
+                    raise error
+    assert len(logged(caplog, "could not store")) == bool(error)
+
+
 async def test_retries_and_snoozes_store_the_last_attempt(path):
     async def flaky(item):
         calls.append(item)
@@ -221,6 +318,13 @@ async def test_both_runs_give_a_hinted_result_whole(path):
     for _ in range(2):
         (result,) = await run(answer, [0], path)
         assert (result, result.at.tzinfo.key, calls) == (ANSWER, "Europe/Paris", [0])
+        assert result is not ANSWER
+
+
+async def test_text_that_is_not_valid_unicode_is_stored_too(path):
+    for _ in range(2):
+        assert await run(upper, ["cut \ud83d"], path) == ["CUT \ud83d"]
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("method", ["map", "as_completed", "for_each"])
@@ -230,6 +334,7 @@ async def test_both_runs_give_a_hinted_result_whole(path):
         ((1, "a"), "`-> tuple[int, str]`"),
         ({1: {2.5}}, "`-> dict[int, set[float]]`"),
         ([ANSWER, None], "`-> list[Answer | None]`"),
+        (reduce(lambda inner, _: (inner,), range(150), 1), "`-> tuple[tuple["),
         (object(), "Return plain data, or None"),
     ],
 )
@@ -257,7 +362,7 @@ async def test_hints_that_cannot_work_are_named(path):
     with pytest.raises(TypeError, match="JSON cannot hold Lock"):
         await run(connect, [1], path)
     assert not (calls or path.exists())
-    with pytest.raises(TypeError, match=r"does not fit its hint.*`-> str`"):
+    with pytest.raises(TypeError, match=r"does not fit its hint.*allow for this `str`"):
         await run(lie, [1], path)
     await run(upper, "a", Journal(path, name="same"))
     with pytest.raises(TypeError, match=r"a stored result of lie\(\) does not fit its hint"):
