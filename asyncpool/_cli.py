@@ -136,6 +136,10 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
 
     command("purge", "cancel every job that waits in a lane", asks=True).add_argument("lane")
 
+    add = command("schedules", "list the schedules that were made at run time").add_argument
+    add("--json", action="store_true", help="one JSON object a line")
+    command("unschedule", "remove a schedule, but not its jobs").add_argument("id", metavar="ID")
+
     failed = command("failed", "list failed jobs, or act on some", asks=True)
     add = failed.add_mutually_exclusive_group().add_argument
     add("--retry", metavar="ID", nargs="*", action="extend", help="run these jobs again")

@@ -16,6 +16,7 @@ with needs_extra("durable", "asyncpool.distributed"):
     from asyncpool.distributed._client.cluster import BoundCluster, Cluster
     from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob
     from asyncpool.distributed._client.options import RemoteOptions
+    from asyncpool.distributed._client.scheduling import ScheduleInfo, ScheduleOptions
     from asyncpool.distributed._client.stats import ClusterStats, FailedJob, LaneBacklog, WorkerInfo
     from asyncpool.distributed._client.sync import BoundSyncCluster, SyncCluster, SyncJob
     from asyncpool.distributed._worker.context import RunningJob
@@ -40,6 +41,8 @@ __all__ = [
     "RemoteJob",
     "RemoteOptions",
     "RunningJob",
+    "ScheduleInfo",
+    "ScheduleOptions",
     "Submission",
     "SyncCluster",
     "SyncJob",

@@ -26,7 +26,7 @@ from asyncpool.distributed._client.job import JobDetails
 from asyncpool.distributed._client.options import refuse_unknown
 from asyncpool.distributed._client.reconnecting import Reconnecting
 from asyncpool.distributed._client.sync import SyncCluster
-from asyncpool.distributed._store.interface import Destination
+from asyncpool.distributed._store.interface import ScheduleDestination
 from asyncpool.distributed._store.sql.transactions import OnSqlite
 from asyncpool.distributed._store.urls import MEMORY, file_of, import_driver, open_store, scheme_of
 from asyncpool.distributed._worker.context import RunningJob
@@ -58,6 +58,7 @@ class TaskOptions(TypedDict, total=False):
     cron: str | None
     timezone: str | tzinfo | None
     every: float | timedelta | None
+    overlap: bool
     keep_args: bool
 
 
@@ -120,7 +121,8 @@ class App:
     def task(self, fn: Any = None, /, **options: Any) -> Any:
         """Register an async function, under `name` or its own. It stays an ordinary function.
 
-        `aliases` are its earlier names. With `cron` or `every`, workers submit it at each tick.
+        `aliases` are its earlier names. With `cron` or `every`, workers submit it at each tick,
+        and with `overlap=False` only if the last one's job has ended.
         With `keep_args=False`, a job's arguments are dropped once it has succeeded.
         """
         for option in options:
@@ -137,12 +139,16 @@ class App:
             raise TypeError(f"aliases is a list of names: write aliases=[{aliases!r}]")
         keeps_args = checks.instance("keep_args", options.get("keep_args", True), bool, "a bool")
 
+        checks.flag("overlap", overlaps := options.get("overlap", True))
+        if schedule is None and not overlaps:
+            raise TypeError("overlap is for a periodic task: pass cron or every, or use unique")
+
         def register(fn: Any) -> Any:
             if not inspect.iscoroutinefunction(fn):
                 raise TypeError("a task is an async def: wrap a plain one in asyncpool.in_thread")
             names = [options.get("name") or fn.__name__, *aliases]
             self._registry.add(
-                Task(names[0], fn, lane, timeout, retry, schedule, keeps_args), names
+                Task(names[0], fn, lane, timeout, retry, schedule, keeps_args, overlaps), names
             )
             return fn
 
@@ -229,7 +235,7 @@ class App:
         thread = Reconnecting(partial(self.connect, url, workers=workers, grace=grace, lease=lease))
         in_file = OnSqlite(self, path) if (path := file_of(url)) else None
 
-        def join(connection: object) -> Destination:
+        def join(connection: object) -> ScheduleDestination:
             if in_file is None:
                 return store_of(thread.cluster()).join(connection, is_blocking=True)
             if workers:

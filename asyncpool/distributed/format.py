@@ -20,6 +20,7 @@ HANDLE: Final = re.compile("[0-9a-f]{32}")
 LONGEST_WAIT: Final = 1000 * 365 * 86_400  # a datetime must hold its end
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
 TYPE_KEPT: Final = 64  # characters at the end of an error's name, in the list of failed jobs
+NONCE_ROOM: Final = 20  # bytes at the end of a message that hold all of its nonce
 UNREADABLE: Final = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
@@ -53,6 +54,8 @@ class Message(msgspec.Struct, omit_defaults=True):
     start_by: float | None = None
     end_by: float | None = None
     django: dict[str, Any] | None = None  # what `django.tasks` shows of it and we do not keep
+    unique: str | None = None  # as JSON
+    nonce: str | None = None  # last, so that a submit with an id knows its own message by its end
 
 
 decode_message: Final = msgspec.json.Decoder(Message).decode
@@ -67,8 +70,10 @@ class Envelope(msgspec.Struct):
     cost: float = 1
     start_by: float | None = None
     end_by: float | None = None
+    unique: str | None = None
 
 
+_decode_fields: Final = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_envelope: Final = msgspec.json.Decoder(Envelope).decode
 
 
@@ -81,16 +86,44 @@ def envelope_of(message: bytes) -> Envelope:
 
 
 def without_time_limits(message: bytes) -> bytes:
-    """For a failed job that is queued again. It keeps the fields of a newer version."""
+    """For a failed job that is queued again."""
     if gives_up_at(envelope_of(message), has_started=False) == inf:
         return message
-    fields = msgspec.json.decode(message, type=dict[str, msgspec.Raw])
-    return msgspec.json.encode({k: v for k, v in fields.items() if k not in ("start_by", "end_by")})
+    return with_fields(message, start_by=None, end_by=None)
+
+
+def with_fields(message: bytes | msgspec.Raw, **changes: object) -> bytes:
+    """None removes a field. It keeps those of a newer version."""
+    fields = _decode_fields(message) | changes
+    return msgspec.json.encode({name: x for name, x in fields.items() if x is not None})
 
 
 def gives_up_at(job: Message | Envelope, has_started: bool) -> float:
     """When a job that is still waiting is past its `expires` or its `deadline`."""
     return min(inf if has_started else job.start_by or inf, job.end_by or inf)
+
+
+class Timing(msgspec.Struct, omit_defaults=True, frozen=True):
+    """When a schedule that was made at run time ticks."""
+
+    cron: str | None = None
+    timezone: str | None = None
+    every: float | None = None
+
+
+class ScheduledJob(msgspec.Struct, omit_defaults=True):
+    """What each of its ticks submits. The time limits count from then."""
+
+    lane: str
+    task: str
+    message: msgspec.Raw
+    priority: float = 0
+    key: str = ""
+    is_ordered: bool = False
+    cost: float = 1
+    expires: float | None = None
+    deadline: float | None = None
+    overlap: bool = True
 
 
 class Error(msgspec.Struct, omit_defaults=True):

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from datetime import UTC, datetime, timedelta, tzinfo
 from math import floor, inf
-from typing import Any
+from typing import Any, Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
 
 from asyncpool._base import checks
+from asyncpool.distributed.format import LONGEST_WAIT, Timing
+
+LONGEST_NAME: Final = 160  # of a task or a schedule, in the id of a tick's job
 
 
 class Schedule(ABC):
@@ -16,6 +19,10 @@ class Schedule(ABC):
 
     @abstractmethod
     def next_after(self, moment: float) -> float: ...
+
+    @abstractmethod
+    def timing(self) -> Timing:
+        """As it is stored."""
 
     def latest(self, after: float, up_to: float) -> float | None:
         """It looks back in growing steps, as years of ticks may lie between the two."""
@@ -36,7 +43,12 @@ class Every(Schedule):
         self._period = checks.positive("every", seconds_in(period))
         if self._period < 0.01:
             raise ValueError(f"every must be at least 0.01 seconds, not {period}")
+        if self._period > LONGEST_WAIT:
+            raise ValueError(f"every must be under 1,000 years, not {period}")
         self.spelling = f"every {float(self._period)}"
+
+    def timing(self) -> Timing:
+        return Timing(every=float(self._period))
 
     def next_after(self, moment: float) -> float:
         number = floor(moment / self._period)
@@ -55,6 +67,11 @@ class Cron(Schedule):
         except CronSimError as error:
             raise ValueError(f"cron={expression!r} is no cron expression: {error}") from None
 
+    def timing(self) -> Timing:
+        if not (name := "UTC" if self._zone is UTC else getattr(self._zone, "key", None)):
+            raise TypeError('a schedule stores its timezone by name: write one like "Europe/Paris"')
+        return Timing(self._expression, name)
+
     def next_after(self, moment: float) -> float:
         # From within an hour that is repeated, its first tick can lie in the past.
         ticks = CronSim(self._expression, datetime.fromtimestamp(moment, self._zone))
@@ -63,12 +80,16 @@ class Cron(Schedule):
 
 def schedule_for(cron: Any, timezone: Any, every: Any) -> Schedule | None:
     if cron is not None and every is not None:
-        raise TypeError("a task takes cron or every, not both")
+        raise TypeError("pass cron or every, not both")
     if cron is not None:
         return Cron(cron, timezone)
     if timezone is not None:
         raise TypeError("timezone is the zone of a cron expression: pass cron too")
     return None if every is None else Every(every)
+
+
+def tick_id(name: str, tick: float) -> str:
+    return f"{name[-LONGEST_NAME:]}@{datetime.fromtimestamp(tick, UTC).isoformat()}"
 
 
 def seconds_in(span: Any) -> Any:

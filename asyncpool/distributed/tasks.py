@@ -28,6 +28,7 @@ class Task:
     retry: Retry | Unset | None
     schedule: Schedule | None
     keeps_args: bool
+    overlaps: bool = True  # whether a tick may come while the last one's job runs
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -106,7 +106,6 @@ async def test_delayed_jobs_take_no_place(cluster):
 
 async def test_what_cannot_work_is_refused_at_submit(cluster):
     for args, options, kind, text in [
-        ((send, "a"), {"unique": 1}, TypeError, "unique cannot be used here: use id"),
         ((send, "a"), {"preemptible": True}, TypeError, "preemptible cannot be used"),
         ((send, "a"), {"copies": 1}, TypeError, r"options\(\).submit\(fn, copies="),
         ((send, "a"), {"id": ""}, ValueError, "1 to 200 characters"),
@@ -313,7 +312,6 @@ def app_with(*tasks):
     [
         (lambda: App(""), "1 to 100"),
         (lambda: App("x", lanes={"a": Lane(breaker=Breaker())}), "'a': breaker cannot hold"),
-        (lambda: App("x", lanes={"a": Lane(key_order=True)}), "'a': key_order cannot hold"),
         (lambda: App("x", lanes={"a": Lane(aging=1)}), "'a': aging cannot hold"),
         (lambda: App("x", overflow="drop_lowest"), "drop_lowest"),
         (lambda: App("x", result_ttl=0.1), "result_ttl"),

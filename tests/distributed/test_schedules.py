@@ -1,18 +1,23 @@
 """`cron` and `every`. The store in memory goes by the loop's clock, so nights pass in a moment."""
 
 import asyncio
+import json
+import sqlite3
 import time
-from contextlib import AsyncExitStack
-from datetime import UTC, datetime, timedelta
+from collections import Counter
+from contextlib import AsyncExitStack, closing
+from datetime import UTC, datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
 import pytest
 import pytz
 
 from asyncpool import Lane
-from asyncpool.distributed import App
-from tests.distributed.conftest import eventually, until
-from tests.helpers import script
+from asyncpool.distributed import App, ScheduleInfo
+from tests.distributed import mail
+from tests.distributed.conftest import command, eventually, until
+from tests.distributed.test_unique import DRIVERS, transaction
+from tests.helpers import forever, script
 
 
 def ticking(lane="default", **schedule):
@@ -100,6 +105,7 @@ async def needs_an_argument(x): ...
         ({"cron": "* * * * *", "timezone": "Paris"}, "no time zone 'Paris'"),
         ({"cron": "* * * * *", "every": 5}, "not both"),
         ({"every": 5, "timezone": "UTC"}, "pass cron too"),
+        ({"overlap": False}, "overlap is for a periodic task"),
         ({"every": 0}, "greater than 0"),
         ({"every": 1e-9}, "at least 0.01"),
         ({"every": 5}, "missing a required argument: 'x'"),
@@ -169,3 +175,151 @@ async def test_a_tick_in_a_lane_that_has_left_the_code_holds_up_no_other(sqlite_
         await eventually(has_a_tick)
     async with after.connect(sqlite_url, workers=1):
         assert await until(lambda: ticks)
+
+
+@pytest.mark.parametrize("is_in_code", [True, False])
+@pytest.mark.parametrize(("overlap", "minutes"), [(True, [1, 2, 3, 4]), (False, [1, 4])])
+async def test_without_overlap_a_tick_waits_for_the_last_to_end(
+    monkeypatch, is_in_code, overlap, minutes
+):
+    set_clock(monkeypatch, "2027-01-01T00:00:10+00:00")
+    app, ticks, schedule = App("clock"), [], {"every": 60, "overlap": overlap}
+
+    @app.task(**schedule if is_in_code else {})
+    async def slow():
+        ticks.append(datetime.fromisoformat(app.current_job().id.partition("@")[2]).minute)
+        await asyncio.sleep(150)
+
+    async with app.connect() as cluster:
+        if not is_in_code:
+            await cluster.schedule("slow", slow, **schedule)
+        await asyncio.sleep(250)
+    assert ticks == minutes
+
+
+# Schedules that are made at run time
+
+
+def reports(**settings):
+    app, runs = App("reports", **settings), []
+
+    @app.task
+    async def report(customer: int) -> None:
+        runs.append((app.current_job().id, customer))
+
+    return app, report, runs
+
+
+async def test_a_schedule_is_made_replaced_listed_and_removed(monkeypatch):
+    set_clock(monkeypatch, "2027-03-27T07:50+00:00")
+    (app, report, runs), hour = reports(), 3_600
+    hourly = {"cron": "0 9-17 * * *", "timezone": ZoneInfo("Europe/Paris")}
+    async with app.connect() as cluster:
+        await cluster.schedule("r", report, 1, **hourly, key=1, expires=60)
+        await asyncio.sleep(hour / 2)
+        await cluster.schedule("r", report, 2, **hourly, deadline=60)
+        await asyncio.sleep(hour)
+        (listed,) = await cluster.schedules()
+        await cluster.schedule("r", report, 3, every=timedelta(minutes=30))
+        await asyncio.sleep(hour / 2)
+        assert [await cluster.unschedule("r") for _ in range(2)] == [True, False]
+        await asyncio.sleep(hour)
+    assert runs == [
+        ("r@2027-03-27T08:00:00+00:00", 1),
+        ("r@2027-03-27T09:00:00+00:00", 2),
+        ("r@2027-03-27T09:30:00+00:00", 3),
+    ]
+    times = [datetime(2027, 3, 27, at, tzinfo=UTC) for at in (10, 9)]
+    assert listed == ScheduleInfo(
+        "r", "report", [2], "default", "0 9-17 * * *", "Europe/Paris", None, True, *times
+    )
+
+
+async def test_ticks_do_not_pile_up_and_each_has_its_own_time_limits(monkeypatch):
+    set_clock(monkeypatch, "2027-01-01T00:00:10+00:00")
+    app, report, runs = reports()
+    async with app.connect() as cluster:
+        await cluster.pause("default")
+        await cluster.schedule("kept", report, 1, every=60)
+        await cluster.schedule("late", report, 2, every=60, expires=30)
+        await asyncio.sleep(600)
+        await cluster.resume("default")
+        await asyncio.sleep(60)
+    ticks = ["kept@2027-01-01T00:01", "kept@2027-01-01T00:11", "late@2027-01-01T00:11"]
+    assert sorted(name[:21] for name, _ in runs) == ticks
+
+
+@pytest.mark.one_real_loop
+async def test_making_it_again_after_a_downtime_keeps_the_latest_tick(monkeypatch, sqlite_url):
+    app, report, runs = reports()
+    for now in "2027-01-01T12:00", "2031-05-05T12:00":
+        set_clock(monkeypatch, f"{now}+00:00")
+        async with app.connect(sqlite_url) as cluster:
+            await cluster.schedule("r", report, 1, cron="0 3 * * *")
+    async with app.connect(sqlite_url, workers=1):
+        await until(lambda: runs)
+    assert runs == [("r@2031-05-05T03:00:00+00:00", 1)]
+
+
+@pytest.mark.one_real_loop
+async def test_each_tick_of_many_schedules_is_one_job_however_many_workers_run(shared_sql_url):
+    app, report, runs = reports()
+    async with AsyncExitStack() as stack:
+        for _ in range(3):
+            cluster = await stack.enter_async_context(app.connect(shared_sql_url, workers=20))
+        await asyncio.gather(*(cluster.schedule(f"'{n}", report, n, every=0.3) for n in range(150)))
+        await until(lambda: len([n for n in Counter(n for _, n in runs).values() if n > 1]) == 150)
+    assert len(set(runs)) == len(runs)
+    assert all(name.startswith(f"'{customer}@") for name, customer in runs)
+
+
+@pytest.mark.one_real_loop
+@pytest.mark.parametrize("driver", DRIVERS)
+async def test_a_schedule_commits_with_its_transaction(request, driver):
+    (app, report, runs), url = reports(), request.getfixturevalue(f"{DRIVERS[driver]}_url")
+    async with app.connect(url, workers=1) as cluster:
+        async with transaction(driver, url) as connection:
+            await cluster.schedule("r", report, 1, every=0.05, connection=connection)
+            assert await cluster.schedules() == []
+        await until(lambda: runs)
+        async with transaction(driver, url) as connection:
+            assert await cluster.unschedule("r", connection=connection)
+        assert await cluster.schedules() == []
+
+
+@pytest.mark.one_real_loop
+async def test_the_synchronous_client_and_the_command_have_schedules(sqlite_url):
+    with mail.app.connect_sync(sqlite_url) as sync:
+        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as db, db:
+            sync.schedule("a", mail.send, "x", every=86_400, connection=db)
+            assert not sync.unschedule("b", connection=db)
+        sync.schedule("b", mail.send, "y", cron="0 9 * * 1")
+        plain, as_json = await asyncio.gather(
+            command("schedules", sqlite_url), command("schedules", sqlite_url, "--json")
+        )
+        rows = [line.split("  ")[2:] for line in plain.stdout.splitlines()]
+        assert rows == [["send", "every 86400 s"], ["send", "0 9 * * 1 UTC"]]
+        assert [json.loads(line)["args"] for line in as_json.stdout.splitlines()] == [["x"], ["y"]]
+        done = await asyncio.gather(*(command("unschedule", sqlite_url, x) for x in "ac"))
+        assert [each.returncode for each in done] == [0, 1]
+        assert (sync.unschedule("b"), sync.schedules()) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options", "complaint"),
+    [
+        ("r", [1], {}, "needs its times"),
+        ("r", [], {"every": 5}, "missing a required argument"),
+        ("r", [1], {"every": 5, "delay": 1}, "delay cannot be used here"),
+        ("r", [1], {"every": 1e99}, "under 1,000 years"),
+        ("r", [1], {"cron": "* * * * *", "timezone": timezone(timedelta(hours=1))}, "by name"),
+        ("", [1], {"every": 5}, "1 to 160 printable"),
+        ("periodic", [1], {"every": 5}, "is a periodic task"),
+    ],
+)
+async def test_a_bad_schedule_is_refused(name, args, options, complaint):
+    app, report, _ = reports()
+    app.task(name="periodic", every=60)(forever)
+    async with app.connect(workers=0) as cluster:
+        with pytest.raises((TypeError, ValueError), match=complaint):
+            await cluster.schedule(name, report, *args, **options)

@@ -103,6 +103,18 @@ async def _run_now(_: App, cluster: Cluster, options: Namespace) -> None:
     _name_the_rest(options.ids, done, "not waiting for a time")
 
 
+async def _schedules(_: App, cluster: Cluster, options: Namespace) -> None:
+    for each in await cluster.schedules():
+        print(tables.schedule_as_json(each) if options.json else tables.schedule(each))
+
+
+async def _unschedule(_: App, cluster: Cluster, options: Namespace) -> None:
+    with as_usage_error(TypeError):
+        if not await cluster.unschedule(options.id):
+            raise UsageError(f"no schedule {options.id!r}")
+    print(f"removed schedule {options.id!r}")
+
+
 async def _purge(_: App, cluster: Cluster, options: Namespace) -> None:
     if (lane := (await cluster.stats()).lanes.get(options.lane)) is not None:
         kinds = f"{lane.ready:,} ready and {lane.delayed:,} delayed"
@@ -138,6 +150,9 @@ async def _failed(_: App, cluster: Cluster, options: Namespace) -> None:
     if options.retry is not None:
         retry = partial(RemoteJob.retry, fresh=options.fresh)
         done = await _for_each(cluster, ids, retry, "queued {} again")
+        if left := set(ids) - done:
+            held = [job.id for job in await cluster.failed() if job.id in left]
+            _name_the_rest(held, done, "another job has the unique value of")
     else:
         if ids:
             await _confirm(f"Discard {_jobs(len(ids))} from the list of failed jobs?", options)
@@ -202,6 +217,8 @@ _COMMANDS: dict[str, Callable[[App, Cluster, Namespace], Awaitable[None]]] = {
     "resume": _resume,
     "resize": _resize,
     "run-now": _run_now,
+    "schedules": _schedules,
+    "unschedule": _unschedule,
     "purge": _purge,
     "cancel": _cancel,
     "failed": _failed,

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from asyncpool._base.log import printable
 from asyncpool.distributed._client.job import JobDetails
+from asyncpool.distributed._client.scheduling import ScheduleInfo
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob
 from asyncpool.distributed.errors import RemoteError
 
@@ -40,6 +41,15 @@ def failure(job: FailedJob) -> str:
     return printable("  ".join((*cells, f"{job.type}: {job.message}")))
 
 
+def schedule(each: ScheduleInfo) -> str:
+    when = f"every {each.every:g} s" if each.every else f"{each.cron} {each.timezone}"
+    return printable("  ".join((each.id, f"next {_time(each.next_at)}", each.task, when)))
+
+
+def schedule_as_json(each: ScheduleInfo) -> str:
+    return _as_json(asdict(each))
+
+
 def details(job: JobDetails) -> str:
     fields, lines = _fields(job), []
     error = fields.pop("error")
@@ -57,7 +67,11 @@ def details(job: JobDetails) -> str:
 
 
 def details_as_json(job: JobDetails) -> str:
-    text = json.dumps(_fields(job), default=datetime.isoformat)
+    return _as_json(_fields(job))
+
+
+def _as_json(fields: dict[str, Any]) -> str:
+    text = json.dumps(fields, default=datetime.isoformat)
     return json.dumps(json.loads(text, parse_constant=str))  # JSON has no NaN
 
 

@@ -20,9 +20,16 @@ from asyncpool.distributed._client.options import (
     check_keywords,
     check_options,
 )
+from asyncpool.distributed._client.scheduling import (
+    ScheduleInfo,
+    ScheduleOptions,
+    check_schedule_id,
+    info_on,
+    save_schedule,
+)
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob, entry_for, stats_of
 from asyncpool.distributed._client.submitting import submit
-from asyncpool.distributed._store.interface import Destination, Store
+from asyncpool.distributed._store.interface import Destination, ScheduleDestination, Store
 from asyncpool.distributed.schedules import seconds_in
 from asyncpool.distributed.tasks import TaskRegistry
 
@@ -57,6 +64,32 @@ class Cluster:
     def job(self, job_id: str) -> RemoteJob[Any]:
         """The handle of a job that any process submitted."""
         return RemoteJob(self._client, check_id(job_id))
+
+    async def schedule(
+        self,
+        id: str,
+        fn: Callable[[*Args], Awaitable[object]],
+        /,
+        *args: *Args,
+        **options: Unpack[ScheduleOptions],
+    ) -> None:
+        """Have workers submit `fn(*args)` at each tick of `cron` or `every`, until `unschedule`.
+
+        It replaces any schedule with that id. If this is cancelled, it may or may not be stored.
+        """
+        where = self._or_transaction(options.get("connection"))
+        await save_schedule(self._client.app, where, id, fn, args, options)
+
+    async def unschedule(self, id: str, *, connection: Any = None) -> bool:
+        """Remove a schedule, but not its jobs. False if there was none.
+
+        If this is cancelled, it may or may not be removed.
+        """
+        return await self._or_transaction(connection).remove_schedule(check_schedule_id(id))
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        """Those that `schedule` has made, by id. Cancelling this changes nothing."""
+        return list(map(info_on, await self._store.schedules()))
 
     async def stats(self) -> ClusterStats:
         """Each lane's jobs, and the workers that are alive. Cancelling this changes nothing."""
@@ -133,6 +166,9 @@ class Cluster:
         self._client.check_loop()
         return self._client.store
 
+    def _or_transaction(self, connection: object) -> ScheduleDestination:
+        return self._store if connection is None else self._store.join(connection, False)
+
     def _name_now(self, task: str) -> str:
         return known.name if (known := self._client.app.tasks.get(task)) else task
 
@@ -175,8 +211,9 @@ class BoundCluster:
             destination = FromTask(caller, app.name, store)
         task = app.task_for(fn)
         job = await submit(app, destination, task, args, kwargs, self._options, self._given)
-        # With an id, it may be an earlier job that has other limits.
-        return RemoteJob(client, job.name or job.handle, None if job.name else job.gives_up_at)
+        # Another submit may have set its limits, or may yet.
+        gives_up_at = job.gives_up_at if job.is_new and not job.may_be_a_duplicate else None
+        return RemoteJob(client, job.name or job.handle, gives_up_at, job.is_new)
 
     async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result. Cancelling this leaves the job alone."""

@@ -81,11 +81,15 @@ class _Call(msgspec.Struct):
 class RemoteJob(Generic[T_co]):
     """A durable job, which its `id` finds again from any process.
 
-    Await it for the result. Cancelling that wait leaves the job alone.
+    Await it for the result. Cancelling that wait leaves the job alone. `is_new` says whether the
+    submit that gave this handle made the job.
     """
 
-    def __init__(self, client: Client, job_id: str, gives_up_at: float | None = None) -> None:
+    def __init__(
+        self, client: Client, job_id: str, gives_up_at: float | None = None, is_new: bool = False
+    ) -> None:
         self.id = job_id
+        self.is_new = is_new
         self._client = client
         self._handle = format.handle_of(job_id)
         self._gives_up_at = gives_up_at  # known only to its submitter
@@ -124,7 +128,8 @@ class RemoteJob(Generic[T_co]):
     async def retry(self, *, fresh: bool = False) -> bool:
         """Queue a failed job again, with its progress unless `fresh`. False if it is not listed.
 
-        Raises `QueueFull` if its lane is. If this is cancelled, the job is queued or still listed.
+        It is False too while another job has its `unique` value. Raises `QueueFull` if its lane is.
+        If this is cancelled, the job is queued or still listed.
         """
         checks.flag("fresh", fresh)
         self._client.check_loop()

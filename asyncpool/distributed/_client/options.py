@@ -35,6 +35,8 @@ class RemoteOptions(TypedDict, total=False):
     cost: float
     priority: float
     key: Hashable
+    unique: Hashable
+    debounce: float | timedelta | None
     after: Iterable[RemoteJob[Any] | str] | None
     connection: Any
 
@@ -72,6 +74,11 @@ def check_options(app: TaskRegistry, given: Mapping[str, Any]) -> dict[str, Any]
             checked[name] = _check(app, name, value)
     if "at" in checked and "delay" in checked:
         raise TypeError("a job takes delay or at, not both")
+    if "debounce" in checked:
+        if "unique" not in checked:
+            raise TypeError("debounce needs to know which submits are alike: pass unique too")
+        for name in checked.keys() & {"id", "delay", "at", "after"}:
+            raise TypeError(f"a job takes debounce or {name}, not both")
     return checked
 
 
@@ -79,8 +86,7 @@ def refuse_unknown(name: str, known: Iterable[str]) -> None:
     if name in known:
         return
     if name in JobOptions.__annotations__ or name in RemoteOptions.__annotations__:
-        advice = "use id" if name == "unique" else f"the options are {', '.join(known)}"
-        raise TypeError(f"{name} cannot be used here: {advice}")
+        raise TypeError(f"{name} cannot be used here: the options are {', '.join(known)}")
     checks.unknown_option(name, known, f"for the task, write options().submit(fn, {name}=...)")
 
 
@@ -90,9 +96,9 @@ def _check(app: TaskRegistry, name: str, value: Any) -> object:
             return app.lane_named(checks.instance(name, value, str, "a str"))
         case "id":
             return check_id(value)
-        case "delay":
+        case "delay" | "debounce":
             if (delay := checks.not_negative(name, seconds_in(value))) > format.LONGEST_WAIT:
-                raise ValueError(f"delay must be under 1,000 years, not {value} seconds")
+                raise ValueError(f"{name} must be under 1,000 years, not {value} seconds")
             return delay
         case "at":
             if checks.instance(name, value, datetime, "a datetime").utcoffset() is None:
@@ -106,23 +112,29 @@ def _check(app: TaskRegistry, name: str, value: Any) -> object:
             return checks.number(name, value)
         case "key":
             return check_key(value)
+        case "unique":
+            if isinstance(value, bool):
+                raise TypeError(
+                    "unique is the value that jobs share, such as an id, and not a bool"
+                )
+            return check_key(value, name)
         case "after":
             return _handles(value)
     return value
 
 
-def check_key(key: Any) -> str:
-    checks.not_a_function("key", key)
+def check_key(key: Any, name: str = "key") -> str:
+    checks.not_a_function(name, key)
     try:
-        text = msgspec.json.encode(checks.hashable("key", key), order="deterministic")
+        text = msgspec.json.encode(checks.hashable(name, key), order="deterministic")
     except UnicodeError:
-        raise ValueError(f"key must be valid Unicode, not {key!r}") from None
+        raise ValueError(f"{name} must be valid Unicode, not {key!r}") from None
     except UNFIT:
         raise TypeError(
-            f"key must be a str, an int, a UUID or a tuple of them, not {type(key).__name__}"
+            f"{name} must be a str, an int, a UUID or a tuple of them, not {type(key).__name__}"
         ) from None
     if len(text) > MAX_KEY:
-        raise ValueError(f"key takes {len(text):,} bytes, and the limit is {MAX_KEY:,}")
+        raise ValueError(f"{name} takes {len(text):,} bytes, and the limit is {MAX_KEY:,}")
     return text.decode()
 
 

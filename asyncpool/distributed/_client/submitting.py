@@ -1,12 +1,15 @@
 """The one way from a call of `submit` to a stored job."""
 
+import os
 from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 
 from asyncpool import Lane
 from asyncpool._base.hooks import Wrapped
+from asyncpool._base.log import log
 from asyncpool._storage.values import find_unset
 from asyncpool.distributed import format
 from asyncpool.distributed._client.caller import CALLER
@@ -35,6 +38,12 @@ async def submit(
         if (caller := CALLER.get()) is not None and caller.app_name == app.name:
             job.parent = caller.handle
         await destination.submit(job)
+        if job.found_as not in (None, "succeeded"):
+            log.warning(
+                "this id's job has ended, and will not run again: for that use unique, not id",
+                job_id=job.name,
+                state=job.found_as,
+            )
         return job
 
     if not (hooks.submit_wrappers or hooks.recordings):
@@ -44,7 +53,7 @@ async def submit(
     with Wrapped("submit wrapper", hooks.submit_wrappers, call):
         job = await store()
     for recording in hooks.recordings:
-        recording.append(call)
+        recording.append(replace(call, id=job.name or job.handle))
     return job
 
 
@@ -81,10 +90,12 @@ async def make_job(
         options.get("retry"),
         id=job_id,
         unset=find_unset((args, kwargs)) if args or kwargs else {},
-        headers=app.hooks.headers() if app.hooks.propagators else {},
+        headers=app.hooks.headers() if app.hooks.propagators and "headers" not in options else {},
         django=options.get("django"),
         kwargs=encoded_kwargs,
         cost=options.get("cost"),
+        unique=options.get("unique"),
+        nonce=job_id and os.urandom(8).hex(),
     )
     await _set_times(message, store, settings, options)
     if len(data := msgspec.json.encode(message)) > store.size_limit:
@@ -107,6 +118,8 @@ async def make_job(
         key=options.get("key", ""),
         after=options.get("after", ()),
         is_ordered=settings.key_order and "key" in options,
+        debounce=float(options["debounce"]) if "debounce" in options else None,
+        unique=message.unique,
         cost=options.get("cost", 1),
         gives_up_at=format.gives_up_at(message, has_started=False),
     )
@@ -116,10 +129,13 @@ async def _set_times(
     message: format.Message, store: Destination, lane: Lane, options: Mapping[str, Any]
 ) -> None:
     expires, deadline = options.get("expires", lane.expires), options.get("deadline", lane.deadline)
-    if not (expires or deadline or options.get("delay") or "at" in options):
+    if not (
+        expires or deadline or options.get("delay") or "at" in options or "debounce" in options
+    ):
         return
     now = await store.now()
-    if (due_at := options.get("at", now + options.get("delay", 0))) > now:
+    due_at = options.get("at", now + options.get("debounce", options.get("delay", 0)))
+    if due_at > now or "debounce" in options:
         message.not_before = due_at
     message.start_by = expires and max(due_at, now) + expires
     message.end_by = deadline and now + deadline

@@ -13,9 +13,15 @@ from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id
 from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
 from asyncpool.distributed._client.reconnecting import Reconnecting
+from asyncpool.distributed._client.scheduling import (
+    ScheduleInfo,
+    ScheduleOptions,
+    check_schedule_id,
+    save_schedule,
+)
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob
 from asyncpool.distributed._client.submitting import run_blocking, submit
-from asyncpool.distributed._store.interface import Destination
+from asyncpool.distributed._store.interface import ScheduleDestination
 from asyncpool.distributed.format import handle_of
 from asyncpool.distributed.tasks import TaskRegistry
 
@@ -23,7 +29,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
-Join = Callable[[object], Destination]  # from what is passed as `connection`
+Join = Callable[[object], ScheduleDestination]  # from what is passed as `connection`
 
 
 class SyncCluster:
@@ -63,6 +69,29 @@ class SyncCluster:
     def job(self, job_id: str) -> SyncJob[Any]:
         """The handle of a job that any process submitted."""
         return SyncJob(self._client, check_id(job_id))
+
+    def schedule(
+        self,
+        id: str,
+        fn: Callable[[*Args], Awaitable[object]],
+        /,
+        *args: *Args,
+        **options: Unpack[ScheduleOptions],
+    ) -> None:
+        """Have workers submit `fn(*args)` at each tick of `cron` or `every`, until `unschedule`."""
+        if (connection := options.get("connection")) is None:
+            return self._client.call(lambda cluster: cluster.schedule(id, fn, *args, **options))
+        run_blocking(save_schedule(self._app, self._join(connection), id, fn, args, options))
+
+    def unschedule(self, id: str, *, connection: Any = None) -> bool:
+        """Remove a schedule, but not its jobs. False if there was none."""
+        if connection is None:
+            return self._client.call(lambda cluster: cluster.unschedule(id))
+        return run_blocking(self._join(connection).remove_schedule(check_schedule_id(id)))
+
+    def schedules(self) -> list[ScheduleInfo]:
+        """Those that `schedule` has made, by id."""
+        return self._client.call(Cluster.schedules)
 
     def stats(self) -> ClusterStats:
         """Each lane's jobs, and the workers that are alive."""
@@ -124,11 +153,11 @@ class BoundSyncCluster:
         app, given, client = self._app, self._options, self._client
         if (connection := given.get("connection")) is None:
             remote = client.call(lambda each: each.options(**given).submit(fn, *args, **kwargs))
-            return SyncJob(client, remote.id)
+            return SyncJob(client, remote.id, remote.is_new)
         # In this thread, which the connection belongs to.
         task, options = app.task_for(fn), check_options(app, given)
         job = run_blocking(submit(app, self._join(connection), task, args, kwargs, options, given))
-        return SyncJob(client, job.name or job.handle)
+        return SyncJob(client, job.name or job.handle, job.is_new)
 
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result."""
@@ -138,8 +167,9 @@ class BoundSyncCluster:
 class SyncJob(Generic[T_co]):
     """A `RemoteJob` whose methods block. Its `id` finds it again from any process."""
 
-    def __init__(self, client: Reconnecting, job_id: str) -> None:
+    def __init__(self, client: Reconnecting, job_id: str, is_new: bool = False) -> None:
         self.id = job_id
+        self.is_new = is_new
         self._client = client
 
     def __repr__(self) -> str:

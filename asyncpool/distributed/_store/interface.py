@@ -41,9 +41,26 @@ class NewJob:
     key: str = ""
     after: Sequence[str] = ()
     is_ordered: bool = False  # under `key_order`
+    debounce: float | None = None
     # Copies of what the message says.
+    unique: str | None = None
     cost: float = 1
     gives_up_at: float = inf
+    # If a store finds a job that stands for this one, it sets these, the handle and the name.
+    is_new: bool = True
+    found_as: format.Outcome | None = None  # if that job has ended
+
+    @property
+    def may_be_a_duplicate(self) -> bool:
+        return self.name is not None or self.unique is not None
+
+
+class StoredSchedule(NamedTuple):
+    id: str
+    timing: format.Timing
+    job: format.ScheduledJob
+    next_tick: float
+    last_tick: float | None = None  # that became a job
 
 
 class Unfinished(NamedTuple):
@@ -189,10 +206,17 @@ class Destination(Protocol):
         """Unix time, on the clock that all of this store's users go by."""
 
     async def submit(self, job: NewJob) -> None:
-        """Return once the job is stored, or another with its handle is found."""
+        """Return once the job is stored, or another with its handle or its value is found."""
 
 
-class Store(Destination, Protocol):
+class ScheduleDestination(Destination, Protocol):
+    async def save_schedule(self, schedule: StoredSchedule) -> None:
+        """In place of any with its id. A store that has none raises `TypeError`."""
+
+    async def remove_schedule(self, schedule_id: str) -> bool: ...
+
+
+class Store(ScheduleDestination, Protocol):
     async def prepare(self) -> None:
         """Create or migrate what storing a job needs, and apply the app's settings."""
 
@@ -202,7 +226,7 @@ class Store(Destination, Protocol):
     def check_options(self, given: Mapping[str, Any]) -> None:
         """Raise a `TypeError` that names one which this store cannot honour."""
 
-    def join(self, connection: object, is_blocking: bool) -> Destination:
+    def join(self, connection: object, is_blocking: bool) -> ScheduleDestination:
         """The transaction of a caller's connection. Any thread may ask for one, and use it."""
 
     async def result(self, handle: str, known_to_exist: bool) -> bytes:
@@ -219,6 +243,11 @@ class Store(Destination, Protocol):
 
     async def note_tick(self, schedule: str, tick: float) -> None:
         """The last tick never goes back."""
+
+    async def schedules(self) -> list[StoredSchedule]: ...
+
+    async def keep_schedules(self) -> None:
+        """Submit their jobs as they fall due, until cancelled."""
 
     async def locate(self, handle: str) -> Located | None:
         """None if the store no longer knows the job's lane."""

@@ -6,7 +6,6 @@ when a worker with that schedule last started. A fourth says when any worker las
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from datetime import UTC, datetime
 from functools import partial
 from typing import Final
 
@@ -15,7 +14,7 @@ from asyncpool.distributed._client.submitting import make_job
 from asyncpool.distributed._store.interface import Store, Unfinished
 from asyncpool.distributed._store.retries import LogOnce
 from asyncpool.distributed.format import handle_of
-from asyncpool.distributed.schedules import Schedule
+from asyncpool.distributed.schedules import Schedule, tick_id
 from asyncpool.distributed.tasks import Task, TaskRegistry
 
 LONGEST_SLEEP: Final = 30.0  # the loop's clock stands still while a machine is suspended
@@ -36,6 +35,7 @@ async def keep_ticking(app: TaskRegistry, store: Store) -> None:
             await _until_done(partial(_tick, name, *periodic[name], app, store), job=name)
 
     async with asyncio.TaskGroup() as group:
+        group.create_task(_until_done(store.keep_schedules))
         for name in periodic:
             group.create_task(tick_for_ever(name))
 
@@ -61,7 +61,7 @@ async def _note_start(names: Iterable[str], store: Store) -> None:
 
 
 async def _tick(name: str, task: Task, schedule: Schedule, app: TaskRegistry, store: Store) -> None:
-    """Wait for the next tick, and submit it unless the job before it has yet to start."""
+    """Wait for the next tick, and submit it unless the job before it holds it up."""
     last = await store.last_tick(name, otherwise=await store.now())
     while (wait := schedule.next_after(last) - await store.now()) > 0:
         await asyncio.sleep(min(max(wait, 0.001), LONGEST_SLEEP))
@@ -70,14 +70,18 @@ async def _tick(name: str, task: Task, schedule: Schedule, app: TaskRegistry, st
         return
     in_lane = f"submitted {name} {app.lane_named(task.lane)}"  # no worker may serve an earlier one
     submitted = await store.last_tick(in_lane, otherwise=0)
-    before = await store.look_up(handle_of(_id_of(task, submitted)))
-    if not isinstance(before, Unfinished) or before.is_running or before.progress.has_started:
+    before = await store.look_up(handle_of(tick_id(task.name, submitted)))
+    is_unfinished = isinstance(before, Unfinished)
+    has_started = isinstance(before, Unfinished) and (
+        before.is_running or before.progress.has_started
+    )
+    if not is_unfinished or (has_started and task.overlaps):
         await store.note_tick(in_lane, tick)
-        await store.submit(await make_job(app, store, task, (), {}, {"id": _id_of(task, tick)}))
-    elif submitted == last != tick:
-        log.warning("skipping ticks until the last one starts", job_id=_id_of(task, submitted))
+        await store.submit(
+            await make_job(app, store, task, (), {}, {"id": tick_id(task.name, tick)})
+        )
+    elif submitted == last != tick and not has_started:
+        log.warning(
+            "skipping ticks until the last one starts", job_id=tick_id(task.name, submitted)
+        )
     await store.note_tick(name, tick)
-
-
-def _id_of(task: Task, tick: float) -> str:
-    return f"{task.name[-160:]}@{datetime.fromtimestamp(tick, UTC).isoformat()}"

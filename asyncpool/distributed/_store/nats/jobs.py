@@ -79,7 +79,14 @@ class Jobs:
 
     async def submit(self, job: NewJob, trace: Callable[[str], Awaitable[object]]) -> None:
         """`trace` finds an earlier job with its id, and a reservation any that comes after that."""
-        if job.name is not None and await trace(job.handle):
+
+        async def is_found() -> bool:
+            job.is_new = not (found := await trace(job.handle))
+            if isinstance(found, bytes):
+                job.found_as = format.outcome_of(format.decode_result(found))
+            return not job.is_new
+
+        if job.name is not None and await is_found():
             return
         traced_at = time.monotonic()
         loop, is_delayed = asyncio.get_running_loop(), job.not_before is not None
@@ -92,9 +99,9 @@ class Jobs:
                 await self._space.take(len(job.data))
                 stream, message_id = usual, uuid.uuid4().hex
                 if job.name is not None:
-                    if time.monotonic() > traced_at + TRACE_AGAIN_AFTER and await trace(job.handle):
+                    if time.monotonic() > traced_at + TRACE_AGAIN_AFTER and await is_found():
                         return 0
-                    stream, message_id = await self._reserve(job.handle, job.lane, is_delayed)
+                    stream, message_id = await self._reserve(job, is_delayed)
                 seq = await self._put(stream, job.handle, job.data, message_id, False, PATIENCE)
                 return seq if stream == usual else 0
             except StoreFull:
@@ -128,12 +135,14 @@ class Jobs:
         state = (await self._layout.check(stream, patience)).state
         return state.last_seq, state.messages
 
-    async def _reserve(self, handle: str, lane: str, delayed: bool) -> tuple[Stream, str]:
+    async def _reserve(self, job: NewJob, delayed: bool) -> tuple[Stream, str]:
+        handle, lane = job.handle, job.lane
         while True:
+            job.is_new = False
             stored, revision = await self._reservations.read(handle)
             first = msgspec.json.decode(stored, type=Reservation) if stored else None
             if first is None or first.at < time.time() - RESERVED_FOR:
-                first = Reservation(lane, delayed, time.time())
+                first, job.is_new = Reservation(lane, delayed, time.time()), True
                 value = msgspec.json.encode(first)
                 revision = await self._reservations.swap(handle, revision, value)
             if revision:

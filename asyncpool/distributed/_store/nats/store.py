@@ -10,13 +10,14 @@ from typing import Any, Final, Self
 from asyncpool._base.settings import rate_list
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import (
-    Destination,
     Failure,
     Located,
     NewJob,
     QueueCounts,
+    ScheduleDestination,
     SessionListener,
     Steering,
+    StoredSchedule,
     StoreSettings,
     Unfinished,
 )
@@ -40,7 +41,7 @@ from asyncpool.distributed._store.nats.sweeper import Sweeper
 from asyncpool.distributed._store.nats.waiters import Waiters
 
 # A stream cannot order its jobs, or hold some back.
-REFUSED_OPTIONS: Final = ("priority", "key", "after", "connection")
+REFUSED_OPTIONS: Final = ("priority", "key", "after", "connection", "unique", "debounce")
 REFUSED_SETTINGS: Final = ("priority_range", "key_limit", "key_rate", "key_order")
 
 
@@ -110,7 +111,7 @@ class NatsStore:
             if option in given:
                 raise TypeError(_refusal(option))
 
-    def join(self, connection: object, is_blocking: bool) -> Destination:
+    def join(self, connection: object, is_blocking: bool) -> ScheduleDestination:
         raise TypeError(_refusal("connection"))
 
     async def now(self) -> float:
@@ -140,6 +141,18 @@ class NatsStore:
             if stored is not None and float(stored) >= tick:
                 return
             await self._ticks.swap(schedule, revision, repr(tick).encode())
+
+    async def save_schedule(self, schedule: StoredSchedule) -> None:
+        raise TypeError(_refusal("schedule"))
+
+    async def remove_schedule(self, schedule_id: str) -> bool:
+        raise TypeError(_refusal("unschedule"))
+
+    async def schedules(self) -> list[StoredSchedule]:
+        return []
+
+    async def keep_schedules(self) -> None:
+        """There are none."""
 
     async def locate(self, handle: str) -> Located | None:
         if found := await self._jobs.find(handle):

@@ -43,6 +43,7 @@ WORK: Final = "w"  # in that lane
 ENDED: Final = "e"  # that job
 CANCELLED: Final = "c"  # some job that was running
 DEPENDENCIES: Final = "d"
+SCHEDULES: Final = "s"
 MISSED: Final = "?"  # any may have been missed
 
 
@@ -98,6 +99,7 @@ class Database(ABC):
     candidates: str
     take: str
     notify: str
+    skip_locked = ""
     most_jobs: str  # an expression that is quick, and at least the number of ready and running jobs
 
     def __init__(self, name: str, app: str, pause: float = RETRY_EVERY) -> None:

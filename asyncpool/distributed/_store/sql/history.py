@@ -39,23 +39,28 @@ _HAS_DEPENDENCIES: Final = """
 (SELECT 1 FROM asyncpool_dependencies WHERE job = :handle AND app = :app
     ORDER BY job, state LIMIT 1) IS NOT NULL
 """
+_IS_LIVE: Final = "EXISTS (SELECT 1 FROM asyncpool_jobs WHERE id = :handle AND app = :app)"
 _RETRY: Final = f"""
-UPDATE asyncpool_history SET ended_at = ended_at WHERE {_IS_STILL_SO} RETURNING id;
+UPDATE asyncpool_history SET ended_at = ended_at WHERE {_IS_STILL_SO};
 
 INSERT INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
-    submitted_at, queued_at, ready_at, started_at, watched, message, attempts, progress, key_order)
+    submitted_at, queued_at, ready_at, started_at, watched, message, attempts, progress, key_order,
+    unique_key, unique_state)
 SELECT id, app, lane, key, task, name, parent,
     CASE WHEN {_HAS_DEPENDENCIES} THEN 'blocked' ELSE 'ready' END, priority, cost,
     submitted_at, :now, :now, started_at, 0, :message, :attempts, :progress,
-    CASE WHEN :is_ordered AND key <> '' THEN 1 END
-FROM asyncpool_history WHERE {_IS_STILL_SO};
+    CASE WHEN :is_ordered AND key <> '' THEN 1 END, :value, nullif(:state, '')
+FROM asyncpool_history WHERE {_IS_STILL_SO} AND NOT EXISTS (
+    SELECT 1 FROM asyncpool_jobs WHERE unique_key = :value AND app = :app)
+ON CONFLICT DO NOTHING;
 
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT app, lane, key FROM asyncpool_history WHERE {_IS_STILL_SO} AND key <> '';
 
-UPDATE asyncpool_dependencies SET state = 'dirty' WHERE job = :handle AND app = :app;
+UPDATE asyncpool_dependencies SET state = 'dirty'
+WHERE job = :handle AND app = :app AND {_IS_LIVE};
 
-DELETE FROM asyncpool_history WHERE {_IS_STILL_SO}
+DELETE FROM asyncpool_history WHERE {_IS_STILL_SO} AND {_IS_LIVE} RETURNING id
 """
 _DISCARD: Final = f"""
 INSERT INTO asyncpool_endings (app, job)
@@ -153,7 +158,9 @@ async def retry(
         attempts = with_attempt(attempts, attempt)
     message = format.without_time_limits(job.message)
     records = {"message": message, "attempts": attempts, "progress": progress}
-    moving = step(_RETRY, handle=handle, ended_at=job.ended_at, is_ordered=is_ordered, **records)
+    value = format.envelope_of(message).unique
+    rules = {"is_ordered": is_ordered, "value": value, "state": "held" if value else ""}
+    moving = step(_RETRY, handle=handle, ended_at=job.ended_at, **records, **rules)
     words = [DEPENDENCIES, WORK + format.token(job.lane)]
     return bool((await database.run(Request([moving], notify=words)))[0])
 

@@ -2,16 +2,17 @@
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from math import inf
-from operator import attrgetter
 from typing import Any, Final
 
 import msgspec
 
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._store.interface import LaneCounts, NewJob, QueueCounts
+from asyncpool.distributed._store.sql import duplicates
 from asyncpool.distributed._store.sql.database import (
     CANCELLED,
     DEPENDENCIES,
@@ -25,7 +26,7 @@ from asyncpool.distributed._store.sql.database import (
     step,
 )
 from asyncpool.distributed.endings import ON_FAILURE
-from asyncpool.distributed.errors import JobNotFound
+from asyncpool.distributed.errors import BrokerError, JobNotFound
 
 SIZE_LIMIT: Final = 1_044_480  # so that what fits one store fits them all, at their defaults
 PURGED_AT_ONCE: Final = 1000
@@ -126,6 +127,8 @@ class _Row(msgspec.Struct, omit_defaults=True):
     gives_up_at: float | None = None
     place: int | None = None  # in its batch
     is_ordered: bool = False
+    unique_key: str | None = None
+    unique_state: str | None = None
 
 
 class Ending(msgspec.Struct, omit_defaults=True):
@@ -164,9 +167,9 @@ async def insert(database: Database, jobs: Sequence[NewJob]) -> Sequence[Excepti
     A job that has `after` must come alone.
     """
     words = [DEPENDENCIES] if jobs[0].after else work_in({job.lane for job in jobs})
-    request = Request([submitting(type(database), jobs, database.clock_lag)], notify=words)
     try:
-        refusal = refusal_in((await database.run(request))[0])
+        run = partial(_run, database, words)
+        refusal = await store_with(run, type(database), jobs, database.clock_lag)
     except BadValue as error:
         if len(jobs) == 1:
             return [error]
@@ -175,19 +178,39 @@ async def insert(database: Database, jobs: Sequence[NewJob]) -> Sequence[Excepti
     return None if refusal is None else [refusal]
 
 
+async def _run(database: Database, words: list[str], steps: list[Step]) -> list[Rows]:
+    return await database.run(Request(steps, notify=words))
+
+
+async def store_with(
+    run: Callable[[list[Step]], Awaitable[list[Rows]]],
+    statements: type[Database],
+    jobs: Sequence[NewJob],
+    clock_lag: float = 0,
+) -> JobNotFound | None:
+    """Until each is stored or has been found. Returns the refusal of a job that has `after`."""
+    for _ in range(duplicates.MOST_TRIES):
+        rows, *found = await run(
+            [submitting(statements, jobs, clock_lag), *duplicates.finding(jobs)]
+        )
+        if rows and (missing := rows[0][0]):
+            return not_found(missing)
+        if not (jobs := duplicates.note_found(jobs, found)):
+            return None
+    raise BrokerError("a job with this unique value is in the way, but cannot be seen: try again")
+
+
 def submitting(statements: type[Database], jobs: Sequence[NewJob], clock_lag: float = 0) -> Step:
-    """Pass its rows to `refusal_in`."""
+    """Its one row, if any, says how many of the jobs in `after` are missing."""
     rows = [_row(statements, job, place, clock_lag) for place, job in enumerate(jobs)]
     if statements.dialect == "postgres":  # in one order, or two batches would deadlock
-        rows.sort(key=attrgetter("id"))
+        rows.sort(key=lambda row: row.unique_key or row.id)
     has_ids, has_keys = any(job.name for job in jobs), any(job.key for job in jobs)
     sql = statements.submit(has_ids, has_keys, bool(after := jobs[0].after))
     return step(sql, jobs=as_json(rows), after=as_json(after))
 
 
-def refusal_in(rows: Rows) -> JobNotFound | None:
-    if not (rows and (missing := rows[0][0])):
-        return None
+def not_found(missing: int) -> JobNotFound:
     why = "an id is wrong, or its result has expired"
     return JobNotFound(f"{missing} of the jobs in after cannot be found: {why}")
 
@@ -208,6 +231,8 @@ def _row(statements: type[Database], job: NewJob, place: int, clock_lag: float) 
         None if job.gives_up_at == inf else job.gives_up_at,
         place,
         job.is_ordered,
+        job.unique,
+        job.unique and ("held" if job.debounce is None else "pending"),
     )
 
 

@@ -89,6 +89,7 @@ class Postgres(Database):
     SELECT asyncpool_take_v1(:app, :lane, :worker, :claim, :keys, :keyless, :lane_version, :read_at)
     """
     notify = "SELECT pg_notify(:channel, :origin || ' ' || :word)"
+    skip_locked = "FOR UPDATE SKIP LOCKED"
     # An entry takes at least 44 bytes in the first, and 6 in the second.
     most_jobs = """
     pg_relation_size('asyncpool_jobs_ready') / 44 + pg_relation_size('asyncpool_jobs_running') / 6

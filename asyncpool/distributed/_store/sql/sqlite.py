@@ -67,22 +67,29 @@ _FREE_IDS: Final = f"""
 DELETE FROM asyncpool_dependencies WHERE job IN (SELECT id {_FORGOTTEN}) AND app = :app;
 DELETE {_FORGOTTEN}
 """
+_VALUE_IS_FREE: Final = """(
+    json_extract(given, '$.unique_state') IS NOT 'held' OR NOT EXISTS (SELECT 1 FROM asyncpool_jobs
+        WHERE unique_key = json_extract(given, '$.unique_key') AND app = :app))
+"""
 _ADD_DEPENDENCIES: Final = f"""
 INSERT INTO asyncpool_dependencies (app, job, needs, state)
 SELECT :app, wanted, value, 'dirty' FROM {_GIVEN} CROSS JOIN json_each(:after)
-WHERE NOT {_EXISTS} AND NOT EXISTS (SELECT 1 FROM {_MISSING})
+WHERE NOT {_EXISTS} AND NOT EXISTS (SELECT 1 FROM {_MISSING}) AND {_VALUE_IS_FREE}
 """
 _ADD_JOBS: Final = f"""
 INSERT OR IGNORE INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
-    submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order)
+    submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order,
+    unique_key, unique_state)
 SELECT wanted, :app, json_extract(given, '$.lane'), coalesce(json_extract(given, '$.key'), ''),
     json_extract(given, '$.task'), json_extract(given, '$.name'), json_extract(given, '$.parent'),
     CASE WHEN :after <> '[]' THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
     coalesce(json_extract(given, '$.priority'), 0), coalesce(json_extract(given, '$.cost'), 1),
     :now, coalesce(due_at, :now), coalesce(due_at, :now), due_at,
     json_extract(given, '$.gives_up_at'), CASE WHEN :after <> '[]' THEN 0 END,
-    CAST(json_extract(given, '$.message') AS blob), json_extract(given, '$.is_ordered')
+    CAST(json_extract(given, '$.message') AS blob), json_extract(given, '$.is_ordered'),
+    json_extract(given, '$.unique_key'), json_extract(given, '$.unique_state')
 FROM {_GIVEN} WHERE NOT EXISTS (SELECT 1 FROM asyncpool_history WHERE id = wanted AND app = :app)
+    AND {_VALUE_IS_FREE}
 """
 _MARK_KEYS: Final = f"""
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
@@ -188,13 +195,17 @@ _HAS_KEYS: Final = f"""(
 """
 _MAKE_RUNNING: Final = """
 UPDATE asyncpool_jobs SET state = 'running', worker = :worker, claim = :claim, claimed_at = :now,
-    key_order = iif(key_order NOT NULL, 0, NULL)
+    key_order = iif(key_order NOT NULL, 0, NULL), unique_state = nullif(unique_state, 'pending')
 """
+_FOLLOWS: Final = """unique_state = 'pending' AND EXISTS (SELECT 1 FROM asyncpool_jobs AS other
+    WHERE other.unique_key = j.unique_key AND other.app = :app AND other.seq <> j.seq)"""
 _CLAIM: Final = f"""
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT DISTINCT :app, :lane, key FROM (SELECT key {_DUE}) WHERE key <> '';
 
-UPDATE asyncpool_jobs SET state = 'ready', due_at = NULL WHERE seq IN (SELECT seq {_DUE});
+UPDATE asyncpool_jobs AS j SET state = iif({_FOLLOWS}, 'delayed', 'ready'),
+    due_at = iif({_FOLLOWS}, :now + min(max((:now - ready_at) / 10, 0.1), 5), NULL)
+WHERE seq IN (SELECT seq {_DUE});
 
 SELECT :now, {_IS_OPEN}, {_HAS_KEYS}, (SELECT min(due_at) FROM {_DELAYED}),
     iif({_IS_OPEN}, (SELECT min(wakes_at) FROM {_ASLEEP}), {_PAUSED_UNTIL}), 0;
@@ -381,9 +392,9 @@ class InMemory(_Sqlite):
         await asyncio.sleep(0)
         return self._transact_here(request)
 
-    def run_now(self, step: Step, words: Sequence[str] = ()) -> Rows:
+    def run_now(self, steps: Sequence[Step], words: Sequence[str] = ()) -> list[Rows]:
         """From any thread."""
-        (rows,) = self._transact_here(Request([step]))
+        rows = self._transact_here(Request(steps))
         self._loop.call_soon_threadsafe(self.tell, words, context=Context())
         return rows
 

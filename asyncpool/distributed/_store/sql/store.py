@@ -11,19 +11,20 @@ import msgspec
 from asyncpool.distributed import format
 from asyncpool.distributed._store.bound import QueueBound
 from asyncpool.distributed._store.interface import (
-    Destination,
     Failure,
     LaneCounts,
     Located,
     NewJob,
     QueueCounts,
+    ScheduleDestination,
     SessionListener,
+    StoredSchedule,
     StoreSettings,
     Unfinished,
 )
-from asyncpool.distributed._store.sql import history, jobs, schema
+from asyncpool.distributed._store.sql import duplicates, history, jobs, schedules, schema
 from asyncpool.distributed._store.sql.batches import Batches
-from asyncpool.distributed._store.sql.database import Database
+from asyncpool.distributed._store.sql.database import SCHEDULES, Database, Request
 from asyncpool.distributed._store.sql.session import SqlSession
 from asyncpool.distributed._store.sql.steering import SqlSteering
 from asyncpool.distributed._store.sql.transactions import transactions_in
@@ -59,7 +60,7 @@ class SqlStore:
         self._reader = Reader(database)
         self._waiters = Waiters(database, self._reader)
         self._new: Batches[NewJob, None] = Batches(partial(jobs.insert, database))
-        # Apart, as one of these waits while a caller's open transaction has the same id.
+        # Apart, as one of these waits while a caller's open transaction has the same id or value.
         self._named: Batches[NewJob, None] = Batches(partial(jobs.insert, database))
         self._added = dict.fromkeys(app.lanes, 0)
         self._bounds = {
@@ -93,7 +94,7 @@ class SqlStore:
     def check_options(self, given: Mapping[str, Any]) -> None:
         """It honours them all."""
 
-    def join(self, connection: object, is_blocking: bool) -> Destination:
+    def join(self, connection: object, is_blocking: bool) -> ScheduleDestination:
         self._database.check_open()
         return self._transactions.join(connection, is_blocking)
 
@@ -104,17 +105,33 @@ class SqlStore:
         self._database.check_open()
         if (bound := self._bounds.get(job.lane) if job.needs_room else None) is None:
             await self._add(job)
-        elif job.name is not None and bound.may_be_full() and await self.look_up(job.handle):
+        elif job.may_be_a_duplicate and bound.may_be_full() and await self._finds(job):
             return
         else:
             await bound.admit(partial(self._add, job), job.instead_of_room)
+
+    async def _finds(self, job: NewJob) -> bool:
+        found = await self._database.run(Request(reads=duplicates.finding([job], only_reads=True)))
+        return duplicates.is_found(job, found)
+
+    async def save_schedule(self, schedule: StoredSchedule) -> None:
+        await self._database.run(Request([schedules.saving(schedule)], notify=[SCHEDULES]))
+
+    async def remove_schedule(self, schedule_id: str) -> bool:
+        return bool((await self._database.run(Request([schedules.removing(schedule_id)])))[0])
+
+    async def schedules(self) -> list[StoredSchedule]:
+        return await schedules.listed(self._database)
+
+    async def keep_schedules(self) -> None:
+        await schedules.Scheduler(self._database).run()
 
     async def _add(self, job: NewJob) -> int:
         if job.after:
             for refusal in filter(None, await jobs.insert(self._database, [job]) or ()):
                 raise refusal
         else:
-            await (self._new if job.name is None else self._named).add(job, len(job.data))
+            await (self._named if job.may_be_a_duplicate else self._new).add(job, len(job.data))
         self._added[job.lane] += job.needs_room
         return self._added[job.lane]
 

@@ -8,21 +8,22 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Final, NamedTuple, Protocol, cast
+from typing import Any, Final, NamedTuple, Protocol, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from asyncpool import QueueFull
 from asyncpool.distributed._store.bound import FRESH_FOR
-from asyncpool.distributed._store.interface import NewJob, StoreSettings
-from asyncpool.distributed._store.sql import history, jobs, schema
+from asyncpool.distributed._store.interface import NewJob, StoredSchedule, StoreSettings
+from asyncpool.distributed._store.sql import duplicates, history, jobs, schedules, schema
 from asyncpool.distributed._store.sql.connections import Connection, adapt
 from asyncpool.distributed._store.sql.database import (
     DEPENDENCIES,
     NOW,
+    SCHEDULES,
     SERVER,
     Database,
     Rows,
@@ -31,7 +32,9 @@ from asyncpool.distributed._store.sql.database import (
     step,
 )
 from asyncpool.distributed._store.sql.sqlite import InMemory, SqliteFile
-from asyncpool.distributed.errors import BrokerError
+from asyncpool.distributed.errors import BrokerError, JobNotFound
+
+T = TypeVar("T")
 
 # The SQLSTATEs for no such schema, function or table.
 _NO_TABLES: Final = ("3F000", "42883", "42P01")
@@ -72,10 +75,14 @@ class Transactions(ABC):
         lane = self._app.lanes[job.lane]
         size = lane.queue_size if job.needs_room and lane.overflow == "reject" else None
         if isinstance(size, int) and not await self._take_a_place(connection, job.lane, size):
-            if job.name is None or await self.record(connection, job.handle) is None:
+            if not await self._finds(connection, job):
                 raise QueueFull(f"lane {job.lane!r} has reached its queue_size")
-        elif refusal := jobs.refusal_in(await self._store(connection, job)):
+        elif refusal := await self._store(connection, job):
             raise refusal
+
+    @abstractmethod
+    async def write(self, connection: Connection, writing: Step) -> Rows:
+        """One statement for the schedule `:id`. It gives a row if there is such a schedule."""
 
     async def record(self, connection: Connection, handle: str) -> history.Record | None:
         rows = await self.read(connection, step(history.RECORD, handle=handle))
@@ -84,8 +91,19 @@ class Transactions(ABC):
     @abstractmethod
     async def read(self, connection: Connection, reading: Step) -> Rows: ...
 
-    @abstractmethod
-    async def _store(self, connection: Connection, job: NewJob) -> Rows: ...
+    async def _insert(self, connection: Connection, submitting: Step) -> Rows:
+        return await self.read(connection, submitting)
+
+    async def _store(self, connection: Connection, job: NewJob) -> JobNotFound | None:
+        async def run(steps: list[Step]) -> list[Rows]:
+            inserted = await self._insert(connection, steps[0])
+            return [inserted, *[await self.read(connection, each) for each in steps[1:]]]
+
+        return await jobs.store_with(run, self._statements, [job])
+
+    async def _finds(self, connection: Connection, job: NewJob) -> bool:
+        reads = duplicates.finding([job], only_reads=True)
+        return duplicates.is_found(job, [await self.read(connection, each) for each in reads])
 
     async def _take_a_place(self, connection: Connection, lane: str, size: int) -> bool:
         """One count is good for a tenth of the lane's size."""
@@ -112,6 +130,12 @@ class Transaction(NamedTuple):
 
     async def submit(self, job: NewJob) -> None:
         await self.transactions.submit(self.connection, job)
+
+    async def save_schedule(self, schedule: StoredSchedule) -> None:
+        await self.transactions.write(self.connection, schedules.saving(schedule))
+
+    async def remove_schedule(self, schedule_id: str) -> bool:
+        return bool(await self.transactions.write(self.connection, schedules.removing(schedule_id)))
 
 
 class Home(Protocol):
@@ -143,11 +167,18 @@ class OnPostgres(Transactions):
                 raise BrokerError(_NOT_MIGRATED) from error
             raise _elsewhere("it finds none of the store's tables") from error
 
-    async def _store(self, connection: Connection, job: NewJob) -> Rows:
-        given, home = jobs.submitting(self._statements, [job]).parameters, self._home
-        if home is None:
-            return await self.read(connection, Step(f"SELECT {_SUBMIT}", given))
-        sql = f"SELECT CASE WHEN {SERVER} = :server THEN {_SUBMIT} END"
+    async def write(self, connection: Connection, writing: Step) -> Rows:
+        await self._at_home(connection, "0", {})
+        return await self.read(connection, writing)
+
+    async def _insert(self, connection: Connection, submitting: Step) -> Rows:
+        return await self._at_home(connection, _SUBMIT, submitting.parameters)
+
+    async def _at_home(self, connection: Connection, value: str, given: Mapping[str, Any]) -> Rows:
+        """Select that value, but raise if this is not the store's database."""
+        if (home := self._home) is None:
+            return await self.read(connection, Step(f"SELECT {value}", given))
+        sql = f"SELECT CASE WHEN {SERVER} = :server THEN {value} END"
         for is_last_try in False, True:
             rows = await self.read(connection, step(sql, server=home.server, **given))
             if rows[0][0] is not None:
@@ -176,20 +207,28 @@ class OnSqlite(Transactions):
         return rows
 
     async def submit(self, connection: Connection, job: NewJob) -> None:
+        await self._with_tables(connection, partial(super().submit, connection, job))
+
+    async def write(self, connection: Connection, writing: Step) -> Rows:
+        return await self._with_tables(connection, partial(self.read, connection, writing))
+
+    async def _with_tables(self, connection: Connection, work: Callable[[], Awaitable[T]]) -> T:
         if self._path is not None:
             (_, _, file), *_ = await connection.execute("PRAGMA database_list", {})
             if file != self._path and not _is_same_file(file, self._path):
                 raise _elsewhere(f"it has {file or 'memory'!r} open, not {self._path!r}")
         try:
-            return await super().submit(connection, job)
+            return await work()
         except Exception as error:
-            if not re.search("no such table: asyncpool_|asyncpool_jobs has no column", str(error)):
+            if not re.search(
+                "no such table: asyncpool_|asyncpool_jobs has no column|no such column", str(error)
+            ):
                 raise
         if self._path is not None:
             await self._create_tables(connection)
         if not await self.read(connection, step(_HAS_PRESENT_TABLES)):
             raise BrokerError(_NOT_MIGRATED)
-        await super().submit(connection, job)
+        return await work()
 
     async def _create_tables(self, connection: Connection) -> None:
         """Here, since any other connection would wait for this transaction."""
@@ -209,8 +248,7 @@ class OnSqlite(Transactions):
 
         await self._atomically(connection, create)
 
-    async def _store(self, connection: Connection, job: NewJob) -> Rows:
-        submitting = jobs.submitting(SqliteFile, [job])
+    async def _insert(self, connection: Connection, submitting: Step) -> Rows:
         if len(statements_in(submitting.sql)) == 1:
             return await self.read(connection, submitting)
         await connection.execute(_BEGIN_WRITING, {})  # sqlite3 begins nothing for a savepoint
@@ -247,20 +285,26 @@ class OnMemory(Transactions):
         self._uncommitted: WeakValueDictionary[str, Callable[[], None]] = WeakValueDictionary()
 
     async def read(self, connection: Connection, reading: Step) -> Rows:
-        return self._database.run_now(reading)
+        return self._database.run_now([reading])[0]
 
-    async def _store(self, connection: Connection, job: NewJob) -> Rows:
-        def store() -> None:
-            words = [DEPENDENCIES, *jobs.work_in([job.lane])]
-            with suppress(BrokerError):  # it is closed, and has lost all its jobs
-                self._database.run_now(jobs.submitting(InMemory, [job]), words)
+    async def write(self, connection: Connection, writing: Step) -> Rows:
+        await connection.on_commit(partial(self._run, [writing], [SCHEDULES]))
+        return await self.read(connection, schedules.finding(writing.parameters["id"]))
 
+    async def _store(self, connection: Connection, job: NewJob) -> JobNotFound | None:
         needed = [each for each in job.after if each not in self._uncommitted]
         if missing := [each for each in needed if await self.record(connection, each) is None]:
-            return [(len(missing),)]
+            return jobs.not_found(len(missing))
+        steps = [jobs.submitting(InMemory, [job]), *duplicates.finding([job])]
+        store = partial(self._run, steps, [DEPENDENCIES, *jobs.work_in([job.lane])])
         self._uncommitted[job.handle] = store
+        await self._finds(connection, job)  # as things stand, for its handle
         await connection.on_commit(store)
-        return []
+        return None
+
+    def _run(self, steps: list[Step], words: list[str]) -> None:
+        with suppress(BrokerError):  # it is closed, and has lost all its jobs
+            self._database.run_now(steps, words)
 
 
 def transactions_in(app: StoreSettings, database: Database) -> Transactions:

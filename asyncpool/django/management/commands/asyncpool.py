@@ -14,7 +14,7 @@ from asyncpool import _cli
 from asyncpool.django._backend import Backend, app_of
 from asyncpool.django._framework import tasks
 
-_COMMANDS: Final = "worker, status, show, cancel, pause, resume, purge, failed, migrate or schema"
+_COMMANDS: Final = "worker, status, failed, migrate, or any other of the asyncpool command"
 
 
 class Command(BaseCommand):

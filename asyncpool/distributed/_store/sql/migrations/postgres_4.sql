@@ -5,6 +5,25 @@ ALTER TABLE asyncpool_jobs ADD COLUMN key_order bigint;
 CREATE INDEX asyncpool_jobs_in_order ON asyncpool_jobs (app, lane, key, key_order, seq)
     WHERE key_order IS NOT NULL;
 
+-- The value of `unique` as JSON, and whether the job is held or pending: see `duplicates.py`.
+ALTER TABLE asyncpool_jobs ADD COLUMN unique_key text COLLATE "C", ADD COLUMN unique_state text;
+CREATE UNIQUE INDEX asyncpool_jobs_unique ON asyncpool_jobs (unique_key, app, unique_state)
+    WHERE unique_key IS NOT NULL;
+
+-- A schedule that was made at run time.
+CREATE TABLE asyncpool_schedules (
+    app text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    timing bytea NOT NULL,
+    job bytea NOT NULL,                 -- what each tick submits
+    next_tick float8 NOT NULL,
+    last_tick float8,                   -- that became a job
+    due_at float8 NOT NULL,             -- the next tick, or later while a worker has taken it
+    claim bigint,                       -- of that worker
+    PRIMARY KEY (id, app)
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+CREATE INDEX asyncpool_schedules_due ON asyncpool_schedules (app, due_at);
+
 -- What one key has in place of its lane's settings. The empty key holds the lane's timed pause.
 CREATE TABLE asyncpool_key_settings (
     app text COLLATE "C" NOT NULL,

@@ -15,7 +15,8 @@ BEGIN
                 ORDER BY needs, state LIMIT 1)));
 END $$;
 
--- Stores the jobs whose ids are free. If any of `p_after` is missing it returns how many instead.
+-- Stores the jobs whose ids and unique values are free. If any of `p_after` is missing it returns
+-- how many instead.
 -- It may run on a caller's connection, so it brings its own settings.
 CREATE OR REPLACE FUNCTION asyncpool_submit_v1(p_app text, p_jobs json, p_after json) RETURNS bigint
 LANGUAGE plpgsql
@@ -45,16 +46,20 @@ BEGIN
 
     WITH added AS (
         INSERT INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
-            submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order)
+            submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order,
+            unique_key, unique_state)
         SELECT id, p_app, lane, coalesce(key, ''), task, name, parent,
             CASE WHEN v_is_blocked THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
             coalesce(priority, 0), coalesce(cost, 1), v_now,
             coalesce(due_at, v_now + coalesce(place, 0) * 1e-6), coalesce(due_at, v_now), due_at,
             gives_up_at, CASE WHEN v_is_blocked THEN 0 END, decode(message, 'base64'),
-            CASE WHEN is_ordered THEN coalesce(place, 0) + 1 END
+            CASE WHEN is_ordered THEN coalesce(place, 0) + 1 END, unique_key, unique_state
         FROM json_to_recordset(p_jobs) AS given(id text, lane text, key text, task text, name text,
             parent text, priority float8, cost float8, due_at float8, gives_up_at float8,
-            place integer, message text, is_ordered boolean)
+            place integer, message text, is_ordered boolean, unique_key text, unique_state text)
+        WHERE unique_state IS DISTINCT FROM 'held' OR (SELECT true FROM asyncpool_jobs AS other
+            WHERE other.unique_key = given.unique_key AND app = p_app
+            ORDER BY other.unique_key LIMIT 1) IS NULL
         ON CONFLICT DO NOTHING RETURNING id, lane, key, state
     ), marked AS (
         INSERT INTO asyncpool_dirty_keys (app, lane, key)
@@ -200,6 +205,7 @@ BEGIN
 END $$;
 
 -- Makes a lane's due jobs ready. Then, unless keys must take turns, it claims up to `p_count`.
+-- A debounced job that follows another is looked at again after a tenth of its wait so far.
 -- The scan starts at a position, past the dead rows that an open snapshot keeps at the top.
 CREATE OR REPLACE FUNCTION asyncpool_claim_v1(
     p_app text, p_lane text, p_worker text, p_claim bigint, p_count integer, p_lookahead float8,
@@ -228,12 +234,22 @@ BEGIN
             SELECT ctid FROM asyncpool_jobs
             WHERE app = p_app AND lane = p_lane AND state = 'delayed' AND due_at <= now
             ORDER BY due_at LIMIT 1000 FOR UPDATE SKIP LOCKED);
+        IF cardinality(v_rows) = 0 THEN  -- a caller's transaction is debouncing them
+            next_due_at := now + 0.05;
+        END IF;
         WITH due AS (
-            UPDATE asyncpool_jobs SET state = 'ready', due_at = NULL WHERE ctid = ANY(v_rows)
-            RETURNING key
+            UPDATE asyncpool_jobs AS j SET (state, due_at) = (
+                SELECT CASE WHEN follows THEN 'delayed' ELSE 'ready' END,
+                    CASE WHEN follows THEN now + least(greatest((now - j.ready_at) / 10, 0.1), 5) END
+                FROM (SELECT CASE WHEN j.unique_state = 'pending' THEN (
+                    SELECT true FROM asyncpool_jobs AS other
+                    WHERE other.unique_key = j.unique_key AND other.app = p_app AND other.seq <> j.seq
+                    ORDER BY other.unique_key LIMIT 1) END AS follows OFFSET 0) AS found)
+            WHERE ctid = ANY(v_rows)
+            RETURNING key, state
         )
         INSERT INTO asyncpool_dirty_keys (app, lane, key)
-        SELECT DISTINCT p_app, p_lane, key FROM due WHERE key <> '';
+        SELECT DISTINCT p_app, p_lane, key FROM due WHERE key <> '' AND state = 'ready';
     END IF;
 
     SELECT coalesce(next_wakes_at <= now + p_lookahead, false)
@@ -260,7 +276,8 @@ BEGIN
             AND (-priority, queued_at) >= (-p_priority, coalesce(p_queued_at, 0))
         ORDER BY -priority, queued_at, seq LIMIT p_count FOR UPDATE SKIP LOCKED);
     effort := date_part('epoch', clock_timestamp()) - effort;
-    UPDATE asyncpool_jobs SET state = 'running', worker = p_worker, claim = p_claim, claimed_at = now
+    UPDATE asyncpool_jobs SET state = 'running', worker = p_worker, claim = p_claim, claimed_at = now,
+        unique_state = nullif(unique_state, 'pending')
     WHERE ctid = ANY(v_rows);
 END $$;
 
@@ -364,6 +381,7 @@ DECLARE
     v_written text[];
     v_marks bigint[];
     v_jobs text[];
+    v_rows tid[];
 BEGIN
     SELECT version INTO v_lane_version FROM asyncpool_keys
     WHERE key = '' AND app = p_app AND lane = p_lane FOR UPDATE;
@@ -408,14 +426,24 @@ BEGIN
 
     v_jobs := ARRAY(SELECT jsonb_array_elements_text(p_keys->unnest(v_written)->'jobs')
         UNION ALL SELECT jsonb_array_elements_text(p_keyless));
+    v_rows := ARRAY(
+        SELECT ctid FROM asyncpool_jobs
+        WHERE id = ANY(v_jobs) AND app = p_app AND state || '' = 'ready'  -- not by that index
+        FOR UPDATE SKIP LOCKED);
     WITH claimed AS (
         UPDATE asyncpool_jobs SET state = 'running', worker = p_worker, claim = p_claim,
             claimed_at = date_part('epoch', statement_timestamp()),
-            key_order = CASE WHEN key_order IS NOT NULL THEN 0 END
-        WHERE id = ANY(v_jobs) AND app = p_app AND state || '' = 'ready'  -- not by that index
+            key_order = CASE WHEN key_order IS NOT NULL THEN 0 END,
+            unique_state = nullif(unique_state, 'pending')
+        WHERE ctid = ANY(v_rows)
         RETURNING id, key
     )
     INSERT INTO asyncpool_key_slots (id, app, lane, key)
     SELECT concat_ws(' ', p_worker, p_claim, id), p_app, p_lane, key FROM claimed WHERE key <> '';
+    IF cardinality(v_rows) < cardinality(v_jobs) THEN  -- one that is locked may stay as it is
+        INSERT INTO asyncpool_dirty_keys (app, lane, key)
+        SELECT DISTINCT p_app, p_lane, key FROM asyncpool_jobs
+        WHERE id = ANY(v_jobs) AND app = p_app AND state || '' = 'ready' AND key <> '';
+    END IF;
     RETURN coalesce(to_json(v_written), '[]');
 END $$;
