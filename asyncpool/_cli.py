@@ -136,6 +136,11 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
 
     command("purge", "cancel every job that waits in a lane", asks=True).add_argument("lane")
 
+    add = command("batch", "count a batch's jobs, or cancel it", asks=True).add_argument
+    add("id", metavar="ID")
+    add("--cancel", action="store_true", help="its unfinished jobs, its submitter and its then")
+    add("--json", action="store_true", help="as one JSON object")
+
     add = command("schedules", "list the schedules that were made at run time").add_argument
     add("--json", action="store_true", help="one JSON object a line")
     command("unschedule", "remove a schedule, but not its jobs").add_argument("id", metavar="ID")

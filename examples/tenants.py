@@ -3,8 +3,12 @@
     curl -X PUT localhost:8000/acme/exports/march --json '{"table": "orders", "pages": 50}'
     curl localhost:8000/acme/exports/march
     curl -X DELETE localhost:8000/acme/exports/march
+    curl -X PUT localhost:8000/acme/documents/plan
+    curl -X PUT localhost:8000/acme/campaigns/spring --json '["ann@example.com", "bo@example.com"]'
+    curl localhost:8000/acme/campaigns/spring
 
-Each export is charged for in the same SQLAlchemy transaction that stores its job.
+Each export is charged for in the same SQLAlchemy transaction that stores its job. Documents are
+reindexed once their edits stop, and each tenant hears of its campaigns and documents in order.
 To share both among machines, set DATABASE_URL=postgresql+psycopg://127.0.0.1/DATABASE.
 """
 
@@ -23,7 +27,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from asyncpool import JobState, Lane, QueueFull
+from asyncpool import JobCancelled, JobState, Lane, QueueFull, Retry
 from asyncpool.distributed import App, Cluster, JobNotFound
 
 URL = os.environ.get("DATABASE_URL", "sqlite+aiosqlite:///jobs.db")
@@ -31,7 +35,8 @@ PLANS = {"acme": "paid", "globex": "free", "initech": "free"}
 PRIORITIES = {"paid": 1, "free": 0}
 
 # No tenant runs more than two jobs at once, however many processes serve them.
-jobs = App("exports", lanes={"default": Lane(key_limit=2)}, overflow="reject", timeout=600)
+LANES = {"default": Lane(key_limit=2), "webhooks": Lane(key_order=True, retry=Retry(attempts=10))}
+jobs = App("exports", lanes=LANES, overflow="reject", timeout=600)
 engine = create_async_engine(URL)
 
 
@@ -58,6 +63,29 @@ async def write_export(tenant: str, *, export: Export) -> str:
         if run is not None:
             await run.report({"page": page, "of": export.pages})
     return f"/files/{tenant}/{export.table}.csv"
+
+
+@jobs.task(lane="webhooks")
+async def deliver(tenant: str, event: str) -> None:
+    print(f"told {tenant}: {event}", flush=True)  # on a 429, raise Snooze(seconds, pause=True)
+
+
+@jobs.task
+async def reindex(document: str) -> None:
+    print(f"reindexed {document}", flush=True)
+
+
+@jobs.task
+async def send_mail(address: str) -> None:
+    await asyncio.sleep(0.1)
+
+
+@jobs.task
+async def campaign_ended(campaign: str) -> None:
+    cluster, tenant = jobs.current_job().cluster, campaign.partition("/")[0]
+    status = await cluster.batch(campaign).status()
+    event = f"{campaign} reached {status.succeeded} of {status.total}"
+    await cluster.submit(deliver, tenant, event, key=tenant)
 
 
 @jobs.task(cron="0 3 * * *", timezone="UTC")  # once a night, not once in each process
@@ -113,9 +141,37 @@ async def cancel_export(request: Request, job_id: JobId):
     return {"cancelled": await request.state.cluster.job(job_id).cancel()}  # False if it had ended
 
 
+@app.put("/{tenant}/documents/{name}", status_code=202)
+async def edit_document(request: Request, tenant: str, document: JobId):
+    cluster = request.state.cluster
+    await cluster.submit(deliver, tenant, f"{document} was edited", key=tenant)
+    job = await cluster.submit(reindex, document, unique=document, debounce=2, key=tenant)
+    return {"reindexed_by": job.id}
+
+
+@app.put("/{tenant}/campaigns/{name}", status_code=202)
+async def start_campaign(request: Request, tenant: str, campaign: JobId, addresses: list[str]):
+    options = {"id": campaign, "key": tenant, "then": campaign_ended}
+    try:  # if the request is repeated, only the mails that are missing are added
+        await request.state.cluster.submit_many(send_mail, addresses, **options)
+    except (ValueError, JobCancelled):
+        raise HTTPException(409, "that name belongs to another campaign") from None
+    return {"accepted": campaign}
+
+
+@app.get("/{tenant}/campaigns/{name}")
+async def show_campaign(request: Request, campaign: JobId):
+    return await request.state.cluster.batch(campaign).status()
+
+
+@app.delete("/{tenant}/campaigns/{name}")
+async def cancel_campaign(request: Request, campaign: JobId):
+    return {"cancelled": await request.state.cluster.batch(campaign).cancel()}
+
+
 @app.exception_handler(JobNotFound)
 async def not_found(*_: object) -> Response:
-    return PlainTextResponse("no such export", 404)
+    return PlainTextResponse("no such export or campaign", 404)
 
 
 @app.exception_handler(QueueFull)

@@ -133,8 +133,14 @@ async def main(urls: AsyncIterator[str]) -> int:
         assert_type(await cluster.submit(send, "a"), RemoteJob[int])
         remote = await cluster.options(id="a", priority=1, after=["b"]).submit(send, to="a")
         assert_type(await remote, int)
+        batch = await cluster.submit_many(send, ["a"], id="b", key=lambda to: to, then=send)
+        assert_type(await batch, list[int])
+        async for ended in batch:
+            assert_type(ended, RemoteJob[int])
+        await cluster.schedule("s", send, "a", every=60, overlap=False)
+        await cluster.schedule("s", send, 1, every=60)  # type: ignore[arg-type]
         assert_type((await remote.status()).state, asyncpool.JobState)
-        await cluster.submit(send, "a", unique=1)  # type: ignore[call-arg]
+        await cluster.submit(send, "a", preemptible=True)  # type: ignore[call-arg]
         await cluster.options().run(send, to=1)  # type: ignore[arg-type]
         return await cluster.run(send, "a")
 

@@ -13,12 +13,14 @@ _cli                                 the `asyncpool` command
 from asyncpool._base.extras import needs_extra
 
 with needs_extra("durable", "asyncpool.distributed"):
+    from asyncpool.distributed._client.batch import Batch, BatchStatus
     from asyncpool.distributed._client.cluster import BoundCluster, Cluster
     from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob
     from asyncpool.distributed._client.options import RemoteOptions
     from asyncpool.distributed._client.scheduling import ScheduleInfo, ScheduleOptions
     from asyncpool.distributed._client.stats import ClusterStats, FailedJob, LaneBacklog, WorkerInfo
-    from asyncpool.distributed._client.sync import BoundSyncCluster, SyncCluster, SyncJob
+    from asyncpool.distributed._client.submitting_many import BatchOptions
+    from asyncpool.distributed._client.sync import BoundSyncCluster, SyncBatch, SyncCluster, SyncJob
     from asyncpool.distributed._worker.context import RunningJob
     from asyncpool.distributed.app import App
     from asyncpool.distributed.errors import BrokerError, DependencyFailed, JobNotFound, RemoteError
@@ -26,6 +28,9 @@ with needs_extra("durable", "asyncpool.distributed"):
 
 __all__ = [
     "App",
+    "Batch",
+    "BatchOptions",
+    "BatchStatus",
     "BoundCluster",
     "BoundSyncCluster",
     "BrokerError",
@@ -44,6 +49,7 @@ __all__ = [
     "ScheduleInfo",
     "ScheduleOptions",
     "Submission",
+    "SyncBatch",
     "SyncCluster",
     "SyncJob",
     "WorkerInfo",

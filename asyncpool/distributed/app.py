@@ -26,7 +26,7 @@ from asyncpool.distributed._client.job import JobDetails
 from asyncpool.distributed._client.options import refuse_unknown
 from asyncpool.distributed._client.reconnecting import Reconnecting
 from asyncpool.distributed._client.sync import SyncCluster
-from asyncpool.distributed._store.interface import ScheduleDestination
+from asyncpool.distributed._store.interface import FlowDestination
 from asyncpool.distributed._store.sql.transactions import OnSqlite
 from asyncpool.distributed._store.urls import MEMORY, file_of, import_driver, open_store, scheme_of
 from asyncpool.distributed._worker.context import RunningJob
@@ -235,7 +235,7 @@ class App:
         thread = Reconnecting(partial(self.connect, url, workers=workers, grace=grace, lease=lease))
         in_file = OnSqlite(self, path) if (path := file_of(url)) else None
 
-        def join(connection: object) -> ScheduleDestination:
+        def join(connection: object) -> FlowDestination:
             if in_file is None:
                 return store_of(thread.cluster()).join(connection, is_blocking=True)
             if workers:

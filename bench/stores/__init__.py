@@ -10,7 +10,7 @@ from importlib import import_module
 from tests.rig.pgbouncer import PGBOUNCER
 from tests.rig.postgres import POSTGRES_BIN
 
-PARTS = ("throughput", "distance", "snapshots", "backlogs", "latency", "migration", "stack")
+PARTS = ("throughput", "distance", "snapshots", "backlogs", "latency", "migration", "stack", "flow")
 
 
 def report(scale, builds, parts=PARTS):

@@ -376,6 +376,8 @@ async def test_nats_refuses_by_name(nats_url):
             "unique": lambda: cluster.submit(pauses, unique=1),
             "schedule": lambda: cluster.schedule("x", pauses, every=1),
             "unschedule": lambda: cluster.unschedule("x"),
+            "submit_many": lambda: cluster.submit_many(api.call, []),
+            "a batch": cluster.batch("x").status,
             "run_now": cluster.job("x").run_now,
             r"Snooze\(pause=True\)": lambda: cluster.run(pauses),
             "a corrected cost": lambda: cluster.run(api.call, "x", 5, cost=2),

@@ -26,6 +26,7 @@ async def service(folder, url=None):
     with running("tenants.py", "--port", port, cwd=folder, env=environment) as server:
         assert any("Uvicorn running" in line for line in server.stderr)
         async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
+            http.printed = server.stdout
             yield http
 
 
@@ -50,6 +51,21 @@ async def reaches(http, path, state):
     return await eventually(has_reported)
 
 
+async def campaigns_and_documents(http):
+    edits = [(await http.put(f"/acme/documents/{name}")).json() for name in "aba"]
+    for mails, code in (["a", "b"], 202), (["b", "a"], 202), (["c"], 409):
+        assert (await http.put("/acme/campaigns/spring", json=mails)).status_code == code
+    reindexed = len({edit["reindexed_by"] for edit in edits})
+    lines = [http.printed.readline().strip() for _ in range(4 + reindexed)]
+    assert [line for line in lines if line.startswith("told")] == [
+        *(f"told acme: acme/{name} was edited" for name in "aba"),
+        "told acme: acme/spring reached 2 of 2",
+    ]
+    assert {"reindexed acme/a", "reindexed acme/b"} < set(lines)
+    assert (await http.get("/acme/campaigns/spring")).json()["done"]
+    assert (await http.delete("/globex/campaigns/spring")).status_code == 404
+
+
 async def test_an_export_is_made_once_and_only_its_tenant_sees_it(tmp_path, store):
     async with service(tmp_path, store) as http:
         await order(http, "/acme/exports/march", SHORT)
@@ -69,6 +85,7 @@ async def test_an_export_is_made_once_and_only_its_tenant_sees_it(tmp_path, stor
         assert (await http.put("/nobody/exports/x", json=SHORT)).status_code == 404
         assert (await http.put("/acme/exports/x", json={"pages": 0})).status_code == 422
         assert (await http.put(f"/acme/exports/{'x' * 300}", json=SHORT)).status_code == 422
+        await campaigns_and_documents(http)
     charges = await sql(store, "SELECT export, pages FROM charges ORDER BY export")
     assert charges == [("acme/march", 2), ("globex/march", 2)]
     assert store.startswith("sqlite") == (tmp_path / "jobs.db").exists()

@@ -1,6 +1,7 @@
 """The commands that look at jobs and steer them, through a `Cluster` as any program could."""
 
 import asyncio
+import json
 import logging
 import sys
 import threading
@@ -8,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -101,6 +103,15 @@ async def _run_now(_: App, cluster: Cluster, options: Namespace) -> None:
     with as_usage_error(TypeError):
         done = await _for_each(cluster, options.ids, RemoteJob.run_now, "ended the wait of {}")
     _name_the_rest(options.ids, done, "not waiting for a time")
+
+
+async def _batch(_: App, cluster: Cluster, options: Namespace) -> None:
+    with as_usage_error(TypeError):
+        status = await (batch := cluster.batch(options.id)).status()
+    if not options.cancel:
+        return print(json.dumps(asdict(status)) if options.json else tables.batch(status))
+    await _confirm(f"Cancel {_jobs(status.queued + status.running)} of {batch.id!r}?", options)
+    print(f"cancelled {_jobs(await batch.cancel())}")
 
 
 async def _schedules(_: App, cluster: Cluster, options: Namespace) -> None:
@@ -217,6 +228,7 @@ _COMMANDS: dict[str, Callable[[App, Cluster, Namespace], Awaitable[None]]] = {
     "resume": _resume,
     "resize": _resize,
     "run-now": _run_now,
+    "batch": _batch,
     "schedules": _schedules,
     "unschedule": _unschedule,
     "purge": _purge,

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Final
 
 from asyncpool._base.log import printable
+from asyncpool.distributed._client.batch import BatchStatus
 from asyncpool.distributed._client.job import JobDetails
 from asyncpool.distributed._client.scheduling import ScheduleInfo
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob
@@ -39,6 +40,11 @@ def status_as_json(stats: ClusterStats) -> str:
 def failure(job: FailedJob) -> str:
     cells = job.id, _time(job.failed_at), job.lane, job.task[:64] or "?"
     return printable("  ".join((*cells, f"{job.type}: {job.message}")))
+
+
+def batch(status: BatchStatus) -> str:
+    counts = ", ".join(f"{n:,} {state}" for state, n in asdict(status).items() if state != "done")
+    return f"{'done' if status.done else 'not done'}: {counts}"
 
 
 def schedule(each: ScheduleInfo) -> str:

@@ -52,6 +52,9 @@ class Caller(Protocol):
     def handle(self) -> str: ...
 
     @property
+    def lane(self) -> str: ...
+
+    @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
         """The loop that it runs on, or None once it has ended."""
 

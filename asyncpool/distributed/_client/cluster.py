@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping
 from datetime import timedelta
 from math import inf
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack
@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, TypeVarTuple, Unpack
 from asyncpool._base import checks
 from asyncpool._base.settings import UNSET, Rates, Unset
 from asyncpool.distributed import format
+from asyncpool.distributed._client.batch import Batch
 from asyncpool.distributed._client.caller import FromTask, calling_task
 from asyncpool.distributed._client.job import Client, RemoteJob, check_id
 from asyncpool.distributed._client.options import (
@@ -29,11 +30,13 @@ from asyncpool.distributed._client.scheduling import (
 )
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob, entry_for, stats_of
 from asyncpool.distributed._client.submitting import submit
-from asyncpool.distributed._store.interface import Destination, ScheduleDestination, Store
+from asyncpool.distributed._client.submitting_many import BatchOptions, BatchSubmit
+from asyncpool.distributed._store.interface import Destination, FlowDestination, Store
 from asyncpool.distributed.schedules import seconds_in
 from asyncpool.distributed.tasks import TaskRegistry
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
 
@@ -56,6 +59,27 @@ class Cluster:
     ) -> T:
         """Submit a job and return its result. Cancelling this leaves the job alone."""
         return await (await self.submit(fn, *args, **options))
+
+    async def submit_many(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        /,
+        **options: Unpack[BatchOptions],
+    ) -> Batch[T]:
+        """Store a job for each item, and return once the input has ended.
+
+        If this is cancelled, the jobs stored so far still run. Called again with the same `id`, it
+        adds only the items that are missing.
+        """
+        call = BatchSubmit(self._client.app, fn, options)
+        writer = self._or_transaction(options.get("connection")).batch_writer()
+        await call.run(writer, items, is_blocking=False)
+        return Batch(self._client, call.id)
+
+    def batch(self, batch_id: str) -> Batch[Any]:
+        """The handle of a batch that any process submitted."""
+        return Batch(self._client, check_id(batch_id))
 
     def options(self, **options: Unpack[RemoteOptions]) -> BoundCluster:
         """`submit` and `run` with these options. Their keywords go to the task."""
@@ -166,7 +190,7 @@ class Cluster:
         self._client.check_loop()
         return self._client.store
 
-    def _or_transaction(self, connection: object) -> ScheduleDestination:
+    def _or_transaction(self, connection: object) -> FlowDestination:
         return self._store if connection is None else self._store.join(connection, False)
 
     def _name_now(self, task: str) -> str:

@@ -93,6 +93,7 @@ class RemoteJob(Generic[T_co]):
         self._client = client
         self._handle = format.handle_of(job_id)
         self._gives_up_at = gives_up_at  # known only to its submitter
+        self._stored: bytes | None = None  # its result, if a batch has read that already
 
     def __repr__(self) -> str:
         return f"<RemoteJob {self.id!r}>"
@@ -133,7 +134,7 @@ class RemoteJob(Generic[T_co]):
         """
         checks.flag("fresh", fresh)
         self._client.check_loop()
-        self._gives_up_at = None
+        self._gives_up_at = self._stored = None
         return await self._client.store.retry(self._handle, keeps_report=not fresh)
 
     async def run_now(self) -> bool:
@@ -154,15 +155,18 @@ class RemoteJob(Generic[T_co]):
         return await self._client.store.discard(self._handle)
 
     async def _result(self) -> T_co:
-        self._client.check_loop()
-        await self._refuse_a_deadlock()
-        async with while_waiting(self._handle):
-            result = format.decode_result(await self._wait())
+        result = format.decode_result(self._stored or await self._end())
         if result.error is not None:
             raise endings.exception_for(result.error, result.cause)
         task = self._client.app.tasks.get(result.task)
         value: T_co = (task.decode_result if task else as_plain)(result.value)
         return value
+
+    async def _end(self) -> bytes:
+        self._client.check_loop()
+        await self._refuse_a_deadlock()
+        async with while_waiting(self._handle):
+            return await self._wait()
 
     async def _refuse_a_deadlock(self) -> None:
         caller = CALLER.get()
@@ -224,6 +228,17 @@ class RemoteJob(Generic[T_co]):
     def _not_found(self) -> JobNotFound:
         why = "the id is wrong, its result has expired, or its transaction has not committed"
         return JobNotFound(f"no job {self.id!r}: {why}")
+
+
+def ended_job(client: Client, handle: str, result: bytes | None) -> RemoteJob[Any]:
+    job: RemoteJob[Any] = RemoteJob(client, handle)
+    job._stored = result  # noqa: SLF001
+    return job
+
+
+async def has_ended(job: RemoteJob[Any]) -> None:
+    """Wait for that, in whatever way."""
+    await job._end()  # noqa: SLF001
 
 
 def details_of(

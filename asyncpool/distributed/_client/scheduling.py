@@ -14,7 +14,7 @@ from asyncpool.distributed import format
 from asyncpool.distributed._client.job import LATEST, details_of
 from asyncpool.distributed._client.options import check_options, refuse_unknown
 from asyncpool.distributed._client.submitting import make_job
-from asyncpool.distributed._store.interface import ScheduleDestination, StoredSchedule, Unfinished
+from asyncpool.distributed._store.interface import FlowDestination, StoredSchedule, Unfinished
 from asyncpool.distributed.schedules import LONGEST_NAME, schedule_for
 from asyncpool.distributed.tasks import TaskRegistry
 
@@ -64,7 +64,7 @@ class ScheduleInfo:
 
 async def save_schedule(
     app: TaskRegistry,
-    destination: ScheduleDestination,
+    destination: FlowDestination,
     schedule_id: str,
     fn: Callable[..., Any],
     args: Sequence[object],

@@ -29,9 +29,10 @@ async def submit(
     kwargs: Mapping[str, object],
     options: Mapping[str, Any],
     given: Mapping[str, Any],
+    handle: str = "",
 ) -> NewJob:
     """`options` are the `given` ones, checked."""
-    hooks, handle = app.hooks, format.new_handle()
+    hooks, handle = app.hooks, handle or format.new_handle()
 
     async def store() -> NewJob:
         job = await make_job(app, destination, task, args, kwargs, options, handle)

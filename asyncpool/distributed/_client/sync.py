@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Generic, ParamSpec, Self, TypeVar, TypeVarTuple, Unpack
 
 from asyncpool._base import checks
 from asyncpool._base.settings import UNSET, Rates, Unset
-from asyncpool.distributed._client.cluster import Cluster
+from asyncpool.distributed._client.batch import BatchStatus
+from asyncpool.distributed._client.cluster import Cluster, store_of
 from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id
 from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
 from asyncpool.distributed._client.reconnecting import Reconnecting
@@ -21,15 +22,17 @@ from asyncpool.distributed._client.scheduling import (
 )
 from asyncpool.distributed._client.stats import ClusterStats, FailedJob
 from asyncpool.distributed._client.submitting import run_blocking, submit
-from asyncpool.distributed._store.interface import ScheduleDestination
+from asyncpool.distributed._client.submitting_many import BatchOptions, BatchSubmit
+from asyncpool.distributed._store.interface import BatchWriter, FlowDestination, NewJob
 from asyncpool.distributed.format import handle_of
 from asyncpool.distributed.tasks import TaskRegistry
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+Item = TypeVar("Item")
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
-Join = Callable[[object], ScheduleDestination]  # from what is passed as `connection`
+Join = Callable[[object], FlowDestination]  # from what is passed as `connection`
 
 
 class SyncCluster:
@@ -61,6 +64,27 @@ class SyncCluster:
     ) -> T:
         """Submit a job and return its result."""
         return self.submit(fn, *args, **options).result()
+
+    def submit_many(
+        self,
+        fn: Callable[[Item], Awaitable[T]],
+        items: Iterable[Item],
+        /,
+        **options: Unpack[BatchOptions],
+    ) -> SyncBatch[T]:
+        """Store a job for each item, which it reads in this thread."""
+        call, connection = BatchSubmit(self._app, fn, options), options.get("connection")
+        writer: BatchWriter
+        if connection is None:
+            writer = _BlockingWriter(self._client)
+        else:
+            writer = self._join(connection).batch_writer()
+        run_blocking(call.run(writer, items, is_blocking=True))
+        return SyncBatch(self._client, call.id)
+
+    def batch(self, batch_id: str) -> SyncBatch[Any]:
+        """The handle of a batch that any process submitted."""
+        return SyncBatch(self._client, check_id(batch_id))
 
     def options(self, **options: Unpack[RemoteOptions]) -> BoundSyncCluster:
         """`submit` and `run` with these options. Their keywords go to the task."""
@@ -214,3 +238,60 @@ class SyncJob(Generic[T_co]):
 
     def _call(self, method: Callable[[RemoteJob[Any]], Awaitable[T]]) -> T:
         return self._client.call(lambda cluster: method(cluster.job(self.id)))
+
+
+class SyncBatch(Generic[T_co]):
+    """A `Batch` whose methods block. Iterate over it for each job as it ends."""
+
+    def __init__(self, client: Reconnecting, batch_id: str) -> None:
+        self.id = batch_id
+        self._client = client
+
+    def __repr__(self) -> str:
+        return f"<SyncBatch {self.id!r}>"
+
+    def __iter__(self) -> Iterator[SyncJob[T_co]]:
+        jobs = aiter(self._client.cluster().batch(self.id))
+        while (job := self._client.call(lambda _: anext(jobs, None))) is not None:
+            yield SyncJob(self._client, job.id)
+
+    def results(self, timeout: float | None = None) -> list[T_co]:
+        """Wait for them, in order. After `timeout` seconds raise `TimeoutError`."""
+        seconds = checks.time_limit("timeout", timeout)
+
+        async def wait(cluster: Cluster) -> list[T_co]:
+            try:
+                return await asyncio.wait_for(cluster.batch(self.id), seconds)
+            except TimeoutError:
+                raise TimeoutError(f"batch {self.id!r} did not end within {timeout} s") from None
+
+        return self._client.call(wait)
+
+    def status(self) -> BatchStatus:
+        """How many of its jobs are in each state."""
+        return self._client.call(lambda cluster: cluster.batch(self.id).status())
+
+    def cancel(self) -> int:
+        """Cancel its unfinished jobs, stop its submitter and skip its `then`. Returns how many."""
+        return self._client.call(lambda cluster: cluster.batch(self.id).cancel())
+
+
+class _BlockingWriter:
+    """A store's `BatchWriter`, from another thread than its loop's."""
+
+    def __init__(self, client: Reconnecting) -> None:
+        self._client = client
+        self._writer = store_of(client.cluster()).batch_writer()
+        self.size_limit = self._writer.size_limit
+
+    async def now(self) -> float:
+        return self._client.call(lambda _: self._writer.now())
+
+    async def open(self, name: str) -> str:
+        return self._client.call(lambda _: self._writer.open(name))
+
+    async def add(self, new: Sequence[NewJob], own_lane: str | None) -> None:
+        self._client.call(lambda _: self._writer.add(new, own_lane))
+
+    async def close(self, then: NewJob | None) -> None:
+        self._client.call(lambda _: self._writer.close(then))

@@ -42,6 +42,7 @@ class NewJob:
     after: Sequence[str] = ()
     is_ordered: bool = False  # under `key_order`
     debounce: float | None = None
+    position: int | None = None  # in the input of its batch
     # Copies of what the message says.
     unique: str | None = None
     cost: float = 1
@@ -61,6 +62,20 @@ class StoredSchedule(NamedTuple):
     job: format.ScheduledJob
     next_tick: float
     last_tick: float | None = None  # that became a job
+
+
+class StoredBatch(NamedTuple):
+    token: str  # which its jobs know it by
+    is_open: bool  # to more jobs
+
+
+class EndedJob(NamedTuple):
+    """Of a batch."""
+
+    ended_at: float
+    handle: str
+    position: int
+    result: bytes | None  # unless it is large
 
 
 class Unfinished(NamedTuple):
@@ -195,6 +210,39 @@ class Steering(Protocol):
         """Whether both jobs are unfinished, and of one key under `key_order`."""
 
 
+class BatchWriter(Protocol):
+    """Fills one batch. Each method raises `JobCancelled` once that has been cancelled."""
+
+    @property
+    def size_limit(self) -> int: ...
+
+    @property
+    def now(self) -> Callable[[], Awaitable[float]]: ...
+
+    async def open(self, name: str) -> str:
+        """Make the batch, or find it, and return its token."""
+
+    async def add(self, new: Sequence[NewJob], own_lane: str | None) -> None:
+        """Store those that it lacks, waiting for room. `own_lane` is that of a calling task."""
+
+    async def close(self, then: NewJob | None) -> None:
+        """Its input has ended. `then` is submitted once all of its jobs have too."""
+
+
+class Batches(Protocol):
+    async def find(self, name: str) -> StoredBatch | None: ...
+
+    async def count(self, token: str) -> tuple[int, int, int, int, int]:
+        """Its jobs that are queued, running, succeeded, failed and cancelled."""
+
+    async def last_unfinished(self, token: str) -> str | None: ...
+
+    def ended(self, token: str, after: EndedJob | None) -> AsyncIterator[EndedJob]:
+        """In order of their times."""
+
+    async def cancel(self, token: str) -> int: ...
+
+
 class Destination(Protocol):
     """What a submit needs: a store, or a caller's transaction in one."""
 
@@ -209,14 +257,18 @@ class Destination(Protocol):
         """Return once the job is stored, or another with its handle or its value is found."""
 
 
-class ScheduleDestination(Destination, Protocol):
+class FlowDestination(Destination, Protocol):
+    """One for schedules and batches too. A store that has none raises a `TypeError`."""
+
     async def save_schedule(self, schedule: StoredSchedule) -> None:
-        """In place of any with its id. A store that has none raises `TypeError`."""
+        """In place of any with its id."""
 
     async def remove_schedule(self, schedule_id: str) -> bool: ...
 
+    def batch_writer(self) -> BatchWriter: ...
 
-class Store(ScheduleDestination, Protocol):
+
+class Store(FlowDestination, Protocol):
     async def prepare(self) -> None:
         """Create or migrate what storing a job needs, and apply the app's settings."""
 
@@ -226,7 +278,7 @@ class Store(ScheduleDestination, Protocol):
     def check_options(self, given: Mapping[str, Any]) -> None:
         """Raise a `TypeError` that names one which this store cannot honour."""
 
-    def join(self, connection: object, is_blocking: bool) -> ScheduleDestination:
+    def join(self, connection: object, is_blocking: bool) -> FlowDestination:
         """The transaction of a caller's connection. Any thread may ask for one, and use it."""
 
     async def result(self, handle: str, known_to_exist: bool) -> bytes:
@@ -243,6 +295,8 @@ class Store(ScheduleDestination, Protocol):
 
     async def note_tick(self, schedule: str, tick: float) -> None:
         """The last tick never goes back."""
+
+    def batches(self) -> Batches: ...
 
     async def schedules(self) -> list[StoredSchedule]: ...
 

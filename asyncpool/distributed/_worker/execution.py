@@ -214,6 +214,10 @@ class JobExecution(DurableCall):
         return self.job.handle
 
     @property
+    def lane(self) -> str:
+        return self.job.lane
+
+    @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
         return None if self.slot.is_over else self.state.loop
 

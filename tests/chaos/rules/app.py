@@ -9,6 +9,7 @@ from asyncpool import Retry
 from asyncpool.distributed import BrokerError
 from tests.chaos import load
 from tests.chaos.app import PlannedFailure, answer_of, app, ledger
+from tests.chaos.rules import plan
 
 
 @app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))
@@ -31,6 +32,23 @@ async def ruled(job: dict) -> int:
     finally:
         outcome = {"succeeded": succeeded, "interrupted": interrupted}
         ledger.append("ends", run=run, ended=time.time(), **outcome)
+
+
+@app.task(lane="unique" if "unique" in app.lanes else None)
+async def under_its_id(job: dict) -> int:
+    """For a job whose submitter cannot label it: a tick, or one of a batch."""
+    return await ruled(job | {"label": app.current_job().id})
+
+
+@app.task(lane="unique" if "unique" in app.lanes else None)
+async def follow(batch_id: str) -> int:
+    return await under_its_id(new_job("", "unique") | {"rule": "then", "group": batch_id})
+
+
+def new_job(label, lane, key=None, name=None):
+    plain = {"failures": 0, "priority": None, "after": None, "child": None}
+    seconds = plan.LANES[lane].seconds
+    return {"label": label, "lane": lane, "key": key, "name": name, "seconds": seconds, **plain}
 
 
 async def run_child(child):

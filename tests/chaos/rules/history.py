@@ -14,6 +14,9 @@ class History:
         self.jobs = ledger.read("ruled")
         self.answers = {record["id"]: record["answer"] for record in ledger.read("answers")}
         self.cancels = {record["id"]: record for record in ledger.read("cancels")}
+        self.flow = defaultdict(list)  # the submits of `plan.FLOW` that were accepted, by rule
+        for record in ledger.read("flow"):
+            self.flow[record["rule"]].append(record)
         self._faults = ledger.read("faults")
         ends = {record["run"]: record for record in ledger.read("ends")}
         deaths = {fault["victim"]: fault["began"] for fault in self._faults}

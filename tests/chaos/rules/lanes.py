@@ -5,6 +5,7 @@ from tests.chaos.rules import plan
 SETTINGS = {
     **{lane: {"key_limit": limit} for lane, limit in plan.KEY_LIMITS.items()},
     "key_rate": {"key_rate": Rate(plan.KEY_RATE)},
+    "key_order": {"key_order": True},
     "rate": {"rate": Rate(plan.RATE)},
 }
 

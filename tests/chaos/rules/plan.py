@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 ON_EVERY_STORE = ("rate", "id", "cancel", "await")
 ON_SQL = (*ON_EVERY_STORE, "key_limit", "key_rate", "priority", "after", "lease", "on_failure")
-ALWAYS_IN_FORCE = ("await", "lease")  # no setting turns these off
+FLOW = ("key_order", "unique", "debounce", "batch", "schedule")
+ON_SQL += FLOW
+ALWAYS_IN_FORCE = ("await", "lease", "batch", "schedule")  # no setting turns these off
 
 PRODUCERS = 2
 QUEUE_SIZE = 40
@@ -16,6 +18,9 @@ KEY_RATE = 4
 RATE = 30
 IDS_A_SECOND = 5
 TOP_PRIORITY = 2
+DEBOUNCE = 0.1
+BATCH_SIZE = 8
+TICK_EVERY = 0.5
 LINGER = 4  # seconds that a job runs for if it is to be cancelled while it does
 
 
@@ -31,6 +36,8 @@ LANES = {
     "rate": Shape(3, 0.02),
     "id": Shape(2, 0.02),
     "await": Shape(2, 0.1),
+    "key_order": Shape(3, 0.05),
+    "unique": Shape(4, 0.1),  # and the rest of `FLOW`
 }
 
 

@@ -6,7 +6,8 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
-from itertools import count, cycle
+from functools import partial
+from itertools import count, cycle, takewhile
 from random import Random
 
 from asyncpool import JobState
@@ -15,7 +16,7 @@ from tests.chaos import load
 from tests.chaos.app import ledger
 from tests.chaos.producer import producing
 from tests.chaos.rules import plan
-from tests.chaos.rules.app import ruled
+from tests.chaos.rules.app import follow, new_job, ruled, under_its_id
 
 CHECKED, IN_FORCE = plan.rules_of_this_child()
 
@@ -58,18 +59,67 @@ class Submitter:
                 earlier = tick - self._random.randint(1, 50)
                 await self._submit(self._new_job("id", name=f"tick-{earlier}"))
 
+    async def keep_order(self):
+        """A submit that got no answer may be stored later, so the key is not used again."""
+        key = next(self._labels)
+        for number in self._until_stopped():
+            job = self._new_job("key_order", key) | {"failures": self._draw_failures()}
+            options = {"priority": self._random.randint(0, plan.TOP_PRIORITY), "key": key}
+            if not await self._submit_flow("key_order", job, key, number, **options):
+                key = next(self._labels)
+            await asyncio.sleep(self._random.uniform(0, 0.15))
+
+    async def share_values(self):
+        for number in self._until_stopped():
+            value = self._random.choice(plan.KEYS)
+            options = {"unique": value} if "unique" in IN_FORCE else {}
+            await self._submit_flow("unique", self._new_job("unique"), value, number, **options)
+            await asyncio.sleep(self._random.uniform(0, 0.15))
+
+    async def debounce(self):
+        """Some changes come within the wait, and some while the job runs."""
+        for number in self._until_stopped():
+            if number % 6 == 0:
+                value = next(self._labels)
+            options = {"unique": value, "debounce": plan.DEBOUNCE} if "debounce" in IN_FORCE else {}
+            job = self._new_job("unique")
+            if not await self._submit_flow("debounce", job, value, number, **options):
+                value = next(self._labels)
+            await asyncio.sleep(self._random.uniform(0, 2.5 * plan.DEBOUNCE))
+
+    async def submit_batches(self):
+        """Each is submitted twice, and again after any error."""
+        for _ in self._until_stopped():
+            name = next(self._labels)
+            jobs = [self._new_job("unique") | {"rule": "batch", "group": name}] * plan.BATCH_SIZE
+            submit = partial(self._cluster.submit_many, under_its_id, jobs, id=name, then=follow)
+            await asyncio.gather(insisting(submit), insisting(submit))
+            ledger.append("flow", rule="batch", group=name)
+            await asyncio.sleep(self._random.uniform(0.5, 2))
+
+    async def keep_a_schedule(self, name):
+        """It replaces that again and again."""
+        job = self._new_job("unique") | {"rule": "schedule"}
+        making = partial(self._cluster.schedule, name, under_its_id, job, every=plan.TICK_EVERY)
+        for _ in self._until_stopped():
+            await insisting(making)
+            await asyncio.sleep(self._random.uniform(0, 1))
+        await insisting(partial(self._cluster.unschedule, name))
+
+    def _until_stopped(self):
+        return takewhile(lambda _: not self._stopping.is_set(), count())
+
+    async def _submit_flow(self, rule, job, group, number, **options):
+        job |= {"rule": rule, "group": group, "number": number}
+        try:
+            handle = await self._cluster.submit(ruled, job, lane=job["lane"], **options)
+        except BrokerError:
+            return False
+        ledger.append("flow", accepted=time.time(), is_new=handle.is_new, **job)
+        return True
+
     def _new_job(self, lane, key=None, name=None):
-        return {
-            "label": next(self._labels),
-            "lane": lane,
-            "key": key,
-            "name": name,
-            "seconds": plan.LANES[lane].seconds,
-            "failures": 0,
-            "priority": None,
-            "after": None,
-            "child": None,
-        }
+        return new_job(next(self._labels), lane, key, name)
 
     def _draw_failures(self):
         return self._random.choices([0, 1, load.ATTEMPTS], [94, 4, 2])[0]
@@ -106,11 +156,22 @@ class Submitter:
             ledger.append("cancels", id=handle.id, asked=asked, answer=answer, answered=time.time())
 
 
+async def insisting(call):
+    while True:
+        with suppress(BrokerError):
+            return await call()
+        await asyncio.sleep(0.1)
+
+
 async def produce(url, name, seed):
     async with producing(url, name) as (cluster, tasks, stopping):
         submitter = Submitter(cluster, tasks, stopping, name, seed)
-        lanes = [lane for lane in plan.lanes_for(CHECKED) if lane != "id"]
-        await asyncio.gather(submitter.race_for_ids(), *map(submitter.fill, lanes))
+        lanes = [lane for lane in plan.lanes_for(CHECKED) if lane not in ("id", *plan.FLOW)]
+        loads = [submitter.race_for_ids(), *map(submitter.fill, lanes)]
+        if "key_order" in CHECKED:
+            loads += submitter.keep_order(), submitter.share_values(), submitter.debounce()
+            loads += submitter.submit_batches(), submitter.keep_a_schedule(f"schedule-{name}")
+        await asyncio.gather(*loads)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tests.chaos.rules import limits, outcomes
+from tests.chaos.rules import flow, limits, outcomes, plan
 from tests.chaos.rules.history import History
 
 CHECKS = [
@@ -16,6 +16,11 @@ CHECKS = [
     ("cancel", "ran after cancel", outcomes.ran_after_cancel),
     ("await", "wrong result of a child", outcomes.wrong_child_results),
     ("lease", "rerun of a healthy job", outcomes.needless_reruns),
+    ("key_order", "out of order", flow.out_of_order),
+    ("unique", "two jobs for a value", flow.unfinished_twins),
+    ("debounce", "wrong debounce", flow.wrong_debounces),
+    ("batch", "wrong batch", flow.wrong_batches),
+    ("schedule", "two jobs for a tick", flow.repeated_ticks),
 ]
 
 
@@ -31,6 +36,8 @@ def judge_rules(ledger, rules, recovered_span):
     }
     if "after" in rules:
         tried["with after"] = sum(bool(job["after"]) for job in history.jobs)
+    for rule in set(rules) & set(plan.FLOW):
+        tried[rule] = sum(run.get("rule") == rule for run in history.runs)
     return tried, {
         "wrong ruled result": list(outcomes.wrong_results(history)),
         **{name: list(check(history)) for rule, name, check in CHECKS if rule in rules},

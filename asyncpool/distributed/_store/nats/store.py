@@ -10,11 +10,13 @@ from typing import Any, Final, Self
 from asyncpool._base.settings import rate_list
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import (
+    Batches,
+    BatchWriter,
     Failure,
+    FlowDestination,
     Located,
     NewJob,
     QueueCounts,
-    ScheduleDestination,
     SessionListener,
     Steering,
     StoredSchedule,
@@ -111,7 +113,7 @@ class NatsStore:
             if option in given:
                 raise TypeError(_refusal(option))
 
-    def join(self, connection: object, is_blocking: bool) -> ScheduleDestination:
+    def join(self, connection: object, is_blocking: bool) -> FlowDestination:
         raise TypeError(_refusal("connection"))
 
     async def now(self) -> float:
@@ -147,6 +149,12 @@ class NatsStore:
 
     async def remove_schedule(self, schedule_id: str) -> bool:
         raise TypeError(_refusal("unschedule"))
+
+    def batch_writer(self) -> BatchWriter:
+        raise TypeError(_refusal("submit_many"))
+
+    def batches(self) -> Batches:
+        raise TypeError(_refusal("a batch"))
 
     async def schedules(self) -> list[StoredSchedule]:
         return []

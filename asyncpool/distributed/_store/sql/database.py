@@ -44,6 +44,7 @@ ENDED: Final = "e"  # that job
 CANCELLED: Final = "c"  # some job that was running
 DEPENDENCIES: Final = "d"
 SCHEDULES: Final = "s"
+BATCHES: Final = "b"
 MISSED: Final = "?"  # any may have been missed
 
 
@@ -99,6 +100,7 @@ class Database(ABC):
     candidates: str
     take: str
     notify: str
+    handles_in_json: str  # for a list in a statement that may go to a caller's connection
     skip_locked = ""
     most_jobs: str  # an expression that is quick, and at least the number of ready and running jobs
 
@@ -122,7 +124,7 @@ class Database(ABC):
 
     @staticmethod
     @abstractmethod
-    def submit(has_ids: bool, has_keys: bool, has_after: bool) -> str:
+    def submit(has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool) -> str:
         """The statements that store such jobs."""
 
     @staticmethod

@@ -14,10 +14,11 @@ FAILURES_AT_ONCE: Final = 100
 PRUNED_AT_ONCE: Final = 1000
 LOOK_AGAIN_AFTER: Final = 3600.0  # at an old result that another job still needs
 
-# Of a row `h`: its time is not up, or its parent has not ended, or a job that needs it may run.
+# Of a row `h`: its time is not up, or its parent or its batch is there, or a job needs it.
 IS_KEPT: Final = """(
     coalesce(h.keep_until > :now, true)
     OR (SELECT 1 FROM asyncpool_jobs WHERE id = h.parent AND app = :app) IS NOT NULL
+    OR (SELECT 1 FROM asyncpool_batches WHERE token = h.batch) IS NOT NULL
     OR (SELECT 1 FROM asyncpool_dependencies WHERE needs = h.id AND app = :app
         ORDER BY needs, state LIMIT 1) IS NOT NULL)
 """
@@ -45,11 +46,12 @@ UPDATE asyncpool_history SET ended_at = ended_at WHERE {_IS_STILL_SO};
 
 INSERT INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
     submitted_at, queued_at, ready_at, started_at, watched, message, attempts, progress, key_order,
-    unique_key, unique_state)
+    unique_key, unique_state, batch, position)
 SELECT id, app, lane, key, task, name, parent,
     CASE WHEN {_HAS_DEPENDENCIES} THEN 'blocked' ELSE 'ready' END, priority, cost,
     submitted_at, :now, :now, started_at, 0, :message, :attempts, :progress,
-    CASE WHEN :is_ordered AND key <> '' THEN 1 END, :value, nullif(:state, '')
+    CASE WHEN :is_ordered AND key <> '' THEN 1 END, :value, nullif(:state, ''),
+    batch, position
 FROM asyncpool_history WHERE {_IS_STILL_SO} AND NOT EXISTS (
     SELECT 1 FROM asyncpool_jobs WHERE unique_key = :value AND app = :app)
 ON CONFLICT DO NOTHING;

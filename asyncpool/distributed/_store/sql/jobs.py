@@ -70,10 +70,17 @@ AND (key_order IS NULL OR seq = (SELECT seq FROM asyncpool_jobs
     WHERE app = :app AND lane = j.lane AND key = j.key AND key_order IS NOT NULL
     ORDER BY key_order, seq LIMIT 1))
 """
+# Of a row `b`.
+BATCH_HAS_JOBS: Final = """
+coalesce((SELECT true FROM asyncpool_jobs WHERE batch = b.token
+    ORDER BY position DESC LIMIT 1), false)
+"""
 _OUTLOOK: Final = f"""
 SELECT EXISTS (SELECT 1 FROM asyncpool_dependencies
         WHERE app = :app AND state IN ('dirty', 'broken'))
     OR EXISTS (SELECT 1 FROM asyncpool_endings WHERE app = :app)
+    OR EXISTS (SELECT 1 FROM asyncpool_batches AS b
+        WHERE app = :app AND state = 'closed' AND NOT {BATCH_HAS_JOBS})
     OR EXISTS (SELECT 1 FROM asyncpool_jobs AS j
         WHERE app = :app AND state = 'ready' AND {_IS_NOT_HELD_UP})
     OR EXISTS (SELECT 1 FROM asyncpool_jobs AS j
@@ -125,10 +132,11 @@ class _Row(msgspec.Struct, omit_defaults=True):
     cost: float | None = None
     due_at: float | None = None
     gives_up_at: float | None = None
-    place: int | None = None  # in its batch
+    place: int | None = None  # among those that are stored together
     is_ordered: bool = False
     unique_key: str | None = None
     unique_state: str | None = None
+    position: int | None = None
 
 
 class Ending(msgspec.Struct, omit_defaults=True):
@@ -200,14 +208,20 @@ async def store_with(
     raise BrokerError("a job with this unique value is in the way, but cannot be seen: try again")
 
 
-def submitting(statements: type[Database], jobs: Sequence[NewJob], clock_lag: float = 0) -> Step:
+def submitting(
+    statements: type[Database],
+    jobs: Sequence[NewJob],
+    clock_lag: float = 0,
+    batch: str | None = None,
+) -> Step:
     """Its one row, if any, says how many of the jobs in `after` are missing."""
     rows = [_row(statements, job, place, clock_lag) for place, job in enumerate(jobs)]
     if statements.dialect == "postgres":  # in one order, or two batches would deadlock
         rows.sort(key=lambda row: row.unique_key or row.id)
     has_ids, has_keys = any(job.name for job in jobs), any(job.key for job in jobs)
-    sql = statements.submit(has_ids, has_keys, bool(after := jobs[0].after))
-    return step(sql, jobs=as_json(rows), after=as_json(after))
+    after = jobs[0].after if jobs else ()
+    sql = statements.submit(has_ids, has_keys, bool(after), batch is not None)
+    return step(sql, jobs=as_json(rows), after=as_json(after), batch=batch)
 
 
 def not_found(missing: int) -> JobNotFound:
@@ -233,6 +247,7 @@ def _row(statements: type[Database], job: NewJob, place: int, clock_lag: float) 
         job.is_ordered,
         job.unique,
         job.unique and ("held" if job.debounce is None else "pending"),
+        job.position,
     )
 
 

@@ -89,6 +89,7 @@ class Postgres(Database):
     SELECT asyncpool_take_v1(:app, :lane, :worker, :claim, :keys, :keyless, :lane_version, :read_at)
     """
     notify = "SELECT pg_notify(:channel, :origin || ' ' || :word)"
+    handles_in_json = "SELECT json_array_elements_text(CAST(CAST(:handles AS text) AS json))"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     # An entry takes at least 44 bytes in the first, and 6 in the second.
     most_jobs = """
@@ -109,8 +110,8 @@ class Postgres(Database):
         self._most_offset = inf
 
     @staticmethod
-    def submit(has_ids: bool, has_keys: bool, has_after: bool) -> str:
-        return "SELECT asyncpool_submit_v1(:app, :jobs, :after)"
+    def submit(has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool) -> str:
+        return "SELECT asyncpool_submit_v1(:app, :jobs, :after, :batch)"
 
     @staticmethod
     def in_json(record: bytes) -> bytes:

@@ -19,7 +19,7 @@ from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import NewJob, StoredSchedule
 from asyncpool.distributed._store.retries import keep_doing
 from asyncpool.distributed._store.sql import jobs
-from asyncpool.distributed._store.sql.batches import MOST_BYTES
+from asyncpool.distributed._store.sql.coalescing import MOST_BYTES
 from asyncpool.distributed._store.sql.database import (
     MISSED,
     SCHEDULES,
@@ -86,6 +86,12 @@ def saving(schedule: StoredSchedule) -> Step:
 
 def removing(schedule_id: str) -> Step:
     return step(_REMOVE, id=schedule_id)
+
+
+def touching(schedule_id: str) -> Step:
+    """So that a transaction holds the row, and on SQLite the file, before it reads."""
+    sql = "UPDATE asyncpool_schedules SET id = id WHERE app = :app AND id = :id RETURNING id"
+    return step(sql, id=schedule_id)
 
 
 def finding(schedule_id: str) -> Step:

@@ -19,7 +19,7 @@ from asyncpool.distributed._store.interface import (
 )
 from asyncpool.distributed._store.retries import NoAnswer, keep_doing
 from asyncpool.distributed._store.sql import dependencies, history, jobs, steering
-from asyncpool.distributed._store.sql.batches import MOST_BYTES, Batches
+from asyncpool.distributed._store.sql.batches import SqlBatches
 from asyncpool.distributed._store.sql.claims import (
     ADD_LANE,
     CLAIMED,
@@ -29,6 +29,7 @@ from asyncpool.distributed._store.sql.claims import (
     look_for_own_limits,
     wake_stale_keys,
 )
+from asyncpool.distributed._store.sql.coalescing import MOST_BYTES, Coalescer
 from asyncpool.distributed._store.sql.database import (
     CANCELLED,
     DEPENDENCIES,
@@ -93,7 +94,7 @@ class SqlSession:
         self._lease = Lease(database, presence, lease, listener.on_revoked)
         self._lanes = {name: LaneClaims(database, name, app.lanes[name]) for name in presence.lanes}
         self._by_word = dict(zip(jobs.work_in(self._lanes), self._lanes.values(), strict=True))
-        self._reports: Batches[Step, None] = Batches(self._write_reports, 100)
+        self._reports: Coalescer[Step, None] = Coalescer(self._write_reports, 100)
         self._dependencies_due = asyncio.Event()
         self._cancels_heard = 0
         self._clock_offset = 0.0
@@ -321,6 +322,7 @@ class SqlSession:
             repeat(partial(wake_stale_keys, database, [*self._lanes.values()]), 2 * every),
             repeat(partial(look_for_own_limits, database, [*self._lanes.values()]), 2 * every),
             repeat(partial(steering.forget_old_pauses, database), 10 * every),
+            SqlBatches(database, self._ttl).keep_ending(),
             repeat(partial(history.prune, database, self._ttl), every),
         ]
 

@@ -79,7 +79,7 @@ WHERE NOT {_EXISTS} AND NOT EXISTS (SELECT 1 FROM {_MISSING}) AND {_VALUE_IS_FRE
 _ADD_JOBS: Final = f"""
 INSERT OR IGNORE INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
     submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order,
-    unique_key, unique_state)
+    unique_key, unique_state, batch, position)
 SELECT wanted, :app, json_extract(given, '$.lane'), coalesce(json_extract(given, '$.key'), ''),
     json_extract(given, '$.task'), json_extract(given, '$.name'), json_extract(given, '$.parent'),
     CASE WHEN :after <> '[]' THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
@@ -87,9 +87,15 @@ SELECT wanted, :app, json_extract(given, '$.lane'), coalesce(json_extract(given,
     :now, coalesce(due_at, :now), coalesce(due_at, :now), due_at,
     json_extract(given, '$.gives_up_at'), CASE WHEN :after <> '[]' THEN 0 END,
     CAST(json_extract(given, '$.message') AS blob), json_extract(given, '$.is_ordered'),
-    json_extract(given, '$.unique_key'), json_extract(given, '$.unique_state')
+    json_extract(given, '$.unique_key'), json_extract(given, '$.unique_state'),
+    :batch, json_extract(given, '$.position')
 FROM {_GIVEN} WHERE NOT EXISTS (SELECT 1 FROM asyncpool_history WHERE id = wanted AND app = :app)
     AND {_VALUE_IS_FREE}
+"""
+_OPEN_BATCH: Final = "token = :batch AND state = 'open'"
+_ADD_TO_BATCH: Final = f"""
+UPDATE asyncpool_batches SET touched_at = :now WHERE {_OPEN_BATCH};
+{_ADD_JOBS} AND EXISTS (SELECT 1 FROM asyncpool_batches WHERE {_OPEN_BATCH})
 """
 _MARK_KEYS: Final = f"""
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
@@ -108,7 +114,7 @@ WHERE coalesce(json_extract(value, '$.claim'), claim) = claim;
 
 INSERT INTO asyncpool_history (id, app, lane, key, task, name, parent, outcome, priority, cost,
     submitted_at, started_at, ended_at, keep_until, worker, claimed_at, message, progress, attempts,
-    result)
+    result, batch, position)
 SELECT id, app, lane, key, task, j.name, parent,
     coalesce(json_extract(given, '$.outcome'), 'succeeded'), priority, cost, submitted_at,
     coalesce(started_at, iif(json_extract(given, '$.never_started'), NULL, claimed_at)), :now,
@@ -116,7 +122,7 @@ SELECT id, app, lane, key, task, j.name, parent,
     iif(json_extract(given, '$.never_started'), NULL, worker),
     iif(json_extract(given, '$.never_started'), NULL, claimed_at),
     iif(json_extract(given, '$.drops_args'), NULL, message),
-    progress, attempts, CAST(json_extract(given, '$.result') AS blob)
+    progress, attempts, CAST(json_extract(given, '$.result') AS blob), batch, position
 FROM {_CHOSEN_JOBS};
 
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
@@ -304,6 +310,7 @@ class _Sqlite(Database):
     notify = (
         "INSERT INTO asyncpool_notifications (app, words) VALUES (:app, :origin || ' ' || :word)"
     )
+    handles_in_json = "SELECT value FROM json_each(:handles)"
     most_jobs = """
     coalesce((SELECT max(seq) FROM asyncpool_jobs) - (SELECT min(seq) FROM asyncpool_jobs) + 1, 0)
     """
@@ -316,8 +323,8 @@ class _Sqlite(Database):
 
     @staticmethod
     @cache
-    def submit(has_ids: bool, has_keys: bool, has_after: bool) -> str:
-        statements = [_ADD_JOBS]
+    def submit(has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool) -> str:
+        statements = [_ADD_TO_BATCH if has_batch else _ADD_JOBS]
         if has_after:
             adding = f"{_ADD_JOBS} AND NOT EXISTS (SELECT 1 FROM {_MISSING})"
             statements = [_ADD_DEPENDENCIES, adding, _COUNT_MISSING]

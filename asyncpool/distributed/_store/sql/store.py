@@ -12,19 +12,20 @@ from asyncpool.distributed import format
 from asyncpool.distributed._store.bound import QueueBound
 from asyncpool.distributed._store.interface import (
     Failure,
+    FlowDestination,
     LaneCounts,
     Located,
     NewJob,
     QueueCounts,
-    ScheduleDestination,
     SessionListener,
     StoredSchedule,
     StoreSettings,
     Unfinished,
 )
 from asyncpool.distributed._store.sql import duplicates, history, jobs, schedules, schema
-from asyncpool.distributed._store.sql.batches import Batches
-from asyncpool.distributed._store.sql.database import SCHEDULES, Database, Request
+from asyncpool.distributed._store.sql.batches import SqlBatches, SqlBatchWriter
+from asyncpool.distributed._store.sql.coalescing import Coalescer
+from asyncpool.distributed._store.sql.database import SCHEDULES, Database, Request, Rows, Step
 from asyncpool.distributed._store.sql.session import SqlSession
 from asyncpool.distributed._store.sql.steering import SqlSteering
 from asyncpool.distributed._store.sql.transactions import transactions_in
@@ -59,9 +60,9 @@ class SqlStore:
         self._steering = SqlSteering(database)
         self._reader = Reader(database)
         self._waiters = Waiters(database, self._reader)
-        self._new: Batches[NewJob, None] = Batches(partial(jobs.insert, database))
+        self._new: Coalescer[NewJob, None] = Coalescer(partial(jobs.insert, database))
         # Apart, as one of these waits while a caller's open transaction has the same id or value.
-        self._named: Batches[NewJob, None] = Batches(partial(jobs.insert, database))
+        self._named: Coalescer[NewJob, None] = Coalescer(partial(jobs.insert, database))
         self._added = dict.fromkeys(app.lanes, 0)
         self._bounds = {
             name: QueueBound(
@@ -94,7 +95,7 @@ class SqlStore:
     def check_options(self, given: Mapping[str, Any]) -> None:
         """It honours them all."""
 
-    def join(self, connection: object, is_blocking: bool) -> ScheduleDestination:
+    def join(self, connection: object, is_blocking: bool) -> FlowDestination:
         self._database.check_open()
         return self._transactions.join(connection, is_blocking)
 
@@ -125,6 +126,15 @@ class SqlStore:
 
     async def keep_schedules(self) -> None:
         await schedules.Scheduler(self._database).run()
+
+    def batch_writer(self) -> SqlBatchWriter:
+        async def run(writes: list[Step], read: Step, words: list[str]) -> Rows:
+            return (await self._database.run(Request(writes, [read], words)))[-1]
+
+        return SqlBatchWriter(self._app, type(self._database), run, self.now, may_wait=True)
+
+    def batches(self) -> SqlBatches:
+        return SqlBatches(self._database, self._app.result_ttl)
 
     async def _add(self, job: NewJob) -> int:
         if job.after:

@@ -19,6 +19,7 @@ from asyncpool import QueueFull
 from asyncpool.distributed._store.bound import FRESH_FOR
 from asyncpool.distributed._store.interface import NewJob, StoredSchedule, StoreSettings
 from asyncpool.distributed._store.sql import duplicates, history, jobs, schedules, schema
+from asyncpool.distributed._store.sql.batches import SqlBatchWriter
 from asyncpool.distributed._store.sql.connections import Connection, adapt
 from asyncpool.distributed._store.sql.database import (
     DEPENDENCIES,
@@ -43,7 +44,8 @@ _NOT_MIGRATED: Final = (
     "or `manage.py migrate` with asyncpool.django in INSTALLED_APPS"
 )
 _SUBMIT: Final = """
-asyncpool_submit_v1(:app, CAST(CAST(:jobs AS text) AS json), CAST(CAST(:after AS text) AS json))
+asyncpool_submit_v1(:app, CAST(CAST(:jobs AS text) AS json), CAST(CAST(:after AS text) AS json),
+    CAST(:batch AS text))
 """
 _HAS_PRESENT_TABLES: Final = "SELECT 1 FROM sqlite_master WHERE name = 'asyncpool_key_settings'"
 _BEGIN_WRITING: Final = "DELETE FROM asyncpool_pauses WHERE false"
@@ -80,9 +82,18 @@ class Transactions(ABC):
         elif refusal := await self._store(connection, job):
             raise refusal
 
+    def batch_writer(self, connection: Connection) -> SqlBatchWriter:
+        async def run(writes: list[Step], read: Step, words: list[str]) -> Rows:
+            for writing in writes:
+                await self.write(connection, writing, words)
+            return await self.read(connection, read)
+
+        now = partial(self.now, connection)
+        return SqlBatchWriter(self._app, self._statements, run, now, may_wait=False)
+
     @abstractmethod
-    async def write(self, connection: Connection, writing: Step) -> Rows:
-        """One statement for the schedule `:id`. It gives a row if there is such a schedule."""
+    async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
+        """A step from `jobs.submitting`, or one statement that has a RETURNING."""
 
     async def record(self, connection: Connection, handle: str) -> history.Record | None:
         rows = await self.read(connection, step(history.RECORD, handle=handle))
@@ -132,10 +143,17 @@ class Transaction(NamedTuple):
         await self.transactions.submit(self.connection, job)
 
     async def save_schedule(self, schedule: StoredSchedule) -> None:
-        await self.transactions.write(self.connection, schedules.saving(schedule))
+        await self.transactions.write(self.connection, schedules.saving(schedule), [SCHEDULES])
 
     async def remove_schedule(self, schedule_id: str) -> bool:
-        return bool(await self.transactions.write(self.connection, schedules.removing(schedule_id)))
+        transactions, connection = self.transactions, self.connection
+        await transactions.write(connection, schedules.touching(schedule_id), [])
+        rows = await transactions.read(connection, schedules.finding(schedule_id))
+        await transactions.write(connection, schedules.removing(schedule_id), [])
+        return bool(rows)
+
+    def batch_writer(self) -> SqlBatchWriter:
+        return self.transactions.batch_writer(self.connection)
 
 
 class Home(Protocol):
@@ -167,9 +185,12 @@ class OnPostgres(Transactions):
                 raise BrokerError(_NOT_MIGRATED) from error
             raise _elsewhere("it finds none of the store's tables") from error
 
-    async def write(self, connection: Connection, writing: Step) -> Rows:
-        await self._at_home(connection, "0", {})
-        return await self.read(connection, writing)
+    async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
+        if "jobs" in writing.parameters:
+            await self._insert(connection, writing)
+        else:
+            await self._at_home(connection, "0", {})
+            await self.read(connection, writing)
 
     async def _insert(self, connection: Connection, submitting: Step) -> Rows:
         return await self._at_home(connection, _SUBMIT, submitting.parameters)
@@ -209,8 +230,8 @@ class OnSqlite(Transactions):
     async def submit(self, connection: Connection, job: NewJob) -> None:
         await self._with_tables(connection, partial(super().submit, connection, job))
 
-    async def write(self, connection: Connection, writing: Step) -> Rows:
-        return await self._with_tables(connection, partial(self.read, connection, writing))
+    async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
+        await self._with_tables(connection, partial(self._insert, connection, writing))
 
     async def _with_tables(self, connection: Connection, work: Callable[[], Awaitable[T]]) -> T:
         if self._path is not None:
@@ -287,9 +308,8 @@ class OnMemory(Transactions):
     async def read(self, connection: Connection, reading: Step) -> Rows:
         return self._database.run_now([reading])[0]
 
-    async def write(self, connection: Connection, writing: Step) -> Rows:
-        await connection.on_commit(partial(self._run, [writing], [SCHEDULES]))
-        return await self.read(connection, schedules.finding(writing.parameters["id"]))
+    async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
+        await connection.on_commit(partial(self._run, [writing], words))
 
     async def _store(self, connection: Connection, job: NewJob) -> JobNotFound | None:
         needed = [each for each in job.after if each not in self._uncommitted]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import Unfinished
 from asyncpool.distributed._store.retries import PATIENCE
-from asyncpool.distributed._store.sql.batches import MOST_BYTES, Batches
+from asyncpool.distributed._store.sql.coalescing import MOST_BYTES, Coalescer
 from asyncpool.distributed._store.sql.database import ENDED, MISSED, Database, Request, step
 from asyncpool.distributed._store.sql.history import IS_KEPT
 from asyncpool.distributed._store.sql.jobs import IS_RUNNING
@@ -63,8 +63,8 @@ class Reader:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._small: Batches[str, Stored | None] = Batches(self.read, READ_AT_ONCE)
-        self.large: Batches[str, Stored | None] = Batches(partial(self.read, most=2**30))
+        self._small: Coalescer[str, Stored | None] = Coalescer(self.read, READ_AT_ONCE)
+        self.large: Coalescer[str, Stored | None] = Coalescer(partial(self.read, most=2**30))
 
     async def look_up(self, handle: str) -> bytes | Unfinished | None:
         job = await self._small.add(handle)

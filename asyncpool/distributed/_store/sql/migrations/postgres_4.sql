@@ -10,6 +10,31 @@ ALTER TABLE asyncpool_jobs ADD COLUMN unique_key text COLLATE "C", ADD COLUMN un
 CREATE UNIQUE INDEX asyncpool_jobs_unique ON asyncpool_jobs (unique_key, app, unique_state)
     WHERE unique_key IS NOT NULL;
 
+-- A job's batch, by its token, and its place in that batch's input.
+ALTER TABLE asyncpool_jobs ADD COLUMN batch text COLLATE "C", ADD COLUMN position bigint;
+ALTER TABLE asyncpool_history ADD COLUMN batch text COLLATE "C", ADD COLUMN position bigint;
+CREATE INDEX asyncpool_jobs_of_batch ON asyncpool_jobs (batch, position) WHERE batch IS NOT NULL;
+CREATE INDEX asyncpool_history_of_batch ON asyncpool_history (batch, ended_at, id)
+    WHERE batch IS NOT NULL;
+
+CREATE TABLE asyncpool_batches (
+    token text COLLATE "C" PRIMARY KEY,
+    app text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,       -- its handle
+    name text NOT NULL,
+    state text NOT NULL,                -- see `batches.py`
+    touched_at float8 NOT NULL,
+    then_id text,                       -- these four are the job that follows it
+    then_lane text,
+    then_task text,
+    then_message bytea,
+    UNIQUE (id, app)
+);
+CREATE INDEX asyncpool_batches_by_state ON asyncpool_batches (app, state, touched_at);
+
+-- It gains an argument that has a default.
+DROP FUNCTION IF EXISTS asyncpool_submit_v1(text, json, json);
+
 -- A schedule that was made at run time.
 CREATE TABLE asyncpool_schedules (
     app text COLLATE "C" NOT NULL,

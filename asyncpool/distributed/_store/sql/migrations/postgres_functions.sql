@@ -11,14 +11,17 @@ BEGIN
         SELECT FROM asyncpool_history AS h WHERE h.id = p_id AND h.app = p_app AND (
             coalesce(h.keep_until > date_part('epoch', statement_timestamp()), true)
             OR (SELECT true FROM asyncpool_jobs WHERE id = h.parent AND app = p_app)
+            OR (SELECT true FROM asyncpool_batches WHERE token = h.batch)
             OR (SELECT true FROM asyncpool_dependencies WHERE needs = p_id AND app = p_app
                 ORDER BY needs, state LIMIT 1)));
 END $$;
 
 -- Stores the jobs whose ids and unique values are free. If any of `p_after` is missing it returns
--- how many instead.
+-- how many instead. With `p_batch`, it does nothing unless that is open.
 -- It may run on a caller's connection, so it brings its own settings.
-CREATE OR REPLACE FUNCTION asyncpool_submit_v1(p_app text, p_jobs json, p_after json) RETURNS bigint
+CREATE OR REPLACE FUNCTION asyncpool_submit_v1(
+    p_app text, p_jobs json, p_after json, p_batch text DEFAULT NULL
+) RETURNS bigint
 LANGUAGE plpgsql
 SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan SET jit = off
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -30,6 +33,13 @@ DECLARE
     v_added text[];
     v_ended text[];
 BEGIN
+    IF p_batch IS NOT NULL THEN
+        UPDATE asyncpool_batches SET touched_at = v_now WHERE token = p_batch AND state || '' = 'open';
+        IF NOT FOUND THEN
+            RETURN 0;
+        END IF;
+    END IF;
+
     IF v_is_blocked THEN
         v_missing := ARRAY(
             SELECT wanted
@@ -47,16 +57,18 @@ BEGIN
     WITH added AS (
         INSERT INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
             submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order,
-            unique_key, unique_state)
+            unique_key, unique_state, batch, position)
         SELECT id, p_app, lane, coalesce(key, ''), task, name, parent,
             CASE WHEN v_is_blocked THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
             coalesce(priority, 0), coalesce(cost, 1), v_now,
             coalesce(due_at, v_now + coalesce(place, 0) * 1e-6), coalesce(due_at, v_now), due_at,
             gives_up_at, CASE WHEN v_is_blocked THEN 0 END, decode(message, 'base64'),
-            CASE WHEN is_ordered THEN coalesce(place, 0) + 1 END, unique_key, unique_state
+            CASE WHEN is_ordered THEN coalesce(place, 0) + 1 END, unique_key, unique_state,
+            p_batch, given.position
         FROM json_to_recordset(p_jobs) AS given(id text, lane text, key text, task text, name text,
             parent text, priority float8, cost float8, due_at float8, gives_up_at float8,
-            place integer, message text, is_ordered boolean, unique_key text, unique_state text)
+            place integer, message text, is_ordered boolean, unique_key text, unique_state text,
+            "position" bigint)
         WHERE unique_state IS DISTINCT FROM 'held' OR (SELECT true FROM asyncpool_jobs AS other
             WHERE other.unique_key = given.unique_key AND app = p_app
             ORDER BY other.unique_key LIMIT 1) IS NULL
@@ -128,7 +140,7 @@ BEGIN
     ), archived AS (
         INSERT INTO asyncpool_history (id, app, lane, key, task, name, parent, outcome, priority,
             cost, submitted_at, started_at, ended_at, keep_until, worker, claimed_at, message,
-            progress, attempts, result)
+            progress, attempts, result, batch, position)
         SELECT id, app, lane, key, task, name, parent, coalesce(given->>'outcome', 'succeeded'),
             priority, cost, submitted_at,
             coalesce(started_at, CASE WHEN NOT given ? 'never_started' THEN claimed_at END), v_now,
@@ -136,7 +148,7 @@ BEGIN
             CASE WHEN NOT given ? 'never_started' THEN worker END,
             CASE WHEN NOT given ? 'never_started' THEN claimed_at END,
             CASE WHEN NOT given ? 'drops_args' THEN message END,
-            progress, attempts, decode(given->>'result', 'base64')
+            progress, attempts, decode(given->>'result', 'base64'), batch, position
         FROM gone
     ), marked AS (
         INSERT INTO asyncpool_dirty_keys (app, lane, key)

@@ -10,6 +10,29 @@ ALTER TABLE asyncpool_jobs ADD COLUMN unique_state text;
 CREATE UNIQUE INDEX asyncpool_jobs_unique ON asyncpool_jobs (unique_key, app, unique_state)
     WHERE unique_key IS NOT NULL;
 
+ALTER TABLE asyncpool_jobs ADD COLUMN batch text;
+ALTER TABLE asyncpool_jobs ADD COLUMN position integer;
+ALTER TABLE asyncpool_history ADD COLUMN batch text;
+ALTER TABLE asyncpool_history ADD COLUMN position integer;
+CREATE INDEX asyncpool_jobs_of_batch ON asyncpool_jobs (batch, position) WHERE batch IS NOT NULL;
+CREATE INDEX asyncpool_history_of_batch ON asyncpool_history (batch, ended_at, id, outcome)
+    WHERE batch IS NOT NULL;
+
+CREATE TABLE asyncpool_batches (
+    token text PRIMARY KEY,
+    app text NOT NULL,
+    id text NOT NULL,
+    name text NOT NULL,
+    state text NOT NULL,
+    touched_at real NOT NULL,
+    then_id text,
+    then_lane text,
+    then_task text,
+    then_message blob,
+    UNIQUE (id, app)
+);
+CREATE INDEX asyncpool_batches_by_state ON asyncpool_batches (app, state, touched_at);
+
 CREATE TABLE asyncpool_schedules (
     app text NOT NULL,
     id text NOT NULL,
