@@ -236,7 +236,7 @@ class BoundCluster:
         task = app.task_for(fn)
         job = await submit(app, destination, task, args, kwargs, self._options, self._given)
         # Another submit may have set its limits, or may yet.
-        gives_up_at = job.gives_up_at if job.is_new and not job.may_be_a_duplicate else None
+        gives_up_at = None if job.name or job.unique else job.gives_up_at
         return RemoteJob(client, job.name or job.handle, gives_up_at, job.is_new)
 
     async def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:

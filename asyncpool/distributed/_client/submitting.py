@@ -107,23 +107,22 @@ async def make_job(
     priority = options.get("priority", 0)
     if settings.priority_range is not None:
         priority = min(max(settings.priority_range[0], priority), settings.priority_range[1])
-    return NewJob(
+    job = NewJob(
         handle if job_id is None else format.handle_of(job_id),
         lane,
         task.name,
         data,
-        name=message.id,
-        not_before=message.not_before,
-        needs_room=message.not_before is None and not options.get("after"),
+        job_id,
+        message.not_before,
+        message.not_before is None and not options.get("after"),
         priority=float(priority),
-        key=options.get("key", ""),
-        after=options.get("after", ()),
-        is_ordered=settings.key_order and "key" in options,
-        debounce=float(options["debounce"]) if "debounce" in options else None,
-        unique=message.unique,
-        cost=options.get("cost", 1),
         gives_up_at=format.gives_up_at(message, has_started=False),
     )
+    if options:
+        job.key, job.after = options.get("key", ""), options.get("after", ())
+        job.cost, job.is_ordered = options.get("cost", 1), settings.key_order and "key" in options
+        job.unique, job.debounce = message.unique, options.get("debounce")
+    return job
 
 
 async def _set_times(

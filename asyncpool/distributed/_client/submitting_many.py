@@ -1,5 +1,6 @@
 """The one way from a call of `submit_many` to a stored batch."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Hashable, Mapping
 from contextlib import aclosing, closing
 from datetime import datetime, timedelta
@@ -21,6 +22,7 @@ from asyncpool.distributed._store.interface import BatchWriter, NewJob
 from asyncpool.distributed.tasks import Task, TaskRegistry
 
 MOST_JOBS: Final = 1000  # in one chunk
+JOBS_IN_A_TURN: Final = 100  # of the loop
 MOST_BYTES: Final = 1024 * 1024
 LONGEST_HELD: Final = 0.1  # seconds that an item of a slow async input waits for its chunk
 
@@ -64,7 +66,9 @@ class BatchSubmit:
         if self._then is not None:
             self._then.parameters.encode((self.id,), {})
             app.lane_named(self._then.lane)
-        options.pop("connection", None)
+        # One chunk is stored while the next is read, but the input may need a caller's connection.
+        self._overlaps = options.pop("connection", None) is None
+        self._storing: asyncio.Task[None] | None = None
         self._computed = {name: x for name, x in options.items() if callable(x) and name != "retry"}
         self._given = {name: x for name, x in options.items() if name not in self._computed}
         self._options = check_options(app, self._given)
@@ -76,7 +80,8 @@ class BatchSubmit:
         """If it `is_blocking` it never suspends, and reads the items in the caller's thread."""
         if isinstance(source := as_input(items), AsyncIterable) and is_blocking:
             raise TypeError("these items are async: submit them through app.connect()")
-        self._writer, self._is_blocking, self.size_limit = writer, is_blocking, writer.size_limit
+        self._writer, self.size_limit = writer, writer.size_limit
+        self._overlaps &= not is_blocking
         self._token = await writer.open(self.id)
         try:
             with closing(Repeats()) as self._repeats:
@@ -106,17 +111,25 @@ class BatchSubmit:
 
     async def _add_all(self, source: Any) -> None:
         try:
-            if isinstance(source, AsyncIterable):
-                async with aclosing(batched(source, MOST_JOBS, timeout=LONGEST_HELD)) as groups:
-                    async for group in groups:
-                        await self._add_each(each_of(iter(group)))
-                        await self._store()
-            else:
-                await self._add_each(each_of(source))
-        except Exception:
-            await self._store()  # the items before the bad one
-            raise
-        await self._store()
+            try:
+                if isinstance(source, AsyncIterable) and self._overlaps:
+                    async with aclosing(batched(source, MOST_JOBS, timeout=LONGEST_HELD)) as groups:
+                        async for group in groups:
+                            await self._add_each(each_of(iter(group)))
+                            await self._store()
+                            await self._until_stored()
+                else:
+                    await self._add_each(each_of(source))
+            except Exception:
+                await self._store()  # the items before the bad one
+                await self._until_stored()
+                raise
+            await self._store()
+            await self._until_stored()
+        finally:
+            if (storing := self._storing) is not None:
+                storing.cancel()
+                await asyncio.gather(storing, return_exceptions=True)
 
     async def _add_each(self, items: AsyncGenerator[Any, None]) -> None:
         async with aclosing(items):
@@ -133,6 +146,8 @@ class BatchSubmit:
                     raise
                 if len(self._chunk) == MOST_JOBS or self._bytes > MOST_BYTES:
                     await self._store()
+                elif self._overlaps and len(self._chunk) % JOBS_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
 
     def _handle_for(self, item: object) -> str:
         """The same for the same item of the same batch. It begins with the batch's time."""
@@ -147,11 +162,21 @@ class BatchSubmit:
 
     async def _store(self) -> None:
         chunk, self._chunk, self._bytes, self._now = self._chunk, [], 0, None
-        if not chunk:
-            return
-        caller = CALLER.get()
-        own_lane = caller.lane if caller and caller.app_name == self._app.name else None
-        if self._is_blocking:
-            return await self._writer.add(chunk, own_lane)
-        async with while_waiting(None):
-            await self._writer.add(chunk, own_lane)
+        await self._until_stored()
+        if chunk:
+            caller = CALLER.get()
+            own_lane = caller.lane if caller and caller.app_name == self._app.name else None
+            adding = self._writer.add(chunk, own_lane)
+            if self._overlaps:
+                self._storing = asyncio.create_task(adding)
+                await asyncio.sleep(0)
+            else:
+                await adding
+
+    async def _until_stored(self) -> None:
+        if (storing := self._storing) is not None:
+            try:
+                async with while_waiting(None):
+                    await storing
+            finally:
+                self._storing = None if storing.done() else storing

@@ -51,10 +51,6 @@ class NewJob:
     is_new: bool = True
     found_as: format.Outcome | None = None  # if that job has ended
 
-    @property
-    def may_be_a_duplicate(self) -> bool:
-        return self.name is not None or self.unique is not None
-
 
 class StoredSchedule(NamedTuple):
     id: str

@@ -124,8 +124,10 @@ class Database(ABC):
 
     @staticmethod
     @abstractmethod
-    def submit(has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool) -> str:
-        """The statements that store such jobs."""
+    def submit(
+        has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool, is_plain: bool
+    ) -> str:
+        """The statements that store such jobs. Plain ones have neither `key_order` nor `unique`."""
 
     @staticmethod
     @abstractmethod

@@ -45,7 +45,7 @@ WHERE {_PENDING} RETURNING id, name
 
 def finding(jobs: Sequence[NewJob], only_reads: bool = False) -> list[Step]:
     """Pass their rows to `note_found`. There are none for jobs that cannot be duplicates."""
-    if not (handles := [job.handle for job in jobs if job.may_be_a_duplicate]):
+    if not (handles := [job.handle for job in jobs if job.name or job.unique]):
         return []
     by_id = step(_BY_ID.format("IN (:handles)"), handles=handles)
     if len(handles) == 1:  # a caller's connection takes no list
@@ -88,7 +88,7 @@ def _by_value(job: NewJob, only_reads: bool) -> Step:
     return step(
         _DEBOUNCE,
         **which,
-        debounce=job.debounce,
+        debounce=float(job.debounce),
         task=job.task,
         message=job.data,
         cost=float(job.cost),

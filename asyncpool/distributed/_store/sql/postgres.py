@@ -110,7 +110,9 @@ class Postgres(Database):
         self._most_offset = inf
 
     @staticmethod
-    def submit(has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool) -> str:
+    def submit(
+        has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool, is_plain: bool
+    ) -> str:
         return "SELECT asyncpool_submit_v1(:app, :jobs, :after, :batch)"
 
     @staticmethod

@@ -76,22 +76,28 @@ INSERT INTO asyncpool_dependencies (app, job, needs, state)
 SELECT :app, wanted, value, 'dirty' FROM {_GIVEN} CROSS JOIN json_each(:after)
 WHERE NOT {_EXISTS} AND NOT EXISTS (SELECT 1 FROM {_MISSING}) AND {_VALUE_IS_FREE}
 """
-_ADD_JOBS: Final = f"""
+_INSERT: Final = f"""
 INSERT OR IGNORE INTO asyncpool_jobs (id, app, lane, key, task, name, parent, state, priority, cost,
-    submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message, key_order,
-    unique_key, unique_state, batch, position)
+    submitted_at, queued_at, ready_at, due_at, gives_up_at, watched, message {{}})
 SELECT wanted, :app, json_extract(given, '$.lane'), coalesce(json_extract(given, '$.key'), ''),
     json_extract(given, '$.task'), json_extract(given, '$.name'), json_extract(given, '$.parent'),
     CASE WHEN :after <> '[]' THEN 'blocked' WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
     coalesce(json_extract(given, '$.priority'), 0), coalesce(json_extract(given, '$.cost'), 1),
     :now, coalesce(due_at, :now), coalesce(due_at, :now), due_at,
     json_extract(given, '$.gives_up_at'), CASE WHEN :after <> '[]' THEN 0 END,
-    CAST(json_extract(given, '$.message') AS blob), json_extract(given, '$.is_ordered'),
-    json_extract(given, '$.unique_key'), json_extract(given, '$.unique_state'),
-    :batch, json_extract(given, '$.position')
+    CAST(json_extract(given, '$.message') AS blob) {{}}
 FROM {_GIVEN} WHERE NOT EXISTS (SELECT 1 FROM asyncpool_history WHERE id = wanted AND app = :app)
-    AND {_VALUE_IS_FREE}
 """
+# Each field costs every job a parse of its JSON, so most submits leave these out.
+_ADD_PLAIN_JOBS: Final = _INSERT.format("", "")
+_ADD_JOBS: Final = (
+    _INSERT.format(
+        ", key_order, unique_key, unique_state, batch, position",
+        """, json_extract(given, '$.is_ordered'), json_extract(given, '$.unique_key'),
+    json_extract(given, '$.unique_state'), :batch, json_extract(given, '$.position')""",
+    )
+    + f"AND {_VALUE_IS_FREE}"
+)
 _OPEN_BATCH: Final = "token = :batch AND state = 'open'"
 _ADD_TO_BATCH: Final = f"""
 UPDATE asyncpool_batches SET touched_at = :now WHERE {_OPEN_BATCH};
@@ -323,8 +329,10 @@ class _Sqlite(Database):
 
     @staticmethod
     @cache
-    def submit(has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool) -> str:
-        statements = [_ADD_TO_BATCH if has_batch else _ADD_JOBS]
+    def submit(
+        has_ids: bool, has_keys: bool, has_after: bool, has_batch: bool, is_plain: bool
+    ) -> str:
+        statements = [_ADD_TO_BATCH if has_batch else _ADD_PLAIN_JOBS if is_plain else _ADD_JOBS]
         if has_after:
             adding = f"{_ADD_JOBS} AND NOT EXISTS (SELECT 1 FROM {_MISSING})"
             statements = [_ADD_DEPENDENCIES, adding, _COUNT_MISSING]

@@ -106,7 +106,7 @@ class SqlStore:
         self._database.check_open()
         if (bound := self._bounds.get(job.lane) if job.needs_room else None) is None:
             await self._add(job)
-        elif job.may_be_a_duplicate and bound.may_be_full() and await self._finds(job):
+        elif (job.name or job.unique) and bound.may_be_full() and await self._finds(job):
             return
         else:
             await bound.admit(partial(self._add, job), job.instead_of_room)
@@ -141,7 +141,7 @@ class SqlStore:
             for refusal in filter(None, await jobs.insert(self._database, [job]) or ()):
                 raise refusal
         else:
-            await (self._named if job.may_be_a_duplicate else self._new).add(job, len(job.data))
+            await (self._named if job.name or job.unique else self._new).add(job, len(job.data))
         self._added[job.lane] += job.needs_room
         return self._added[job.lane]
 
