@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests import loops
-from tests.helpers import Calls
+from tests.helpers import WHOLE_MATRIX, Calls
 
 
 def pytest_configure():
@@ -17,7 +17,9 @@ def pytest_configure():
 def pytest_asyncio_loop_factories(config, item):
     if item.get_closest_marker("one_real_loop"):
         return {"asyncio": loops.REAL["asyncio"]}
-    return loops.REAL if item.get_closest_marker("real_time") else loops.VIRTUAL
+    if item.get_closest_marker("real_time"):
+        return loops.REAL
+    return loops.VIRTUAL if WHOLE_MATRIX else {"asyncio": loops.VirtualLoop}
 
 
 @pytest.fixture(autouse=True)

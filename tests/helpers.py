@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import os
 import re
 import socket
 import subprocess
@@ -8,6 +9,8 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+# Most of CI's runs set this. It adds the other virtual loops, and PgBouncer.
+WHOLE_MATRIX = bool(os.environ.get("WHOLE_MATRIX"))
 
 
 def now():

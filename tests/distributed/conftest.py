@@ -14,7 +14,7 @@ import psycopg
 import pytest
 
 from tests.distributed.mail import app
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, WHOLE_MATRIX, python
 from tests.rig.pgbouncer import PGBOUNCER, PgBouncer
 from tests.rig.postgres import POSTGRES_BIN, Postgres
 from tests.rig.servers import NATS_SERVER, Server, three_nodes
@@ -151,12 +151,11 @@ def url_on(*stores):
     return fixture
 
 
-# One of CI's runs sets this. The tests of what only SQL stores do always go through the pooler.
-POOLED = ["pgbouncer"] if os.environ.get("ALL_THROUGH_PGBOUNCER") else []
+POOLED = ["pgbouncer"] if WHOLE_MATRIX else []
 url = url_on("memory", "sqlite", "postgres", *POOLED, "nats")
 shared_url = url_on("sqlite", "postgres", *POOLED, "nats")  # which other processes can reach
-sql_url = url_on("memory", "sqlite", "postgres", "pgbouncer")
-shared_sql_url = url_on("sqlite", "postgres", "pgbouncer")
+sql_url = url_on("memory", "sqlite", "postgres", *POOLED)
+shared_sql_url = url_on("sqlite", "postgres", *POOLED)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from asyncpool.distributed import BrokerError, DependencyFailed, RemoteError
 from tests.distributed.conftest import command, eventually, sql, until, url_on
 from tests.distributed.stored import app, echo, mended, started
 from tests.helpers import ROOT, python
-from tests.rig.released import RELEASE_0_2_0, released_code
+from tests.rig.released import RELEASE_0_2_0, SCHEMA_3, released_code
 
 pytestmark = pytest.mark.one_real_loop
 
@@ -170,6 +170,26 @@ async def test_the_printed_sql_does_what_migrate_does(direct_url, as_released, o
     assert (await tables_command("migrate", "--check", "--url", direct_url)).returncode == 0
     async with app.connect(direct_url, workers=1) as cluster:
         assert await cluster.run(echo, "new", id="one") == ("old" if old else "new")
+
+
+async def test_schema_3_is_migrated_beside_its_own_code_which_goes_on(direct_url, tmp_path):
+    script = ROOT / "tests" / "distributed" / "stored.py"
+    with subprocess.Popen(
+        [sys.executable, "-P", script, "work_through_a_migration", direct_url],
+        env=os.environ | {"PYTHONPATH": str(released_code(tmp_path / "released", SCHEMA_3))},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as old:
+        try:
+            assert await asyncio.to_thread(old.stdout.readline) == "ready\n"
+            async with app.connect(direct_url) as cluster:
+                assert await cluster.job("waiting").run_now()
+            printed, _ = await asyncio.to_thread(old.communicate, "\n", 60)
+        finally:
+            old.kill()
+    assert printed == "before after waiting\n"
+    assert await sql(direct_url, "SELECT * FROM asyncpool_schema") == [(4, 3)]
 
 
 async def test_a_command_that_reads_makes_no_file(sqlite_url, tmp_path):

@@ -36,7 +36,7 @@ from asyncpool.distributed._store.sql.database import (
 from asyncpool.distributed.errors import JobNotFound
 
 AT_ONCE: Final = 1000
-LOOK_EVERY: Final = 0.5
+LOOK_EVERY: Final = 1.0  # for what no notification tells of
 SHORTEST_REST: Final = 0.05
 CANCEL_ABANDONED_AFTER: Final = 10.0  # then a worker finishes it
 

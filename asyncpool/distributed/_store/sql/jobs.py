@@ -220,7 +220,7 @@ def submitting(
         rows.sort(key=lambda row: row.unique_key or row.id)
     has_ids, has_keys = any(job.name for job in jobs), any(job.key for job in jobs)
     after = jobs[0].after if jobs else ()
-    is_plain = not any([job.is_ordered or job.unique for job in jobs])
+    is_plain = not any(job.is_ordered or job.unique for job in jobs)
     sql = statements.submit(has_ids, has_keys, bool(after), batch is not None, is_plain)
     return step(sql, jobs=as_json(rows), after=as_json(after), batch=batch)
 

@@ -32,7 +32,7 @@ from asyncpool.distributed.schedules import Schedule, schedule_for, tick_id
 
 AT_ONCE: Final = 1000
 TAKEN_FOR: Final = 10.0
-LOOK_EVERY: Final = 0.5  # for a schedule that no notification tells of
+LOOK_EVERY: Final = 1.0  # for a schedule that no notification tells of
 
 # One whose timing is the same keeps its next tick, so it may be made again at each start.
 _SAVE: Final = """
@@ -139,7 +139,7 @@ class Scheduler:
         self._wait = longest = max(self._database.poll_every, LOOK_EVERY)
         while (rows := await self._database.read(_NEXT)) and rows[0][0] <= 0:
             if not await self._tick_some():  # another worker, or a caller's transaction, has them
-                self._wait = LOOK_EVERY / 5
+                self._wait = LOOK_EVERY / 10
                 return
         self._wait = min(rows[0][0] if rows else inf, longest)
 
