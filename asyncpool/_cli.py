@@ -136,8 +136,9 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
 
     command("purge", "cancel every job that waits in a lane", asks=True).add_argument("lane")
 
-    add = command("batch", "count a batch's jobs, or cancel it", asks=True).add_argument
-    add("id", metavar="ID")
+    batch = command("batch", "count a batch's jobs, or cancel it", asks=True)
+    batch.add_argument("id", metavar="ID")
+    add = batch.add_mutually_exclusive_group().add_argument
     add("--cancel", action="store_true", help="its unfinished jobs, its submitter and its then")
     add("--json", action="store_true", help="as one JSON object")
 

@@ -45,14 +45,12 @@ async def hold():
 async def tick(): ...
 
 
-async def work_through_a_migration(url):
-    """It returns the results of keyed jobs from before and after it is told to go on."""
+async def work_until_told(url):
     async with app.connect(url, workers=10) as cluster:
         await cluster.submit(echo, "waiting", id="waiting", key="k", delay=500)
-        before = await cluster.run(echo, "before", key="k")
+        await cluster.run(echo, "ended", id="ended", key="k")
         print("ready", flush=True)
         await asyncio.to_thread(sys.stdin.readline)
-        print(before, await cluster.run(echo, "after", key="k"), await cluster.job("waiting"))
 
 
 async def fill(url):

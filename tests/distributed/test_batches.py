@@ -112,12 +112,24 @@ async def test_tasks_that_fill_their_lane_can_still_fan_out():
 
     @mails.app.task
     async def parent(key: int) -> list:
-        batch = await cluster.submit_many(mails.send, range(2), key=key)
+        batch = await cluster.submit_many(mails.send, range(9), key=key)
         return sorted([await job async for job in batch]) if key else await batch
 
     async with mails.app.connect(workers=1) as cluster:
         results = await asyncio.gather(*(cluster.run(parent, n, key=n) for n in range(3)))
-    assert results == [[0, 1]] * 3
+    assert results == [list(range(9))] * 3
+
+
+async def test_a_task_that_reads_a_batch_of_its_own_ordered_key_raises():
+    mails = Campaign(lanes={"default": Lane(key_order=True)})
+
+    @mails.app.task
+    async def parent() -> list:
+        return [job async for job in await cluster.submit_many(mails.send, "ab", key=1)]
+
+    async with mails.app.connect() as cluster:
+        with pytest.raises(RemoteError, match="comes later under key_order"):
+            await cluster.run(parent, key=1)
 
 
 async def test_results_are_kept_until_the_batch_is_old_and_an_endless_one_is_forgotten(caplog):
@@ -177,6 +189,8 @@ async def test_it_resumes_and_then_runs_once_however_many_workers_run(shared_sql
         assert len({job.id async for job in batch}) == 1_203
         await until(lambda: mails.summaries)
         await cluster.submit_many(mails.send, reversed(items), **options)
+        with pytest.raises(RemoteError, match="for item 0 of batch"):
+            await batch
         with pytest.raises(ValueError, match="takes no new item"):
             await cluster.submit_many(mails.send, [*items, "same"], **options)
         (failure,) = await cluster.failed()
@@ -223,12 +237,12 @@ async def test_a_batch_commits_with_its_transaction(request, driver):
     mails, url = Campaign(queue_size=2), request.getfixturevalue(f"{DRIVERS[driver]}_url")
     options = {"id": "b", "then": mails.summarise, "key": lambda n: n % 2, "expires": 600}
     async with mails.app.connect(url, workers=5) as cluster:
-        for _ in range(2):
+        for items in range(9), range(8, -1, -1):
             async with transaction(driver, url) as connection:
                 batch = await cluster.submit_many(
-                    mails.send, range(9), connection=connection, **options
+                    mails.send, items, connection=connection, **options
                 )
-            assert await batch == list(range(9))
+            assert await batch == list(items)
         await until(lambda: mails.summaries)
     assert (len(mails.sent), len(mails.summaries)) == (9, 1)
 

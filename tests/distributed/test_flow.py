@@ -100,6 +100,23 @@ async def test_leaving_memory_waits_for_nothing_that_is_held_up():
     assert api.started == ["free"]
 
 
+async def test_cancelling_a_keys_first_job_starts_the_next_and_a_task_never_waits_for_its_own_key():
+    api = Api(Lane(key_order=True, queue_size=2))
+
+    @api.app.task
+    async def parent() -> None:
+        for number in range(9):
+            await cluster.submit(api.call, number, key="k")
+
+    async with api.app.connect() as cluster:
+        await cluster.run(api.call, "begin")
+        first = await cluster.submit(api.call, "cancelled", key="k", delay=100)
+        await cluster.submit(parent, key="k")
+        await asyncio.sleep(1)
+        await first.cancel()
+    assert (api.started, api.starts) == (["begin", *range(9)], [0, *[1] * 9])
+
+
 async def test_a_keys_own_rate_replaces_the_lanes_until_it_is_restored():
     api = Api(Lane(key_rate=Rate(1, per=10)))
     async with api.app.connect() as cluster:
@@ -268,6 +285,17 @@ async def test_what_ends_holds_up_nothing_and_a_retried_job_joins_at_the_back(sh
 
 
 @in_real_time
+async def test_an_ordered_job_is_not_retried_ahead_of_one_that_it_needs(shared_sql_url):
+    shop = Shop(lanes=ORDERED)
+    async with shop.app.connect(shared_sql_url, workers=1) as cluster:
+        cause = await cluster.submit(shop.fail, "cause", key="k")
+        effect = await cluster.submit(shop.mark, "effect", key="k", after=[cause])
+        await asyncio.gather(effect, return_exceptions=True)
+        await cluster.pause("default")
+        assert [await job.retry() for job in (effect, cause, effect)] == [False, True, True]
+
+
+@in_real_time
 async def test_a_job_joins_its_key_as_it_commits_and_keeps_a_turn_that_it_has_had(postgres_url):
     shop, server = Shop(lanes=ORDERED), postgres_url.partition("?")[0]
     async with (
@@ -403,7 +431,10 @@ async def test_the_command_and_the_synchronous_client_steer_too(sqlite_url):
         assert [(each.stdout, each.stderr) for each in done] == [
             ("paused key 42 of lane 'default' for 3600 s\n", ""),
             ("resized key 'acme' of lane 'default'\n", ""),
-            (f"ended the wait of {job.id}\n", "asyncpool: not waiting for a time: typo\n"),
+            (
+                f"ended the wait of {job.id}\n",
+                "asyncpool: not waiting for a time, or not found: typo\n",
+            ),
         ]
         assert await settings() == [
             ('"acme"', None, 2, "[[5.0,60.0,1,false]]"),

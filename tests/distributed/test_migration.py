@@ -35,11 +35,11 @@ def as_released(released):
     """Starts a function of `stored` under the release, and waits until it says that it is ready."""
     processes = []
 
-    async def start(name, url):
+    async def start(name, url, code=released):
         script = ROOT / "tests" / "distributed" / "stored.py"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         process = subprocess.Popen(
-            [sys.executable, "-P", script, name, url], env=os.environ | released, **pipes
+            [sys.executable, "-P", script, name, url], env=os.environ | code, **pipes
         )
         processes.append(process)
         assert await asyncio.to_thread(process.stdout.readline) == "ready\n"
@@ -172,24 +172,21 @@ async def test_the_printed_sql_does_what_migrate_does(direct_url, as_released, o
         assert await cluster.run(echo, "new", id="one") == ("old" if old else "new")
 
 
-async def test_schema_3_is_migrated_beside_its_own_code_which_goes_on(direct_url, tmp_path):
-    script = ROOT / "tests" / "distributed" / "stored.py"
-    with subprocess.Popen(
-        [sys.executable, "-P", script, "work_through_a_migration", direct_url],
-        env=os.environ | {"PYTHONPATH": str(released_code(tmp_path / "released", SCHEMA_3))},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as old:
-        try:
-            assert await asyncio.to_thread(old.stdout.readline) == "ready\n"
-            async with app.connect(direct_url) as cluster:
-                assert await cluster.job("waiting").run_now()
-            printed, _ = await asyncio.to_thread(old.communicate, "\n", 60)
-        finally:
-            old.kill()
-    assert printed == "before after waiting\n"
-    assert await sql(direct_url, "SELECT * FROM asyncpool_schema") == [(4, 3)]
+async def test_schema_3_is_migrated_once_its_workers_have_stopped(
+    direct_url, as_released, tmp_path
+):
+    code = {"PYTHONPATH": str(released_code(tmp_path / "released", SCHEMA_3))}
+    old = await as_released("work_until_told", direct_url, code)
+    with pytest.raises(BrokerError, match="schema 3, and 1 of its workers are alive"):
+        async with app.connect(direct_url):
+            pass
+    script = (await tables_command("schema", "--url", direct_url, "--from=3")).stdout
+    with pytest.raises((sqlite3.Error, psycopg.Error), match="stop_the_old_workers_first"):
+        run_script(direct_url, script)
+    await asyncio.to_thread(old.communicate, "\n", 60)
+    async with app.connect(direct_url, workers=1) as cluster:
+        assert await cluster.job("waiting").run_now()
+        assert [await cluster.job(each) for each in ("ended", "waiting")] == ["ended", "waiting"]
 
 
 async def test_a_command_that_reads_makes_no_file(sqlite_url, tmp_path):

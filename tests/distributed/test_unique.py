@@ -11,7 +11,7 @@ import pytest
 import sqlalchemy
 
 from asyncpool import JobState, Lane, QueueFull, Rate
-from asyncpool.distributed import App
+from asyncpool.distributed import App, RemoteError
 from tests.distributed.conftest import until
 from tests.distributed.test_control import Shop, in_state
 from tests.distributed.test_flow import Api
@@ -175,7 +175,15 @@ async def test_in_a_transaction(request, driver):
         await cluster.pause("default")
         ways = {"unique": "a"}, {"unique": "b", "debounce": 0}, {"id": "c"}
         first = [await cluster.submit(shop.mark, "first", **way) for way in ways]
+        await cluster.submit(shop.mark, "expired", unique="e", expires=1e-9)
         async with transaction(driver, url) as connection:
+            twice = [
+                await cluster.submit(shop.mark, n, unique="e", connection=connection)
+                for n in range(2)
+            ]
+            assert [(job.id, job.is_new) for job in twice] == [
+                (twice[0].id, x) for x in (True, False)
+            ]
             again = [
                 await cluster.submit(shop.mark, "again", connection=connection, **x) for x in ways
             ]
@@ -183,7 +191,7 @@ async def test_in_a_transaction(request, driver):
         assert [(job.id, job.is_new) for job in again] == [(job.id, False) for job in first]
         await cluster.resume("default")
         assert await asyncio.gather(*again, new) == ["first", "again", "first", "new"]
-        assert new.is_new
+        assert (new.is_new, await twice[1]) == (True, 0)
 
 
 @in_real_time
@@ -206,3 +214,76 @@ async def test_a_debounced_run_waits_for_the_commit_and_no_worker_does(postgres_
             if not commits:
                 await connection.rollback()
         assert await job == ("after" if commits else "before")
+
+
+@in_real_time
+async def test_a_shorter_debounce_does_not_lose_a_job_that_is_ready(shared_sql_url):
+    shop = Shop()
+    async with shop.app.connect(shared_sql_url, workers=1) as cluster, asyncio.timeout(60):
+        await cluster.pause("default")
+        await cluster.submit(shop.hold, "hold", priority=1)
+        await cluster.submit(shop.mark, "first", unique=1, debounce=0.01, key="k")
+        await asyncio.sleep(0.02)
+        await cluster.resume("default")
+        await until(lambda: shop.started)
+        job = await cluster.submit(shop.mark, "last", unique=1, debounce=0, key="k")
+        shop.go.set()
+        assert await job == "last"
+
+
+@in_real_time
+async def test_an_open_transaction_holds_up_only_the_submits_of_its_value(postgres_url):
+    shop = Shop()
+    async with shop.app.connect(postgres_url, workers=5) as cluster, asyncio.timeout(60):
+        ours = {"unique": "doc", "debounce": 3_600}
+        job, running = (
+            await cluster.submit(shop.mark, 1, **ours),
+            await cluster.submit(shop.hold, 0),
+        )
+        async with transaction("psycopg", postgres_url) as connection:
+            await cluster.submit(shop.mark, 2, connection=connection, **ours)
+            waiting = asyncio.create_task(cluster.submit(shop.mark, 3, **ours))
+            assert await cluster.run(shop.mark, "other", unique="other") == "other"
+            both = await cluster.submit(shop.mark, "both", after=[running, job])
+            shop.go.set()
+            assert await cluster.run(shop.mark, "after", after=[running]) == "after"
+            assert not waiting.done()
+        await (await waiting).run_now()
+        assert (await job, await both) == (3, "both")
+
+
+@in_real_time
+async def test_a_value_is_free_to_a_snapshot_that_still_sees_its_job(postgres_url):
+    shop = Shop()
+    async with shop.app.connect(postgres_url, workers=1) as cluster:
+        first = await cluster.submit(shop.hold, "first", unique=1)
+        async with transaction("psycopg", postgres_url) as connection:
+            await connection.set_isolation_level(psycopg.IsolationLevel.REPEATABLE_READ)
+            await connection.execute("SELECT 1")
+            shop.go.set()
+            await first
+            second = await cluster.submit(shop.mark, "second", unique=1, connection=connection)
+        assert (second.is_new, await second) == (True, "second")
+
+
+async def test_a_job_that_has_expired_unseen_holds_no_value():
+    api = Api()
+    async with api.app.connect() as cluster:
+        await cluster.pause("default", 10)
+        await cluster.submit(api.call, "expired", unique=1, expires=1)
+        await asyncio.sleep(2)
+        assert (await cluster.submit(api.call, "new", unique=1)).is_new
+    assert api.started == ["new"]
+
+
+async def test_a_task_that_awaits_the_job_which_follows_it_raises():
+    app = App("x")
+
+    @app.task
+    async def reindex(is_first: bool) -> None:
+        if is_first:
+            await cluster.run(reindex, False, unique=1, debounce=1)
+
+    async with app.connect() as cluster:
+        with pytest.raises(RemoteError, match="comes later under key_order or debounce"):
+            await cluster.run(reindex, True, unique=1, debounce=1)

@@ -102,7 +102,7 @@ def _lane_or_key(options: Namespace) -> str:
 async def _run_now(_: App, cluster: Cluster, options: Namespace) -> None:
     with as_usage_error(TypeError):
         done = await _for_each(cluster, options.ids, RemoteJob.run_now, "ended the wait of {}")
-    _name_the_rest(options.ids, done, "not waiting for a time")
+    _name_the_rest(options.ids, done, "not waiting for a time, or not found")
 
 
 async def _batch(_: App, cluster: Cluster, options: Namespace) -> None:
@@ -163,7 +163,7 @@ async def _failed(_: App, cluster: Cluster, options: Namespace) -> None:
         done = await _for_each(cluster, ids, retry, "queued {} again")
         if left := set(ids) - done:
             held = [job.id for job in await cluster.failed() if job.id in left]
-            _name_the_rest(held, done, "another job has the unique value of")
+            _name_the_rest(held, done, "held back by their unique value or their after")
     else:
         if ids:
             await _confirm(f"Discard {_jobs(len(ids))} from the list of failed jobs?", options)

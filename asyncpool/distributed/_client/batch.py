@@ -8,7 +8,13 @@ from operator import itemgetter
 from typing import Any, Final, Generic, TypeVar
 
 from asyncpool.distributed._client.caller import while_waiting
-from asyncpool.distributed._client.job import Client, RemoteJob, ended_job, has_ended
+from asyncpool.distributed._client.job import (
+    Client,
+    RemoteJob,
+    ended_job,
+    has_ended,
+    refuse_a_deadlock,
+)
 from asyncpool.distributed._store.interface import Batches, EndedJob, StoredBatch
 from asyncpool.distributed.errors import JobNotFound
 
@@ -66,7 +72,9 @@ class Batch(Generic[T_co]):
                     yield ended_job(self._client, last.handle, last.result)
             if is_done:
                 return
-            async with while_waiting(await self._store.last_unfinished(batch.token)):
+            if (awaited := await self._store.last_unfinished(batch.token)) is not None:
+                await refuse_a_deadlock(self._client, awaited)
+            async with while_waiting(awaited):
                 await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
 
     async def status(self) -> BatchStatus:

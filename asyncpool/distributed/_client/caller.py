@@ -59,8 +59,8 @@ class Caller(Protocol):
         """The loop that it runs on, or None once it has ended."""
 
     @property
-    def keeps_order(self) -> bool:
-        """Whether later jobs of its key wait for it to end."""
+    def holds_up_others(self) -> bool:
+        """Whether later jobs of its key or its `unique` value wait for it to end."""
 
     def children_in(self, lane: str) -> Children | None:
         """None unless that is the task's own lane, and submitters wait there."""
@@ -89,6 +89,8 @@ class FromTask(NamedTuple):
     async def submit(self, job: NewJob) -> None:
         is_kin = job.needs_room and self.caller.app_name == self.app_name
         children = self.caller.children_in(job.lane) if is_kin else None
+        if children is not None and job.is_ordered and self.caller.holds_up_others:
+            job.needs_room, children = False, None  # none of its key can end before the task does
         if children is not None:
             job.needs_room = not children.take_a_pass()
             job.instead_of_room = partial(children.one_has_ended, self._wait_for)

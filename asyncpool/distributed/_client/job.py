@@ -164,23 +164,9 @@ class RemoteJob(Generic[T_co]):
 
     async def _end(self) -> bytes:
         self._client.check_loop()
-        await self._refuse_a_deadlock()
+        await refuse_a_deadlock(self._client, self.id)
         async with while_waiting(self._handle):
             return await self._wait()
-
-    async def _refuse_a_deadlock(self) -> None:
-        caller = CALLER.get()
-        if caller is None or caller.loop is None or caller.app_name != self._client.app.name:
-            return
-        if caller.handle == self._handle:
-            raise RuntimeError(f"job {self.id!r} awaits itself, and so could never end")
-        if caller.keeps_order:
-            steering = self._client.store.steering("key_order")
-            if await steering.share_an_order(caller.handle, self._handle):
-                raise RuntimeError(
-                    f"job {self.id!r} comes later under key_order, and so cannot start "
-                    "until the task that awaits it has ended"
-                )
 
     async def _wait(self) -> bytes:
         waiting = self._client.store.result(self._handle, self._gives_up_at is not None)
@@ -228,6 +214,21 @@ class RemoteJob(Generic[T_co]):
     def _not_found(self) -> JobNotFound:
         why = "the id is wrong, its result has expired, or its transaction has not committed"
         return JobNotFound(f"no job {self.id!r}: {why}")
+
+
+async def refuse_a_deadlock(client: Client, job_id: str) -> None:
+    """Raise if the calling task is what that job waits for."""
+    caller, handle = CALLER.get(), format.handle_of(job_id)
+    if caller is None or caller.loop is None or caller.app_name != client.app.name:
+        return
+    if caller.handle == handle:
+        raise RuntimeError(f"job {job_id!r} awaits itself, and so could never end")
+    steering = client.store.steering("key_order") if caller.holds_up_others else None
+    if steering and await steering.share_an_order(caller.handle, handle):
+        raise RuntimeError(
+            f"job {job_id!r} comes later under key_order or debounce, and so cannot start "
+            "until the task that awaits it has ended"
+        )
 
 
 def ended_job(client: Client, handle: str, result: bytes | None) -> RemoteJob[Any]:

@@ -203,7 +203,7 @@ class Steering(Protocol):
         """False unless the job was waiting for a time."""
 
     async def share_an_order(self, handle: str, other: str) -> bool:
-        """Whether both jobs are unfinished, and of one key under `key_order`."""
+        """Whether both jobs are unfinished, and share an ordered key or a `unique` value."""
 
 
 class BatchWriter(Protocol):

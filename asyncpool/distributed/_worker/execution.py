@@ -81,7 +81,7 @@ class JobExecution(DurableCall):
     __slots__ = (
         *("job", "slot", "headers", "progress", "state", "_task", "_task_name", "_args"),
         *("_kwargs", "_result", "_started_at", "_current", "_children", "_is_called_off"),
-        *("_is_over", "_cost", "_pause", "_ends_by"),
+        *("_is_over", "_cost", "_pause", "_ends_by", "_is_unique"),
     )
 
     def __init__(self, state: WorkerState, job: ClaimedJob) -> None:
@@ -130,7 +130,7 @@ class JobExecution(DurableCall):
             raise kind("MalformedMessage", str(error)) from None
         self.id, self._task_name = message.id or job.handle, message.task
         self.headers: Mapping[str, str] = message.headers
-        self._ends_by = message.end_by
+        self._ends_by, self._is_unique = message.end_by, message.unique is not None
         if (task := state.app.task_named(message.task)) is None:
             raise UndecodableJob("UnknownTask", f"this worker has no task {message.task!r}")
         if is_to_blame(job):
@@ -224,6 +224,10 @@ class JobExecution(DurableCall):
     @property
     def keeps_order(self) -> bool:
         return self.job.has_key and self.state.app.lanes[self.job.lane].key_order
+
+    @property
+    def holds_up_others(self) -> bool:
+        return self.keeps_order or self._is_unique
 
     def set_cost(self, cost: float) -> None:
         if cost == self.job.cost:

@@ -43,6 +43,8 @@ CANCEL_ABANDONED_AFTER: Final = 10.0  # then a worker finishes it
 # Runs the writes, notifies with the words, and returns the rows of the read.
 Run: TypeAlias = Callable[[list[Step], Step, list[str]], Awaitable[Rows]]
 
+_LANE: Final = attrgetter("lane")
+
 _OPEN: Final = """
 INSERT INTO asyncpool_batches (app, id, name, token, state, touched_at)
 VALUES (:app, :id, :name, :token, 'open', :now) ON CONFLICT DO NOTHING RETURNING id
@@ -54,8 +56,14 @@ UPDATE asyncpool_batches SET state = 'closed', touched_at = :now,
 WHERE token = :token AND state || '' = 'open' RETURNING id
 """
 _STORED: Final = """
-SELECT id FROM asyncpool_jobs WHERE id IN ({0}) AND app = :app
-UNION ALL SELECT id FROM asyncpool_history WHERE id IN ({0}) AND app = :app
+SELECT given.key, coalesce(
+    (SELECT position FROM asyncpool_jobs AS j WHERE j.id = given.key AND app = :app),
+    (SELECT position FROM asyncpool_history AS h WHERE h.id = given.key AND app = :app))
+FROM {}
+"""
+_MOVE: Final = """
+UPDATE asyncpool_{} AS moved SET position = CAST(given.value AS bigint) FROM {}
+WHERE moved.id = given.key AND moved.app = :app RETURNING 1
 """
 _LIVE: Final = "FROM asyncpool_jobs AS j WHERE batch = :token"
 _COUNTS: Final = f"""
@@ -155,7 +163,7 @@ class SqlBatchWriter:
     async def add(self, new: Sequence[NewJob], own_lane: str | None) -> None:
         if self._is_resumed:
             new = await self._missing(new)
-        for lane, same in groupby(new, attrgetter("lane")):
+        for lane, same in groupby(sorted(new, key=_LANE), _LANE):
             rest = list(same)
             while rest and self._is_open:
                 count = await self._room_in(lane, rest, lane == own_lane)
@@ -188,24 +196,30 @@ class SqlBatchWriter:
         return bool(rows[0][1] == "open")
 
     async def _missing(self, new: Sequence[NewJob]) -> list[NewJob]:
-        handles = jobs.as_json([job.handle for job in new])
-        looking = step(_STORED.format(self._statements.handles_in_json), handles=handles)
-        stored = {handle for (handle,) in await self._run([], looking, [])}
+        """The others move to their places in this input, so that the results line up with it."""
+        given, places = self._statements.handles_in_json, {x.handle: x.position for x in new}
+        looking = step(_STORED.format(given), handles=jobs.as_json(places))
+        stored = {x: at for x, at in await self._run([], looking, []) if at is not None}
+        if moved := {x: places[x] for x in stored if stored[x] != places[x]}:
+            moves = (_MOVE.format(table, given) for table in ("jobs", "history"))
+            await self._run(
+                [step(x, handles=jobs.as_json(moved)) for x in moves], self._finding, []
+            )
         return [job for job in new if job.handle not in stored]
 
-    async def _room_in(self, lane: str, new: list[NewJob], counts_only_ours: bool) -> int:
+    async def _room_in(self, lane: str, new: list[NewJob], is_own_lane: bool) -> int:
         """Wait until some of these jobs fit, and return how many.
 
-        A task's own lane may be full of its kin, so there it goes by its batch's jobs alone.
+        A task never waits in its own lane, which its kin or its own key may hold up for good.
         """
         settings, pause = self._app.lanes[lane], SHORTEST_POLL
         size, rejects = settings.queue_size, settings.overflow == "reject"
-        needs_room = any(job.needs_room for job in new) and (self._may_wait or rejects)
+        needs_room = any(job.needs_room for job in new) and (
+            rejects or (self._may_wait and not is_own_lane)
+        )
         if not (isinstance(size, int) and needs_room):
             return len(new)
         counting = jobs.counting(self._statements, lane, size)
-        if counts_only_ours and not rejects:
-            counting = step(f"SELECT count(*) {_LIVE}", token=self._token)
         while self._room.get(lane, 0) < 1 and self._is_open:
             ((taken,),) = await self._run([], counting, [])
             self._room[lane] = min(max(size - ceil(size / 10), 1) - int(taken), ceil(size / 10))

@@ -30,6 +30,7 @@ LONGEST_CLOSURE: Final = 1.0  # the job that a rate is closed to may be cancelle
 # ones start where the last did, for ten times as long as it took.
 LONGEST_SHORTCUT: Final = 0.25
 SLOW_SCAN_OF_KEYS: Final = 0.003
+REST_IF_HELD_UP: Final = 0.05  # by a job that a caller's transaction is debouncing
 AT_ONCE: Final = 1000  # dirty or stale keys
 
 CLAIMED: Final = """
@@ -102,6 +103,8 @@ class LaneClaims:
         self._time = asyncio.get_running_loop().time
         self._lookahead = LOOKAHEAD
         self._count = self._writes = 0
+        self._missed: set[str] = set()
+        self._is_held_up = False
         self._deep_keys: list[str] = []
         self._last_job = 0.0, 0.0  # its priority and place
         self._first_mark, self._first_key = 0, (ON_LOAN, 0)
@@ -202,6 +205,8 @@ class LaneClaims:
             self.correct(pick, None, among=written)
         if missed or len(written) < self._writes:
             picker.next_at = picker.lane_opens_at = -inf
+        handles = picker.picks.keys() - {x.handle for x in rows} if missed else set()
+        self._is_held_up, self._missed = not rows and bool(handles & self._missed), handles
         # Starts must be booked well past the next booking, which is two round trips away.
         wanted = min(max(4 * seconds, LOOKAHEAD), LONGEST_LOOKAHEAD)
         self._lookahead = min(wanted, 1.25 * self._lookahead)
@@ -212,6 +217,9 @@ class LaneClaims:
         if not outlook.is_open:
             left = (outlook.wakes_at or 0) - outlook.now
             return min(left, longest) if left > 0 else longest
+        if self.picker is not None and self._is_held_up:
+            self._is_held_up = False
+            return REST_IF_HELD_UP
         own = [row for row in rows if row.lane == self.name]
         if outlook.has_keys or own:
             self.has_keys = bool(outlook.has_keys)

@@ -39,7 +39,7 @@ OUR_SCHEMA: Final = """coalesce(
 POLL_EVERY: Final = 0.4
 
 # A notification is words: one of these, and then a lane's token or a job's handle where it says so.
-WORK: Final = "w"  # in that lane
+WORK: Final = "w"  # in that lane, or with none in any
 ENDED: Final = "e"  # that job
 CANCELLED: Final = "c"  # some job that was running
 DEPENDENCIES: Final = "d"
@@ -70,12 +70,21 @@ class Request(NamedTuple):
     notify: Iterable[str] = ()
     is_repeatable: bool = True  # if it is not known whether it took effect
     is_urgent: bool = False  # so that it waits for no other
+    gives_way: bool = False  # to a caller's transaction, rather than hold up others behind it
     is_slow: bool = False  # it reads whole lanes, and has a longer time limit
     is_large: bool = False  # so has the sending of its rows, for as long as they keep coming
 
 
 class MaybeDone(TransientError):
     """The request was sent, and may have taken effect."""
+
+
+class LockTimeout(MaybeDone):
+    """Another transaction has a row that it needs."""
+
+
+class GaveWay(BrokerError):
+    """The same, for a request that `gives_way`. It has done nothing."""
 
 
 class BadValue(BrokerError):
@@ -99,8 +108,10 @@ class Database(ABC):
     claim: str
     candidates: str
     take: str
+    debounce: str
+    giving_way = ""
     notify: str
-    handles_in_json: str  # for a list in a statement that may go to a caller's connection
+    handles_in_json: str  # a table of the keys and values in `:handles`
     skip_locked = ""
     most_jobs: str  # an expression that is quick, and at least the number of ready and running jobs
 
@@ -160,6 +171,8 @@ class Database(ABC):
             try:
                 return await self._run(request)
             except MaybeDone as error:
+                if request.gives_way and isinstance(error, LockTimeout):
+                    raise GaveWay("an open transaction has this job's id or unique value") from None
                 if request.is_repeatable:
                     raise
                 raise BrokerError(f"a request to {self.name} failed: {error}") from None

@@ -51,9 +51,15 @@ id IN (:jobs) AND app = :app AND state || '' = 'blocked' AND (
     WHERE job = j.id AND state < 'met' AND app = :app
     ORDER BY job LIMIT 1) IS NULL
 """
-# One that came back to life after the first statement is not locked, and so stays dirty.
+# One that came back to life after the first statement is not locked, and so stays dirty. So does
+# one that a caller's transaction is debouncing.
 _RESOLVE: Final = f"""
-UPDATE asyncpool_jobs SET watched = :mark WHERE id IN (:named) AND app = :app;
+UPDATE asyncpool_jobs SET watched = :mark
+WHERE id IN (:named) AND app = :app AND coalesce(unique_state, '') <> 'pending';
+
+UPDATE asyncpool_jobs SET watched = :mark WHERE (id, app) IN (
+    SELECT id, app FROM asyncpool_jobs
+    WHERE id IN (:named) AND app = :app AND unique_state || '' = 'pending' {{}});
 
 UPDATE asyncpool_dependencies AS d SET state = coalesce(
     (SELECT CASE watched WHEN :mark THEN 'awaited' ELSE 'dirty' END FROM asyncpool_jobs
@@ -83,9 +89,11 @@ _WORDS: Final = {"failed": "failed", "cancelled": "was cancelled", "expired": "e
 
 async def resolve(database: Database, ttl: float) -> None:
     """Until nothing is left to do. Any number of workers may be at it."""
+    due: Rows = []
     while True:
+        before = due
         ended, due = await database.run(Request(reads=[step(_ENDINGS), step(_DUE)]))
-        if not (ended or due):
+        if not ended and due in ([], before):
             return
         if ended:
             await _follow_up(database, ended)
@@ -108,7 +116,13 @@ async def _follow_up(database: Database, rows: Rows) -> None:
 async def _look_at(database: Database, rows: Rows) -> None:
     seqs, blocked, needed, _, lanes, *_ = map(list, zip(*rows, strict=True))
     named, mark = [*{*blocked, *needed}], secrets.randbits(52)
-    resolving = step(_RESOLVE, named=named, mark=mark, dirty=seqs, jobs=[*{*blocked}])
+    resolving = step(
+        _RESOLVE.format(database.skip_locked),
+        named=named,
+        mark=mark,
+        dirty=seqs,
+        jobs=[*{*blocked}],
+    )
     await database.run(Request([resolving], notify=jobs.work_in(filter(None, {*lanes}))))
 
 

@@ -14,7 +14,7 @@ from typing import Final
 
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import NewJob
-from asyncpool.distributed._store.sql.database import Rows, Step, step
+from asyncpool.distributed._store.sql.database import Database, Rows, Step, step
 from asyncpool.distributed._store.sql.history import IS_KEPT
 
 LONGEST_DEBOUNCE: Final = 10  # times its own length, from the first submit
@@ -27,30 +27,33 @@ UNION ALL SELECT id, outcome, {_END} FROM asyncpool_history AS h
 WHERE id {{0}} AND app = :app AND {IS_KEPT}
 """
 _OTHERS: Final = "unique_key = :value AND app = :app AND id <> :handle"
-_BY_VALUE: Final = (
-    f"SELECT id, name FROM asyncpool_jobs WHERE {_OTHERS} ORDER BY unique_key LIMIT 1"
-)
-_PENDING: Final = f"{_OTHERS} AND unique_state = 'pending'"
-_SECONDS: Final = "CAST(:debounce AS float8)"
-_LATEST: Final = f"submitted_at + {LONGEST_DEBOUNCE} * {_SECONDS}"
-_DUE: Final = f"CASE WHEN {_LATEST} < :now + {_SECONDS} THEN {_LATEST} ELSE :now + {_SECONDS} END"
-_DEBOUNCE: Final = f"""
-UPDATE asyncpool_jobs SET task = :task, message = :message, cost = :cost, progress = NULL,
-    gives_up_at = :gives_up_at, queued_at = {_DUE}, ready_at = {_DUE},
-    state = CASE WHEN {_DUE} > :now THEN 'delayed' ELSE state END,
-    due_at = CASE WHEN {_DUE} > :now OR state = 'delayed' THEN {_DUE} END
-WHERE {_PENDING} RETURNING id, name
+_HAS_EXPIRED: Final = """
+coalesce(gives_up_at <= :now, false) AND worker IS NULL AND progress IS NULL AND crashes = 0
 """
+_BY_VALUE: Final = f"""
+SELECT id, name FROM asyncpool_jobs WHERE {_OTHERS} AND NOT ({_HAS_EXPIRED})
+ORDER BY unique_key LIMIT 1
+"""
+_FREE: Final = f"""
+UPDATE asyncpool_jobs SET unique_key = NULL, unique_state = NULL
+WHERE {_OTHERS} AND {_HAS_EXPIRED} RETURNING id
+"""
+_PENDING: Final = f"{_OTHERS} AND unique_state = 'pending'"
 
 
-def finding(jobs: Sequence[NewJob], only_reads: bool = False) -> list[Step]:
-    """Pass their rows to `note_found`. There are none for jobs that cannot be duplicates."""
+def finding(jobs: Sequence[NewJob], debouncing: type[Database] | None = None) -> list[Step]:
+    """Pass their rows to `note_found`. They write only if given `debouncing`."""
     if not (handles := [job.handle for job in jobs if job.name or job.unique]):
         return []
     by_id = step(_BY_ID.format("IN (:handles)"), handles=handles)
     if len(handles) == 1:  # a caller's connection takes no list
         by_id = step(_BY_ID.format("= :handle"), handle=handles[0])
-    return [by_id, *(_by_value(job, only_reads) for job in jobs if job.unique)]
+    return [by_id, *(_by_value(job, debouncing) for job in jobs if job.unique)]
+
+
+def freeing(jobs: Sequence[NewJob]) -> list[Step]:
+    """Take their values from jobs that will never start, but have yet to be ended."""
+    return [step(_FREE, value=job.unique, handle=job.handle) for job in jobs if job.unique]
 
 
 def note_found(jobs: Sequence[NewJob], answers: Sequence[Rows]) -> list[NewJob]:
@@ -79,16 +82,17 @@ def is_found(job: NewJob, answers: Sequence[Rows]) -> bool:
     return any(answers) and not note_found([job], answers)
 
 
-def _by_value(job: NewJob, only_reads: bool) -> Step:
+def _by_value(job: NewJob, debouncing: type[Database] | None) -> Step:
     which = {"value": job.unique, "handle": job.handle}
     if job.debounce is None:
         return Step(_BY_VALUE, which)
-    if only_reads:
+    if debouncing is None:
         return Step(f"SELECT id, name FROM asyncpool_jobs WHERE {_PENDING}", which)
     return step(
-        _DEBOUNCE,
+        debouncing.debounce,
         **which,
         debounce=float(job.debounce),
+        longest=float(LONGEST_DEBOUNCE * job.debounce),
         task=job.task,
         message=job.data,
         cost=float(job.cost),

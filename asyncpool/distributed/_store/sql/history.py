@@ -40,6 +40,10 @@ _HAS_DEPENDENCIES: Final = """
 (SELECT 1 FROM asyncpool_dependencies WHERE job = :handle AND app = :app
     ORDER BY job, state LIMIT 1) IS NOT NULL
 """
+# Under `key_order` it would hold the turn, and wait for a job that came back behind it.
+_NEEDS_A_FAILED_JOB: Final = """EXISTS (
+    SELECT 1 FROM asyncpool_dependencies AS d WHERE job = :handle AND app = :app AND (
+        SELECT keep_until IS NULL FROM asyncpool_history WHERE id = d.needs AND app = :app))"""
 _IS_LIVE: Final = "EXISTS (SELECT 1 FROM asyncpool_jobs WHERE id = :handle AND app = :app)"
 _RETRY: Final = f"""
 UPDATE asyncpool_history SET ended_at = ended_at WHERE {_IS_STILL_SO};
@@ -54,6 +58,7 @@ SELECT id, app, lane, key, task, name, parent,
     batch, position
 FROM asyncpool_history WHERE {_IS_STILL_SO} AND NOT EXISTS (
     SELECT 1 FROM asyncpool_jobs WHERE unique_key = :value AND app = :app)
+    AND NOT (:is_ordered AND key <> '' AND {_NEEDS_A_FAILED_JOB})
 ON CONFLICT DO NOTHING;
 
 INSERT INTO asyncpool_dirty_keys (app, lane, key)

@@ -187,7 +187,10 @@ async def insert(database: Database, jobs: Sequence[NewJob]) -> Sequence[Excepti
 
 
 async def _run(database: Database, words: list[str], steps: list[Step]) -> list[Rows]:
-    return await database.run(Request(steps, notify=words))
+    if len(steps) == 1 or not database.giving_way:  # no job has an id or a value
+        return await database.run(Request(steps, notify=words))
+    request = Request([step(database.giving_way), *steps], notify=words, gives_way=True)
+    return (await database.run(request))[1:]
 
 
 async def store_with(
@@ -197,10 +200,11 @@ async def store_with(
     clock_lag: float = 0,
 ) -> JobNotFound | None:
     """Until each is stored or has been found. Returns the refusal of a job that has `after`."""
-    for _ in range(duplicates.MOST_TRIES):
-        rows, *found = await run(
-            [submitting(statements, jobs, clock_lag), *duplicates.finding(jobs)]
-        )
+    for tries in range(duplicates.MOST_TRIES):
+        storing = submitting(statements, jobs, clock_lag)
+        jobs = sorted(jobs, key=lambda job: job.unique or "")  # or two requests could deadlock
+        freeing = duplicates.freeing(jobs) if tries else []
+        rows, *found = await run([storing, *duplicates.finding(jobs, statements), *freeing])
         if rows and (missing := rows[0][0]):
             return not_found(missing)
         if not (jobs := duplicates.note_found(jobs, found)):
@@ -296,6 +300,7 @@ async def end(
     notices = noticing(database, failed)
     words = [
         DEPENDENCIES,
+        WORK,  # under `key_order`, for the job behind one of these
         *([CANCELLED] if any(x.claim != NOT_CLAIMED for x in ended.values()) else []),
     ]
     writes = [completing(database, ttl, ended, {}), step(_JUST_FAILED, failed=[*failed]), *notices]

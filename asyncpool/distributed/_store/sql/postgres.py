@@ -32,6 +32,7 @@ from asyncpool.distributed._store.sql.database import (
     SERVER,
     BadValue,
     Database,
+    LockTimeout,
     MaybeDone,
     NotAllowed,
     Request,
@@ -66,6 +67,7 @@ SETTINGS: Final = {
 # A lost connection, a deadlock, no connection free, a lock's timeout, a shutdown, a standby.
 PASSING_STATES: Final = ("08", "40", "53300", "55P03", "57", "25006")
 BAD_VALUE_STATES: Final = ("22", "54")
+LOCK_TIMEOUT: Final = "55P03"
 NO_PRIVILEGE: Final = "42501"
 
 
@@ -88,8 +90,13 @@ class Postgres(Database):
     take = """
     SELECT asyncpool_take_v1(:app, :lane, :worker, :claim, :keys, :keyless, :lane_version, :read_at)
     """
+    debounce = """
+    SELECT * FROM asyncpool_debounce_v1(:app, :value, :handle, :debounce, :longest, :task, :message,
+        :cost, :gives_up_at)
+    """
+    giving_way = "SELECT set_config('lock_timeout', '20', true)"
     notify = "SELECT pg_notify(:channel, :origin || ' ' || :word)"
-    handles_in_json = "SELECT json_array_elements_text(CAST(CAST(:handles AS text) AS json))"
+    handles_in_json = "json_each_text(CAST(CAST(:handles AS text) AS json)) AS given"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     # An entry takes at least 44 bytes in the first, and 6 in the second.
     most_jobs = """
@@ -232,6 +239,8 @@ class Postgres(Database):
             if (state := getattr(error, "sqlstate", None)) is None:
                 while self._idle:  # they would each fail in turn
                     self._drop(self._idle.pop())
+            if state == LOCK_TIMEOUT and transient is MaybeDone:
+                raise LockTimeout(_text(error)) from None
             if state is None or state.startswith(PASSING_STATES):
                 raise transient(_text(error)) from None
             why = f"PostgreSQL refused a request: {_text(error)}"

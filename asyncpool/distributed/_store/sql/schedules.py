@@ -45,7 +45,8 @@ ON CONFLICT (app, id) DO UPDATE SET job = excluded.job, timing = excluded.timing
         ELSE excluded.next_tick END
 RETURNING id
 """
-_REMOVE: Final = "DELETE FROM asyncpool_schedules WHERE app = :app AND id = :id RETURNING id"
+_THIS_ONE: Final = "id = :id AND app || '' = :app"  # and so not by the index of due times
+_REMOVE: Final = f"DELETE FROM asyncpool_schedules WHERE {_THIS_ONE} RETURNING id"
 _COLUMNS: Final = "id, timing, job, next_tick, last_tick"
 _LIST: Final = f"""
 SELECT {_COLUMNS} FROM asyncpool_schedules WHERE app = :app AND id > :after
@@ -72,7 +73,7 @@ WHERE id IN (:handles) AND app = :app
 _ADVANCE: Final = """
 UPDATE asyncpool_schedules SET claim = NULL, next_tick = :next_tick, due_at = :next_tick,
     last_tick = coalesce(:tick, last_tick)
-WHERE id IN (:ids) AND app = :app AND claim = :claim
+WHERE id IN (:ids) AND app || '' = :app AND claim = :claim
 """
 
 _decode_timing: Final = msgspec.json.Decoder(format.Timing).decode
@@ -90,12 +91,12 @@ def removing(schedule_id: str) -> Step:
 
 def touching(schedule_id: str) -> Step:
     """So that a transaction holds the row, and on SQLite the file, before it reads."""
-    sql = "UPDATE asyncpool_schedules SET id = id WHERE app = :app AND id = :id RETURNING id"
+    sql = f"UPDATE asyncpool_schedules SET id = id WHERE {_THIS_ONE} RETURNING id"
     return step(sql, id=schedule_id)
 
 
 def finding(schedule_id: str) -> Step:
-    return step("SELECT id FROM asyncpool_schedules WHERE app = :app AND id = :id", id=schedule_id)
+    return step(f"SELECT id FROM asyncpool_schedules WHERE {_THIS_ONE}", id=schedule_id)
 
 
 async def listed(database: Database) -> list[StoredSchedule]:

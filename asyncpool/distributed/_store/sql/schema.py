@@ -34,7 +34,8 @@ from asyncpool.distributed.errors import BrokerError
 VERSION: Final = 4
 UPGRADES_FROM: Final = (0, 2, 3)  # 0 is a database with none of the tables
 
-_ALIVE: Final = "SELECT count(*) FROM asyncpool_workers WHERE alive_until > :now"
+_ALIVE: Final = "SELECT count(*) FROM asyncpool_workers WHERE {}"
+_IS_ALIVE: Final = {2: "alive_until > :now", 3: "lost_at IS NULL AND renewed_at + lease > :now"}
 _BEGIN: Final = {"sqlite": "BEGIN IMMEDIATE;", "postgres": "BEGIN ISOLATION LEVEL READ COMMITTED;"}
 _NO_LIMITS: Final = "SET LOCAL statement_timeout = 0;\nSET LOCAL lock_timeout = 0;"
 # The functions keep the search_path that they are made under. A migration tool gets its own back.
@@ -54,7 +55,11 @@ def statements(dialect: Dialect, version: int) -> list[str]:
         return []
     if version not in UPGRADES_FROM:
         raise ValueError(f"there is no migration from schema {version}, only from 2 and 3")
-    to_3 = {0: [f"{dialect}_3"], 2: ["from_2_before", f"{dialect}_3", "from_2_after"], 3: []}
+    to_3 = {
+        0: [f"{dialect}_3"],
+        2: ["from_2_before", f"{dialect}_3", "from_2_after"],
+        3: ["from_3_before"],
+    }
     names = [*to_3[version], f"{dialect}_4", *["postgres_functions"] * (dialect == "postgres")]
     parts = [(files(__package__) / "migrations" / f"{name}.sql").read_text() for name in names]
     if dialect == "postgres":
@@ -111,7 +116,7 @@ async def migrate(database: Database) -> int:
     if (version := await version_of(database)) == VERSION:
         return version
     try:
-        if version == 2 and (alive := (await database.read(_ALIVE))[0][0]):
+        if version and (alive := (await database.read(_ALIVE.format(_IS_ALIVE[version])))[0][0]):
             raise BrokerError(
                 f"the tables in {database.name} have schema {version}, and {alive} of its workers "
                 "are alive: stop those, and run `asyncpool migrate`"

@@ -34,6 +34,7 @@ from asyncpool.distributed._store.sql.database import (
     CANCELLED,
     DEPENDENCIES,
     MISSED,
+    WORK,
     Database,
     Request,
     Rows,
@@ -334,7 +335,7 @@ class SqlSession:
 
     def _hear(self, words: Sequence[str]) -> None:
         is_all = MISSED in words
-        for word in self._by_word if is_all else self._by_word.keys() & words:
+        for word in self._by_word if is_all or WORK in words else self._by_word.keys() & words:
             if (lane := self._by_word[word]).closed_until <= self._loop.time():
                 self._listener.on_work(lane.name)
         if is_all or CANCELLED in words:

@@ -111,6 +111,16 @@ FROM {_GIVEN} WHERE json_extract(given, '$.key') IS NOT NULL
 _COUNT_MISSING: Final = f"""
 SELECT (SELECT count(*) FROM {_MISSING}) FROM {_GIVEN} WHERE NOT {_EXISTS}
 """
+_DEBOUNCED: Final = "min(:now + :debounce, submitted_at + :longest)"
+_WAITS: Final = f"{_DEBOUNCED} > :now OR state = 'delayed'"
+_DEBOUNCE: Final = f"""
+UPDATE asyncpool_jobs SET task = :task, message = :message, cost = :cost, progress = NULL,
+    gives_up_at = :gives_up_at, state = iif({_WAITS}, 'delayed', state),
+    due_at = iif({_WAITS}, {_DEBOUNCED}, NULL), queued_at = iif({_WAITS}, {_DEBOUNCED}, queued_at),
+    ready_at = iif({_WAITS}, {_DEBOUNCED}, ready_at)
+WHERE unique_key = :value AND app = :app AND unique_state = 'pending' AND id <> :handle
+RETURNING id, name
+"""
 _CHOSEN_JOBS: Final = "asyncpool_chosen AS c CROSS JOIN asyncpool_jobs AS j ON j.seq = c.seq"
 _COMPLETE: Final = f"""
 INSERT INTO asyncpool_chosen
@@ -313,10 +323,11 @@ class _Sqlite(Database):
     dialect = "sqlite"
 
     complete, claim, candidates, take = _COMPLETE, _CLAIM, _CANDIDATES, _TAKE
+    debounce = _DEBOUNCE
     notify = (
         "INSERT INTO asyncpool_notifications (app, words) VALUES (:app, :origin || ' ' || :word)"
     )
-    handles_in_json = "SELECT value FROM json_each(:handles)"
+    handles_in_json = "json_each(:handles) AS given"
     most_jobs = """
     coalesce((SELECT max(seq) FROM asyncpool_jobs) - (SELECT min(seq) FROM asyncpool_jobs) + 1, 0)
     """

@@ -52,7 +52,10 @@ WHERE {_IS_PUT_OFF} AND coalesce(progress, :none) = :was RETURNING id
 """
 _IS_BEHIND: Final = """
 SELECT 1 FROM asyncpool_jobs WHERE id IN (:handles) AND app = :app AND key_order + 0 IS NOT NULL
-GROUP BY lane, key HAVING count(*) = 2
+GROUP BY lane, key HAVING count(*) = 2;
+
+SELECT 1 FROM asyncpool_jobs WHERE id IN (:handles) AND app = :app AND unique_key || '' IS NOT NULL
+GROUP BY unique_key HAVING count(*) = 2
 """
 
 

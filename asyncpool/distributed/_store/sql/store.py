@@ -1,5 +1,6 @@
 """One app's jobs and results in a database."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, Final, Self
 import msgspec
 
 from asyncpool.distributed import format
-from asyncpool.distributed._store.bound import QueueBound
+from asyncpool.distributed._store.bound import LONGEST_POLL, SHORTEST_POLL, QueueBound
 from asyncpool.distributed._store.interface import (
     Failure,
     FlowDestination,
@@ -22,10 +23,18 @@ from asyncpool.distributed._store.interface import (
     StoreSettings,
     Unfinished,
 )
+from asyncpool.distributed._store.retries import PATIENCE
 from asyncpool.distributed._store.sql import duplicates, history, jobs, schedules, schema
 from asyncpool.distributed._store.sql.batches import SqlBatches, SqlBatchWriter
 from asyncpool.distributed._store.sql.coalescing import Coalescer
-from asyncpool.distributed._store.sql.database import SCHEDULES, Database, Request, Rows, Step
+from asyncpool.distributed._store.sql.database import (
+    SCHEDULES,
+    Database,
+    GaveWay,
+    Request,
+    Rows,
+    Step,
+)
 from asyncpool.distributed._store.sql.session import SqlSession
 from asyncpool.distributed._store.sql.steering import SqlSteering
 from asyncpool.distributed._store.sql.transactions import transactions_in
@@ -61,8 +70,9 @@ class SqlStore:
         self._reader = Reader(database)
         self._waiters = Waiters(database, self._reader)
         self._new: Coalescer[NewJob, None] = Coalescer(partial(jobs.insert, database))
-        # Apart, as one of these waits while a caller's open transaction has the same id or value.
+        # Apart, as these give way if a caller's open transaction has the same id or value.
         self._named: Coalescer[NewJob, None] = Coalescer(partial(jobs.insert, database))
+        self._one_at_a_time = asyncio.Lock()
         self._added = dict.fromkeys(app.lanes, 0)
         self._bounds = {
             name: QueueBound(
@@ -112,7 +122,7 @@ class SqlStore:
             await bound.admit(partial(self._add, job), job.instead_of_room)
 
     async def _finds(self, job: NewJob) -> bool:
-        found = await self._database.run(Request(reads=duplicates.finding([job], only_reads=True)))
+        found = await self._database.run(Request(reads=duplicates.finding([job])))
         return duplicates.is_found(job, found)
 
     async def save_schedule(self, schedule: StoredSchedule) -> None:
@@ -137,13 +147,32 @@ class SqlStore:
         return SqlBatches(self._database, self._app.result_ttl)
 
     async def _add(self, job: NewJob) -> int:
-        if job.after:
-            for refusal in filter(None, await jobs.insert(self._database, [job]) or ()):
-                raise refusal
-        else:
-            await (self._named if job.name or job.unique else self._new).add(job, len(job.data))
+        try:
+            if job.after:
+                await self._insert_alone(job)
+            else:
+                await (self._named if job.name or job.unique else self._new).add(job, len(job.data))
+        except GaveWay:
+            await self._insert_when_free(job)
         self._added[job.lane] += job.needs_room
         return self._added[job.lane]
+
+    async def _insert_alone(self, job: NewJob) -> None:
+        for refusal in filter(None, await jobs.insert(self._database, [job]) or ()):
+            raise refusal
+
+    async def _insert_when_free(self, job: NewJob) -> None:
+        """It, or one that was sent with it, has met a caller's open transaction."""
+        loop, pause = asyncio.get_running_loop(), SHORTEST_POLL
+        gives_up_at = loop.time() + PATIENCE
+        while True:
+            try:
+                async with self._one_at_a_time:
+                    return await self._insert_alone(job)
+            except GaveWay:
+                if loop.time() > gives_up_at:
+                    raise
+            await asyncio.sleep(pause := min(2 * pause, LONGEST_POLL))
 
     async def _measure(self, lane: str, size: int, patience: float) -> tuple[int, int]:
         return self._added[lane], await jobs.places_taken(self._database, lane, size, patience)

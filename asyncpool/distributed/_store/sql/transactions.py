@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Protocol, TypeVar, cast
@@ -113,7 +114,7 @@ class Transactions(ABC):
         return await jobs.store_with(run, self._statements, [job])
 
     async def _finds(self, connection: Connection, job: NewJob) -> bool:
-        reads = duplicates.finding([job], only_reads=True)
+        reads = duplicates.finding([job])
         return duplicates.is_found(job, [await self.read(connection, each) for each in reads])
 
     async def _take_a_place(self, connection: Connection, lane: str, size: int) -> bool:
@@ -294,6 +295,16 @@ class OnSqlite(Transactions):
         return rows
 
 
+@dataclass(eq=False)
+class _Uncommitted:
+    handle: str
+    name: str | None
+    store: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.store()
+
+
 class OnMemory(Transactions):
     """The connection may lead anywhere. The job is stored once that commits."""
 
@@ -302,8 +313,8 @@ class OnMemory(Transactions):
     def __init__(self, app: StoreSettings, database: InMemory) -> None:
         super().__init__(app, InMemory)
         self._database = database
-        # A rollback drops the callback, and so its entry here.
-        self._uncommitted: WeakValueDictionary[str, Callable[[], None]] = WeakValueDictionary()
+        # By handle, and by unique value. A rollback drops the callback, and so its entries here.
+        self._uncommitted: WeakValueDictionary[str, _Uncommitted] = WeakValueDictionary()
 
     async def read(self, connection: Connection, reading: Step) -> Rows:
         return self._database.run_now([reading])[0]
@@ -315,11 +326,17 @@ class OnMemory(Transactions):
         needed = [each for each in job.after if each not in self._uncommitted]
         if missing := [each for each in needed if await self.record(connection, each) is None]:
             return jobs.not_found(len(missing))
-        steps = [jobs.submitting(InMemory, [job]), *duplicates.finding([job])]
+        steps = [*duplicates.freeing([job]), jobs.submitting(InMemory, [job])]
+        steps += duplicates.finding([job], InMemory)
         store = partial(self._run, steps, [DEPENDENCIES, *jobs.work_in([job.lane])])
-        self._uncommitted[job.handle] = store
-        await self._finds(connection, job)  # as things stand, for its handle
-        await connection.on_commit(store)
+        names = [job.handle, job.unique] if job.unique else [job.handle]
+        first = next(filter(None, map(self._uncommitted.get, names)), None)
+        if not await self._finds(connection, job) and first is not None:  # as things stand
+            job.handle, job.name, job.is_new = first.handle, first.name, False
+        uncommitted = _Uncommitted(job.handle, job.name, store)
+        if job.is_new:
+            self._uncommitted.update(dict.fromkeys(names, uncommitted))
+        await connection.on_commit(uncommitted)
         return None
 
     def _run(self, steps: list[Step], words: list[str]) -> None:

@@ -1,4 +1,4 @@
--- Schema 4 only adds to schema 3, whose code can go on using the tables.
+-- Schema 4 only adds to the tables of schema 3.
 
 -- Under `key_order`, the job's place among its key's. It is 0 once the job has been claimed.
 ALTER TABLE asyncpool_jobs ADD COLUMN key_order bigint;
@@ -32,7 +32,7 @@ CREATE TABLE asyncpool_batches (
 );
 CREATE INDEX asyncpool_batches_by_state ON asyncpool_batches (app, state, touched_at);
 
--- It gains an argument that has a default.
+-- It gains an argument.
 DROP FUNCTION IF EXISTS asyncpool_submit_v1(text, json, json);
 
 -- A schedule that was made at run time.
@@ -83,5 +83,5 @@ CREATE CONSTRAINT TRIGGER asyncpool_join_key AFTER INSERT ON asyncpool_jobs
 DEFERRABLE INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.key_order IS NOT NULL)
 EXECUTE FUNCTION asyncpool_join_key_v1();
 
-UPDATE asyncpool_schema SET version = 4;
+UPDATE asyncpool_schema SET version = 4, oldest_code = 4;
 

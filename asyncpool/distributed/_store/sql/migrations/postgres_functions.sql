@@ -20,7 +20,7 @@ END $$;
 -- how many instead. With `p_batch`, it does nothing unless that is open.
 -- It may run on a caller's connection, so it brings its own settings.
 CREATE OR REPLACE FUNCTION asyncpool_submit_v1(
-    p_app text, p_jobs json, p_after json, p_batch text DEFAULT NULL
+    p_app text, p_jobs json, p_after json, p_batch text
 ) RETURNS bigint
 LANGUAGE plpgsql
 SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan SET jit = off
@@ -71,6 +71,7 @@ BEGIN
             "position" bigint)
         WHERE unique_state IS DISTINCT FROM 'held' OR (SELECT true FROM asyncpool_jobs AS other
             WHERE other.unique_key = given.unique_key AND app = p_app
+                AND other.unique_state IS DISTINCT FROM 'held'  -- an old snapshot may be wrong there
             ORDER BY other.unique_key LIMIT 1) IS NULL
         ON CONFLICT DO NOTHING RETURNING id, lane, key, state
     ), marked AS (
@@ -112,6 +113,31 @@ BEGIN
         SELECT p_app, v_added[1], json_array_elements_text(p_after), 'dirty';
     END IF;
     RETURN 0;
+END $$;
+
+-- Gives a value's pending job the arguments of a later submit. It may run on a caller's connection.
+CREATE OR REPLACE FUNCTION asyncpool_debounce_v1(
+    p_app text, p_value text, p_handle text, p_seconds float8, p_longest float8, p_task text,
+    p_message bytea, p_cost float8, p_gives_up_at float8
+) RETURNS TABLE (found_id text, found_name text) LANGUAGE plpgsql
+SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    v_now float8 := date_part('epoch', statement_timestamp());
+BEGIN
+    UPDATE asyncpool_jobs AS j SET task = p_task, message = p_message, cost = p_cost,
+        progress = NULL, gives_up_at = p_gives_up_at, (state, due_at, queued_at, ready_at) = (
+            SELECT CASE WHEN waits THEN 'delayed' ELSE j.state END, CASE WHEN waits THEN due END,
+                CASE WHEN waits THEN due ELSE j.queued_at END,
+                CASE WHEN waits THEN due ELSE j.ready_at END
+            FROM (SELECT least(v_now + p_seconds, j.submitted_at + p_longest) AS due) AS soonest,
+                LATERAL (SELECT due > v_now OR j.state = 'delayed' AS waits) AS so)
+    WHERE unique_key = p_value AND app = p_app AND unique_state = 'pending' AND id <> p_handle
+    RETURNING id, name INTO STRICT found_id, found_name;
+    RETURN NEXT;
+EXCEPTION WHEN no_data_found THEN
+    RETURN;  -- This rolls back the lock that an UPDATE keeps on a job which was claimed meanwhile.
 END $$;
 
 -- Moves jobs to the history, queues others again and frees keys' places. Each job is changed only

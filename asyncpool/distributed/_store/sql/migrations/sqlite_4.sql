@@ -58,4 +58,4 @@ CREATE TABLE asyncpool_key_settings (
 CREATE INDEX asyncpool_key_settings_paused ON asyncpool_key_settings (app, paused_until)
     WHERE paused_until IS NOT NULL;
 
-UPDATE asyncpool_schema SET version = 4;
+UPDATE asyncpool_schema SET version = 4, oldest_code = 4;
