@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -10,9 +11,9 @@ import psycopg
 import pytest
 import sqlalchemy
 
-from asyncpool import JobState, Lane, QueueFull, Rate
+from asyncpool import JobState, Lane, QueueFull, Rate, in_thread
 from asyncpool.distributed import App, RemoteError
-from tests.distributed.conftest import until
+from tests.distributed.conftest import sql, until
 from tests.distributed.test_control import Shop, in_state
 from tests.distributed.test_flow import Api
 from tests.helpers import logged
@@ -264,6 +265,36 @@ async def test_a_value_is_free_to_a_snapshot_that_still_sees_its_job(postgres_ur
             await first
             second = await cluster.submit(shop.mark, "second", unique=1, connection=connection)
         assert (second.is_new, await second) == (True, "second")
+
+
+@in_real_time
+@pytest.mark.parametrize("ending", ["timeout", "cancel"])
+async def test_a_debounced_job_waits_for_the_thread_of_the_one_before(shared_sql_url, ending):
+    shop, may_return = Shop(), threading.Event()
+
+    @shop.app.task
+    @in_thread
+    def slow() -> None:
+        shop.started.append("slow")
+        may_return.wait(60)
+        shop.started.append("returned")
+
+    async with shop.app.connect(shared_sql_url, workers=5) as cluster:
+        debounced = {"unique": 1, "debounce": 0}
+        first = await cluster.submit(
+            slow, timeout=0.5 if ending == "timeout" else None, **debounced
+        )
+        await until(lambda: shop.started)
+        second = await cluster.submit(shop.mark, "second", **debounced)
+        if ending == "cancel":
+            await first.cancel()
+        await asyncio.gather(first, return_exceptions=True)
+        await asyncio.sleep(0.5)
+        may_return.set()
+        await second
+    assert shop.started == ["slow", "returned", "second"]
+    for table in "key_slots", "dirty_keys":
+        assert await sql(shared_sql_url, f"SELECT * FROM asyncpool_{table}") == []
 
 
 async def test_a_job_that_has_expired_unseen_holds_no_value():

@@ -35,7 +35,7 @@ AT_ONCE: Final = 1000  # dirty or stale keys
 
 CLAIMED: Final = """
 SELECT -priority, queued_at, seq, id, lane, key, ready_at, cost, crashes, progress, attempts,
-    length(message), CASE WHEN length(message) <= :most THEN message END
+    unique_key IS NOT NULL, length(message), CASE WHEN length(message) <= :most THEN message END
 FROM asyncpool_jobs WHERE worker = :worker AND claim = :claim
 """
 ADD_LANE: Final = """
@@ -71,6 +71,7 @@ class ClaimedRow(msgspec.Struct, gc=False):
     crashes: int
     progress: bytes | None
     attempts: bytes | None
+    is_unique: bool
     size: int
     message: bytes | None  # unless it is large
 

@@ -5,7 +5,8 @@ transaction. Each value has at most one job that is `held` and one that is `pend
 
 - A job with `unique` alone is held until it ends.
 - One with `debounce` is pending until it is claimed, and meanwhile takes each submit's arguments.
-  It does not become ready while its value has another job.
+  It does not become ready while its value has another job, or a slot. A debounced job that ends
+  leaves such a slot, in no lane, which its worker frees once its task and threads are over.
 """
 
 from collections.abc import Sequence

@@ -68,7 +68,7 @@ class Receipt(msgspec.Struct):
     claim: int
     key: str
     attempts: bytes | None
-    slot: str = ""  # if it has a key
+    slots: tuple[str, ...] = ()  # for its key, and then for its unique value
     pick: Pick | None = None  # until what it has spent of a rate is settled
     lender: Lender | None = None
 
@@ -197,8 +197,11 @@ class SqlSession:
             )
             if row.key:
                 job.has_key = True
-                receipt.slot = slot_id(worker, claim, row.handle)
-                lease.slots.add(receipt.slot)
+                receipt.slots = (slot_id(worker, claim, row.handle),)
+            if row.is_unique:
+                receipt.slots += (slot_id(worker, claim, f"{row.handle}="),)
+            if receipt.slots:
+                lease.slots.update(receipt.slots)
         for lane in picking:
             for handle, pick in lane.picker.picks.items() if lane.picker else ():
                 if handle in found:
@@ -215,12 +218,13 @@ class SqlSession:
         database, held, in_json = self._database, self._lease.held, self._database.in_json
         ended: dict[str, jobs.Ending] = {}
         requeued: dict[str, jobs.Requeue] = {}
-        slots, lanes, failed = [], set(), {}
+        slots: list[str] = []
+        lanes, failed = set(), {}
         for completion in completions:
             job, outcome = completion.job, completion.outcome
             handle, receipt = job.handle, job.receipt
-            if receipt.slot and not completion.keeps_key:
-                slots.append(receipt.slot)
+            if receipt.slots and not completion.keeps_key:
+                slots += receipt.slots
             if completion.cost is not None and receipt.pick is not None:  # even if it was cancelled
                 self._lanes[job.lane].correct(receipt.pick, completion.cost - job.cost)
                 receipt.pick = None
@@ -278,8 +282,8 @@ class SqlSession:
         for completion in completions:
             handle, receipt = completion.job.handle, completion.job.receipt
             held.pop((handle, receipt.claim), None)
-            if receipt.slot and not completion.keeps_key:
-                slots.discard(receipt.slot)
+            if receipt.slots and not completion.keeps_key:
+                slots.difference_update(receipt.slots)
 
     # While jobs run
 
@@ -298,7 +302,7 @@ class SqlSession:
         receipt.lender = receipt.lender or Lender(
             self._database,
             self._waiters,
-            slot=receipt.slot,
+            slot=receipt.slots[0],
             lane=job.lane,
             key=receipt.key,
         )

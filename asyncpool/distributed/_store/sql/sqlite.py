@@ -145,6 +145,10 @@ INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT DISTINCT app, lane, key FROM {_CHOSEN_JOBS}
 WHERE key <> '' AND (state = 'ready' OR key_order NOT NULL);
 
+INSERT INTO asyncpool_key_slots (id, app, lane, key)
+SELECT worker || ' ' || claim || ' ' || id || '=', app, '', unique_key FROM {_CHOSEN_JOBS}
+WHERE unique_key NOT NULL AND unique_state IS NULL AND worker NOT NULL;
+
 INSERT INTO asyncpool_endings (app, job) SELECT app, id FROM {_CHOSEN_JOBS} WHERE watched NOT NULL;
 
 SELECT count(*), changes() > 0 FROM asyncpool_chosen;
@@ -176,7 +180,7 @@ INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT app, lane, key FROM asyncpool_jobs INDEXED BY asyncpool_jobs_by_id
 WHERE id IN (SELECT key FROM json_each(:requeued)) AND app = :app AND key <> '' AND state = 'ready'
 UNION SELECT app, lane, key FROM asyncpool_key_slots AS slot
-WHERE id IN (SELECT value FROM json_each(:slots)) AND (lent_to NOT NULL OR (
+WHERE id IN (SELECT value FROM json_each(:slots)) AND lane <> '' AND (lent_to NOT NULL OR (
     SELECT priority FROM asyncpool_keys WHERE key = slot.key AND app = :app AND lane = slot.lane
 ) IS NULL);
 
@@ -219,8 +223,11 @@ _MAKE_RUNNING: Final = """
 UPDATE asyncpool_jobs SET state = 'running', worker = :worker, claim = :claim, claimed_at = :now,
     key_order = iif(key_order NOT NULL, 0, NULL), unique_state = nullif(unique_state, 'pending')
 """
-_FOLLOWS: Final = """unique_state = 'pending' AND EXISTS (SELECT 1 FROM asyncpool_jobs AS other
-    WHERE other.unique_key = j.unique_key AND other.app = :app AND other.seq <> j.seq)"""
+_FOLLOWS: Final = """unique_state = 'pending' AND (
+    EXISTS (SELECT 1 FROM asyncpool_jobs AS other
+        WHERE other.unique_key = j.unique_key AND other.app = :app AND other.seq <> j.seq)
+    OR EXISTS (SELECT 1 FROM asyncpool_key_slots AS slot
+        WHERE slot.key = j.unique_key AND slot.app = :app AND slot.lane = ''))"""
 _CLAIM: Final = f"""
 INSERT INTO asyncpool_dirty_keys (app, lane, key)
 SELECT DISTINCT :app, :lane, key FROM (SELECT key {_DUE}) WHERE key <> '';

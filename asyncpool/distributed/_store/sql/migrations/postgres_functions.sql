@@ -180,6 +180,10 @@ BEGIN
         INSERT INTO asyncpool_dirty_keys (app, lane, key)
         SELECT DISTINCT p_app, lane, key FROM gone
         WHERE key <> '' AND (state = 'ready' OR key_order IS NOT NULL)
+    ), held AS (
+        INSERT INTO asyncpool_key_slots (id, app, lane, key)
+        SELECT concat_ws(' ', worker, claim, id || '='), p_app, '', unique_key FROM gone
+        WHERE unique_key IS NOT NULL AND unique_state IS NULL AND worker IS NOT NULL
     ), noted AS (
         INSERT INTO asyncpool_endings (app, job) SELECT p_app, id FROM gone WHERE watched IS NOT NULL
     )
@@ -216,7 +220,7 @@ BEGIN
                 ORDER BY turn DESC LIMIT 1 FOR UPDATE SKIP LOCKED) END AS in_line
         ), marked AS (
             INSERT INTO asyncpool_dirty_keys (app, lane, key)
-            SELECT DISTINCT p_app, lane, key FROM freed WHERE in_line IS NULL
+            SELECT DISTINCT p_app, lane, key FROM freed WHERE in_line IS NULL AND lane <> ''
         )
         SELECT array_agg(in_line), array_agg(count) INTO v_in_line, v_counts
         FROM (SELECT in_line, count(*) FROM freed GROUP BY in_line) AS counted;
@@ -279,10 +283,13 @@ BEGIN
             UPDATE asyncpool_jobs AS j SET (state, due_at) = (
                 SELECT CASE WHEN follows THEN 'delayed' ELSE 'ready' END,
                     CASE WHEN follows THEN now + least(greatest((now - j.ready_at) / 10, 0.1), 5) END
-                FROM (SELECT CASE WHEN j.unique_state = 'pending' THEN (
+                FROM (SELECT CASE WHEN j.unique_state = 'pending' THEN coalesce((
                     SELECT true FROM asyncpool_jobs AS other
                     WHERE other.unique_key = j.unique_key AND other.app = p_app AND other.seq <> j.seq
-                    ORDER BY other.unique_key LIMIT 1) END AS follows OFFSET 0) AS found)
+                    ORDER BY other.unique_key LIMIT 1), (
+                    SELECT true FROM asyncpool_key_slots AS slot
+                    WHERE slot.key = j.unique_key AND slot.app = p_app AND slot.lane = '' LIMIT 1)
+                ) END AS follows OFFSET 0) AS found)
             WHERE ctid = ANY(v_rows)
             RETURNING key, state
         )
