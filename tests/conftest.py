@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests import loops
-from tests.helpers import WHOLE_MATRIX, Calls
+from tests.helpers import ALSO, Calls
 
 
 def pytest_configure():
@@ -19,7 +19,7 @@ def pytest_asyncio_loop_factories(config, item):
         return {"asyncio": loops.REAL["asyncio"]}
     if item.get_closest_marker("real_time"):
         return loops.REAL
-    return loops.VIRTUAL if WHOLE_MATRIX else {"asyncio": loops.VirtualLoop}
+    return loops.VIRTUAL if "loops" in ALSO else {"asyncio": loops.VirtualLoop}
 
 
 @pytest.fixture(autouse=True)

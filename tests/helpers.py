@@ -9,8 +9,8 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-# Most of CI's runs set this. It adds the other virtual loops, and PgBouncer.
-WHOLE_MATRIX = bool(os.environ.get("WHOLE_MATRIX"))
+# What `make test` has no time for, and some of CI's runs add: "loops" or "pgbouncer".
+ALSO = os.environ.get("ALSO_TEST", "").split()
 
 
 def now():

@@ -14,7 +14,7 @@ import psycopg
 import pytest
 
 from tests.distributed.mail import app
-from tests.helpers import ROOT, WHOLE_MATRIX, python
+from tests.helpers import ALSO, ROOT, python
 from tests.rig.pgbouncer import PGBOUNCER, PgBouncer
 from tests.rig.postgres import POSTGRES_BIN, Postgres
 from tests.rig.servers import NATS_SERVER, Server, three_nodes
@@ -151,7 +151,7 @@ def url_on(*stores):
     return fixture
 
 
-POOLED = ["pgbouncer"] if WHOLE_MATRIX else []
+POOLED = ["pgbouncer"] if "pgbouncer" in ALSO else []
 url = url_on("memory", "sqlite", "postgres", *POOLED, "nats")
 shared_url = url_on("sqlite", "postgres", *POOLED, "nats")  # which other processes can reach
 sql_url = url_on("memory", "sqlite", "postgres", *POOLED)

@@ -10,11 +10,21 @@ import pytest
 
 from asyncpool import Lane
 from asyncpool.distributed import App, BrokerError, DependencyFailed
-from tests.distributed.conftest import eventually, sql, until
+from tests.distributed.conftest import eventually, needs, sql, until
 from tests.distributed.test_control import Shop
 from tests.distributed.test_leases import proxied as proxied
+from tests.rig.pgbouncer import PGBOUNCER, PgBouncer
 
 pytestmark = pytest.mark.one_real_loop
+
+
+@pytest.fixture
+def pgbouncer_url(shared_postgres, postgres_url):
+    """A pooler of its own, as the ORMs of other tests leave state in the shared one."""
+    needs(PGBOUNCER, "pgbouncer")
+    pooler = PgBouncer(shared_postgres)
+    yield postgres_url.replace(shared_postgres.url, pooler.url)
+    pooler.remove()
 
 
 async def test_other_clients_of_a_pooler_notice_nothing(pgbouncer_url):

@@ -14,7 +14,7 @@ from asyncpool import Breaker, Lane, Rate
 from asyncpool._scheduling.breaker import Circuit
 from asyncpool._scheduling.entry import PREEMPTED, READY, SUCCEEDED, Entry, JobSpec
 from asyncpool._scheduling.scheduler import Scheduler
-from tests.helpers import WHOLE_MATRIX
+from tests.helpers import ALSO
 
 
 class Work:
@@ -550,7 +550,7 @@ class Duel:
         assert self.real.unfinished == len(waiting) + self.real.capacity.running
 
 
-@pytest.mark.parametrize("batch", range(4 if WHOLE_MATRIX else 2))
+@pytest.mark.parametrize("batch", range(4 if "loops" in ALSO else 2))
 def test_the_scheduler_matches_brute_force(batch):
     starts, longest_batch, seen = 0, 0, Counter()
     for seed in range(batch * 75, batch * 75 + 75):
