@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Generator
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, Final, Generic, TypeVar
 
 from asyncpool.distributed._client.caller import while_waiting
@@ -115,7 +115,7 @@ class Batch(Generic[T_co]):
                 break
         ended = [job async for job in self._store.ended(batch.token, None)]
         results = []
-        for job in sorted(ended, key=itemgetter(2, 1)):
+        for job in sorted(ended, key=attrgetter("position", "handle")):
             try:
                 results.append(await ended_job(self._client, job.handle, job.result))
             except Exception as error:

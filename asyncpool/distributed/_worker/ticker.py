@@ -71,11 +71,10 @@ async def _tick(name: str, task: Task, schedule: Schedule, app: TaskRegistry, st
     in_lane = f"submitted {name} {app.lane_named(task.lane)}"  # no worker may serve an earlier one
     submitted = await store.last_tick(in_lane, otherwise=0)
     before = await store.look_up(handle_of(tick_id(task.name, submitted)))
-    is_unfinished = isinstance(before, Unfinished)
     has_started = isinstance(before, Unfinished) and (
         before.is_running or before.progress.has_started
     )
-    if not is_unfinished or (has_started and task.overlaps):
+    if not isinstance(before, Unfinished) or (has_started and task.overlaps):
         await store.note_tick(in_lane, tick)
         await store.submit(
             await make_job(app, store, task, (), {}, {"id": tick_id(task.name, tick)})

@@ -201,13 +201,12 @@ class LaneClaims:
         picker = self.picker
         assert picker is not None
         self.corrections = {key: x for key, x in self.corrections.items() if key not in written}
-        missed = [picker.picks[job] for job in picker.picks.keys() - {x.handle for x in rows}]
-        for pick in missed:
-            self.correct(pick, None, among=written)
+        missed = picker.picks.keys() - {x.handle for x in rows}
+        for handle in missed:
+            self.correct(picker.picks[handle], None, among=written)
         if missed or len(written) < self._writes:
             picker.next_at = picker.lane_opens_at = -inf
-        handles = picker.picks.keys() - {x.handle for x in rows} if missed else set()
-        self._is_held_up, self._missed = not rows and bool(handles & self._missed), handles
+        self._is_held_up, self._missed = not rows and bool(missed & self._missed), missed
         # Starts must be booked well past the next booking, which is two round trips away.
         wanted = min(max(4 * seconds, LOOKAHEAD), LONGEST_LOOKAHEAD)
         self._lookahead = min(wanted, 1.25 * self._lookahead)
