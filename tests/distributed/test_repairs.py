@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import signal
 
 import pytest
 
@@ -61,12 +60,10 @@ async def test_what_is_deleted_is_made_again(server, client, cluster, start_work
     assert await cluster.run(inflate, path, 1) == "x"
     await api(client, f"STREAM.DELETE.{DELAYED}")
     assert await cluster.run(inflate, path, 1, delay=0.1) == "x"
-    worker.send_signal(signal.SIGSTOP)  # NATS 2.9 can die if a stream is made as it is deleted
     await api(client, "STREAM.DELETE.KV_asyncpool_mail_results")
     await api(client, f"STREAM.DELETE.{LANE}")
-    worker.send_signal(signal.SIGCONT)
-    await until(lambda: "made again" in worker.log.read_text())
     assert await cluster.run(inflate, path, 1) == "x"
+    assert "made again" in worker.log.read_text()
 
 
 async def test_an_old_job_does_not_ack_the_new_one_with_its_number(

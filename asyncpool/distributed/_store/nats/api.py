@@ -136,12 +136,10 @@ class JetStream:
         return (await self._connection.with_retries(request, patience))[1]
 
     async def stream(self, stream: Stream, patience: float = PATIENCE) -> StreamInfo | None:
-        data = await _if_found(self.call(f"STREAM.INFO.{stream.name}", patience=patience))
-        return None if data is None else msgspec.json.decode(data, type=StreamInfo)
+        return await self._describe(f"STREAM.INFO.{stream.name}", StreamInfo, patience)
 
     async def consumer(self, stream: Stream, name: str) -> ConsumerInfo | None:
-        data = await _if_found(self.call(f"CONSUMER.INFO.{stream.name}.{name}"))
-        return None if data is None else msgspec.json.decode(data, type=ConsumerInfo)
+        return await self._describe(f"CONSUMER.INFO.{stream.name}.{name}", ConsumerInfo)
 
     async def publish_once(
         self, subject: str, data: bytes, headers: dict[str, str] | None = None
@@ -183,6 +181,11 @@ class JetStream:
         except Refused:
             if await self.at(stream, seq) is not None:  # the code for "already gone" varies
                 raise
+
+    async def _describe(self, verb: str, kind: type[T], patience: float = PATIENCE) -> T | None:
+        """Of something that is being deleted, a server may send neither a config nor an error."""
+        data = await _if_found(self.call(verb, patience=patience))
+        return msgspec.json.decode(data, type=kind) if data and b'"config"' in data else None
 
     def _turn_for(self, size: float) -> AbstractAsyncContextManager[None]:
         return self._bulky if size > BULKY else nullcontext()

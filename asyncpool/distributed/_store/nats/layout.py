@@ -1,5 +1,6 @@
 """Creates an app's streams and consumers, and changes them only where that is safe."""
 
+import asyncio
 from collections.abc import Collection
 from contextlib import aclosing
 from math import inf
@@ -36,6 +37,9 @@ _NO_LIMITS: Final = {"max_msgs": -1, "max_bytes": -1, "max_msg_size": -1}
 _QUEUE: Final = {"retention": "workqueue", "discard": "new", "max_msgs_per_subject": -1}
 _RECORDS: Final = {"retention": "limits", "max_msgs_per_subject": 1}
 _BUCKET: Final = {**_RECORDS, "discard": "new", "allow_rollup_hdrs": True}
+
+# A server says that a stream is gone before it removes its folder, and with that a new one's files.
+DELETING_TAKES: Final = 1.0
 
 CONSUMER: Final = "workers"
 # Fixed, since the server counts each delay from it: a change would move every job's time.
@@ -84,8 +88,10 @@ class Layout:
 
     async def repair(self) -> None:
         """Make what is missing. Settings stay, as a newer deploy may have changed them."""
-        for stream in self._wanted:
-            await self.check(stream)
+        checks = map(self.check, self._wanted)
+        for outcome in await asyncio.gather(*checks, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
 
     async def check(self, stream: Stream, patience: float = PATIENCE) -> StreamInfo:
         """The stream's state, once it exists and has no limit that could cost a job."""
@@ -117,6 +123,8 @@ class Layout:
             )
 
     async def _create(self, stream: Stream) -> StreamInfo | None:
+        if stream in self.seen:
+            await asyncio.sleep(DELETING_TAKES)
         config = {
             "name": stream.name,
             "subjects": [stream.subject(">" if stream.name.startswith("KV_") else "*")],
