@@ -115,8 +115,13 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
     add = command("cancel", "cancel jobs, waiting or running", asks=True).add_argument
     add("ids", metavar="ID", nargs="+")
 
-    add = command("run-now", "end the delay, backoff or snooze of jobs").add_argument
+    add = command("run-now", "end the delay, backoff, snooze or sleep of jobs").add_argument
     add("ids", metavar="ID", nargs="+")
+
+    add = command("send", "give a job a message, for its run.receive").add_argument
+    add("id", metavar="ID")
+    add("name", metavar="NAME")
+    add("value", metavar="JSON", nargs="?", type=_json, help="default: null")
 
     key = "as JSON, such as 42, or else as text"
     add = command("pause", "start no more jobs of a lane, or of one of its keys").add_argument
@@ -151,7 +156,7 @@ def parser(program: str, takes_app: bool) -> argparse.ArgumentParser:
     add("--retry", metavar="ID", nargs="*", action="extend", help="run these jobs again")
     add("--discard", metavar="ID", nargs="*", action="extend", help="take these jobs off the list")
     add = failed.add_argument
-    add("--fresh", action="store_true", help="with --retry, drop their progress")
+    add("--fresh", action="store_true", help="with --retry, drop their progress and steps")
     add("--all", action="store_true", help="act on every job that would be listed")
     add("--lane", help="only this lane's")
     add("--task", help="only this task's")
@@ -183,6 +188,13 @@ def _key(text: str) -> object:
     except ValueError:
         return text
     return hashable(key) if isinstance(key, int | str | list) else text
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"must be JSON, with text in quotes: {error}") from None
 
 
 def _limit(text: str) -> float | None:

@@ -232,3 +232,10 @@ def test_distributed_without_a_server(monkeypatch):
     lines = example("distributed.py").stdout.splitlines()
     assert lines[0].startswith("Receipt(to='reset@example.com'")
     assert lines[1:] == ["500 newsletters sent", "failed: ValueError: 'nobody' is no address"]
+
+
+def test_steps():
+    lines = example("steps.py").stdout.splitlines()
+    assert sorted(lines[:2]) == ["charged order 42", "exporting from page 0"]
+    assert re.fullmatch(r"killed the worker\nexporting from page [12]\d", "\n".join(lines[2:4]))
+    assert lines[4:] == ["shipped order 42, approved by accounts"]

@@ -11,7 +11,7 @@ from typing import Any, assert_type
 
 import asyncpool
 from asyncpool import Job, Lane, Pool, Processes, Rate, ResourcePool, Retry, in_process, in_thread
-from asyncpool.distributed import App, RemoteJob
+from asyncpool.distributed import App, RemoteJob, RunningJob
 
 app = App("typed")
 
@@ -142,7 +142,18 @@ async def main(urls: AsyncIterator[str]) -> int:
         assert_type((await remote.status()).state, asyncpool.JobState)
         await cluster.submit(send, "a", preemptible=True)  # type: ignore[call-arg]
         await cluster.options().run(send, to=1)  # type: ignore[arg-type]
+        assert_type(await remote.send("approval", {"ok": True}), bool)
         return await cluster.run(send, "a")
+
+
+async def steps(run: RunningJob) -> None:
+    assert_type(await run.step("a", fetch, "u", verify=False), bytes)
+    assert_type(await run.step("b", in_thread(digest), b"", 1), str)
+    assert_type(await run.step("c", in_process(digest), b"", 1), str)
+    assert_type(await run.receive("d", list[int], timeout=1), list[int])
+    assert_type(await run.receive("e", int | None), Any)
+    await run.step("f", fetch, 1)  # type: ignore[arg-type]
+    await run.step("g", digest, b"", 1)  # type: ignore[arg-type]
 
 
 assert_type(asyncpool.run(send("a")), int)

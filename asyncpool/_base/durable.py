@@ -20,13 +20,17 @@ class DurableCall(ABC):
     The pool decides whether the job is to be retried, but leaves the waiting to its worker.
     """
 
-    __slots__ = ("id", "function", "earlier_attempts", "wait", "retry_in", "threads")
+    __slots__ = (
+        *("id", "function", "earlier_attempts", "wait"),
+        *("is_interrupted", "retry_in", "threads"),
+    )
 
     id: str
     function: Callable[..., Any]  # which that method calls
     earlier_attempts: int
     wait: float  # seconds for which it had been ready
     # The pool sets these. Of each thread left behind: its outcome, and whether that is the job's.
+    is_interrupted: bool
     retry_in: float | None
     threads: tuple[tuple[Future[Any], bool], ...]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Final
@@ -26,22 +26,26 @@ def is_ours(fn: object) -> bool:
     return str(getattr(fn, "__globals__", {}).get("__name__")).startswith("asyncpool.")
 
 
+def layers_of(fn: Any) -> Iterator[Any]:
+    """A callable, and then what is inside each of its partials and decorators."""
+    for _ in range(MOST_WRAPPERS):
+        yield fn
+        if (fn := fn.func if isinstance(fn, partial) else getattr(fn, "__wrapped__", None)) is None:
+            return
+
+
 def check_async(decorator: str, fn: Any, if_generator: str) -> None:
     """Refuse to decorate what is not an async function, looking through other decorators."""
     if isinstance(fn, staticmethod | classmethod):
         raise TypeError(f"write @{type(fn).__name__} above @{decorator}, not under it")
     if not callable(fn):
         raise TypeError(f"{decorator} takes an async function, and its settings as keywords")
-    inner = fn
-    for _ in range(MOST_WRAPPERS):
+    for inner in layers_of(fn):
         calls = inner, type(inner).__call__
         if any(inspect.iscoroutinefunction(call) for call in calls):
             return
         if any(inspect.isasyncgenfunction(c) or inspect.isgeneratorfunction(c) for c in calls):
             raise TypeError(f"{decorator} cannot take the generator {name_of(fn)}: {if_generator}")
-        inner = inner.func if isinstance(inner, partial) else getattr(inner, "__wrapped__", None)
-        if inner is None:
-            break
     raise TypeError(
         f"{decorator} takes an async function, and {name_of(fn)} is not one: "
         "write async def, or put @asyncpool.in_thread under it"

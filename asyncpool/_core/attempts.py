@@ -166,6 +166,8 @@ class Attempts:
         self._scheduler.interrupt(job, phase, now)
         self._core.stuck.cleanup.start(job, now)
         if is_first:
+            if (durable := durable_call_of(job.fn)) is not None:
+                durable.is_interrupted = True
             task = self.tasks.get(job)
             if task is not None and not (
                 _is_ending(task) and self._core.dispatcher_task.is_loop_ending()

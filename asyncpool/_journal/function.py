@@ -2,28 +2,19 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from textwrap import dedent
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, TypeAlias
 
-from asyncpool._base.functions import MOST_WRAPPERS, is_ours, name_of
+from asyncpool._base.functions import is_ours, layers_of, name_of
 from asyncpool._journal.identity import Unidentifiable, digest_of, identity_of
 
 Fingerprint: TypeAlias = dict[str, str]
 
 # Bytecode can be compared only within one version of Python.
 _CODE: Final = f"code {sys.implementation.name} {sys.hexversion:x} {sys.flags.optimize}"
-
-
-def layers_of(fn: Any) -> Iterator[Any]:
-    """A callable, and then what is inside each of its partials and decorators."""
-    for _ in range(MOST_WRAPPERS):
-        yield fn
-        if (fn := fn.func if isinstance(fn, partial) else getattr(fn, "__wrapped__", None)) is None:
-            return
 
 
 def identify(fn: object) -> tuple[str, Fingerprint]:

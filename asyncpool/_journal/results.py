@@ -2,19 +2,15 @@
 
 import json
 import traceback
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import reduce
-from operator import or_
-from types import UnionType
-from typing import Any, Final, Union, get_args, get_origin
+from typing import Any, Final
 
 from asyncpool._base.functions import name_of
 from asyncpool._base.log import short_repr
-from asyncpool._journal.function import layers_of
 from asyncpool._storage.codec import Codec
-from asyncpool._storage.hints import resolve, signature_of
+from asyncpool._storage.hints import result_hint
 from asyncpool._storage.values import first_change
 
 LARGEST_RESULT: Final = 256 * 2**20
@@ -27,7 +23,7 @@ class Results:
     def __init__(self, fn: object) -> None:
         self._name = name_of(fn).rpartition("<locals>.")[2]
         try:
-            self._codec = Codec(_result_hint(fn))
+            self._codec = Codec(result_hint(fn))
             problem = self._codec.obstacle and f"JSON cannot hold {self._codec.obstacle}"
         except NameError:  # in one of its fields
             self._codec, problem = Codec(Any), None
@@ -87,25 +83,6 @@ class Results:
         if self._codec.is_hinted:
             return f"Make the hint, and its fields' hints, allow for this `{hint}`"
         return f"Give the function the return hint `-> {hint}`, with names that its module has"
-
-
-def _result_hint(fn: object) -> Any:
-    """The hint of what a call gives once it is awaited. `Any` if there is none to be found."""
-    *wrappers, inner = layers_of(fn)
-    try:
-        annotation = signature_of(inner).return_annotation
-    except (TypeError, ValueError):
-        return Any
-    hint = resolve(annotation, inner if hasattr(inner, "__globals__") else type(inner).__call__)
-    if get_origin(hint) in (Awaitable, Coroutine):
-        hint = get_args(hint)[-1]
-    homes = [getattr(wrapper, "__globals__", {}).get("__name__") for wrapper in wrappers]
-    if "asyncpool._api.coalesce" in homes:  # it is of a list, which has results and exceptions
-        hint, *_ = *get_args(hint), Any
-        members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-        kept = [x for x in members if not (isinstance(x, type) and issubclass(x, BaseException))]
-        hint = reduce(or_, kept or [Any])
-    return hint
 
 
 def _hint_for(values: Iterable[Any]) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from pathlib import PurePath
 from typing import Any, Final, Never, NoReturn, get_args
@@ -80,6 +80,18 @@ class Codec:
 
     def first_change(self, sent: Any, arrived: Any) -> values.Change | None:
         return values.first_change([sent], [arrived], self._form.has_untyped_part)
+
+
+def codec_for(hint: Any) -> Codec:
+    """For a hint that comes with each call."""
+    try:
+        hash(hint)
+    except TypeError:
+        return Codec(hint)
+    return _cached_codec(hint)
+
+
+_cached_codec: Final = lru_cache(256)(Codec)
 
 
 def as_plain(data: bytes | msgspec.Raw) -> Any:

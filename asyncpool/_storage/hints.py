@@ -2,8 +2,13 @@
 
 import inspect
 import sys
-from types import SimpleNamespace
-from typing import Any, Final, get_type_hints
+from collections.abc import Awaitable, Coroutine
+from functools import reduce
+from operator import or_
+from types import SimpleNamespace, UnionType
+from typing import Any, Final, Union, get_args, get_origin, get_type_hints
+
+from asyncpool._base.functions import layers_of
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -27,3 +32,22 @@ def resolve(annotation: Any, fn: Any) -> Any:
         return get_type_hints(holder, names, include_extras=True)["hint"]
     except (NameError, AttributeError, TypeError, SyntaxError):
         return Any
+
+
+def result_hint(fn: object) -> Any:
+    """The hint of what a call gives once it is awaited. `Any` if there is none to be found."""
+    *wrappers, inner = layers_of(fn)
+    try:
+        annotation = signature_of(inner).return_annotation
+    except (TypeError, ValueError):
+        return Any
+    hint = resolve(annotation, inner if hasattr(inner, "__globals__") else type(inner).__call__)
+    if get_origin(hint) in (Awaitable, Coroutine):
+        hint = get_args(hint)[-1]
+    homes = [getattr(wrapper, "__globals__", {}).get("__name__") for wrapper in wrappers]
+    if "asyncpool._api.coalesce" in homes:  # it is of a list, which has results and exceptions
+        hint, *_ = *get_args(hint), Any
+        members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+        kept = [x for x in members if not (isinstance(x, type) and issubclass(x, BaseException))]
+        hint = reduce(or_, kept or [Any])
+    return hint

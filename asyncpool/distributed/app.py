@@ -175,7 +175,7 @@ class App:
     def current_job(self) -> RunningJob | None:
         """The job that this code runs in, or None if the task was called as a plain function."""
         caller = CALLER.get()
-        return caller.running_job() if isinstance(caller, JobExecution) else None
+        return RunningJob(caller) if isinstance(caller, JobExecution) else None
 
     @asynccontextmanager
     async def connect(
@@ -250,6 +250,7 @@ class App:
         """A list of what this process submits during the block, from any thread, to any store.
 
         A connection to `memory://` then waits only for the jobs that are due within a second.
+        In this process's workers, `run.sleep` ends at once.
         """
         submitted: list[Submission] = []
         stop_recording = self._registry.hooks.recordings.add(submitted)

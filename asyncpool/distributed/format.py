@@ -20,6 +20,7 @@ HANDLE: Final = re.compile("[0-9a-f]{32}")
 LONGEST_WAIT: Final = 1000 * 365 * 86_400  # a datetime must hold its end
 MAX_NAME: Final = 100  # two of them must fit in a stream name, which is a file name
 TYPE_KEPT: Final = 64  # characters at the end of an error's name, in the list of failed jobs
+MAX_STEPS: Final = 10_000  # of one job, with its waits. It may have as many messages.
 NONCE_ROOM: Final = 20  # bytes at the end of a message that hold all of its nonce
 UNREADABLE: Final = (ValueError, RecursionError, msgspec.MsgspecError)
 
@@ -133,6 +134,13 @@ class Error(msgspec.Struct, omit_defaults=True):
     module: str = ""  # of its class
 
 
+class Waiting(msgspec.Struct, omit_defaults=True, frozen=True):
+    """What a job's task was waiting for when it was handed back."""
+
+    messages: tuple[str, ...] = ()
+    is_asleep: bool = False
+
+
 class Progress(msgspec.Struct, omit_defaults=True, frozen=True):
     """Kept only for a job that has reported, failed an attempt or been delivered again."""
 
@@ -146,6 +154,7 @@ class Progress(msgspec.Struct, omit_defaults=True, frozen=True):
     error: Error | None = None  # why it was put off
     due_at: float | None = None  # and until when
     unknown_since: float | None = None  # when a worker first did not understand it
+    waiting: Waiting | None = None
 
     @property
     def has_started(self) -> bool:
@@ -185,6 +194,7 @@ class Result(msgspec.Struct, omit_defaults=True):
     cause: Cause | None = None  # of an error that no attempt raised
     attempts: int = 1
     report: Any = None
+    timed_out: tuple[str, ...] = ()  # the messages for want of which it failed
 
 
 _decode_result: Final = msgspec.json.Decoder(Result).decode

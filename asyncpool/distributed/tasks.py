@@ -11,7 +11,7 @@ from asyncpool import Lane, Retry
 from asyncpool._base import checks
 from asyncpool._base.functions import name_of, noop
 from asyncpool._base.settings import UNSET, Unset
-from asyncpool._storage.codec import UNFIT
+from asyncpool._storage.codec import UNFIT, Codec
 from asyncpool.distributed import format
 from asyncpool.distributed.errors import PermanentFailure
 from asyncpool.distributed.hooks import Hooks
@@ -39,24 +39,33 @@ class Task:
         self, name: str, value: object, attempts: int, report: Any, limit: int
     ) -> bytes:
         """`name` is the one that its submitter knows, which may be an alias."""
-        codec = self.parameters.result
-        try:
-            try:
-                codec.decode(raw := codec.encode(value))
-            except UNFIT:  # the work is done, and NaN under `int | None` may well mean None
-                codec.decode(raw := codec.encode_plainly(value))
-        except Exception as error:  # a validator may raise anything
-            raise PermanentFailure("BadResult", f"cannot store what it returned: {error}") from None
+        raw, _ = encode_returned(self.parameters.result, value, "it")
         result = format.Result(1, name, msgspec.Raw(raw), None, None, attempts, report)
-        if len(data := msgspec.json.encode(result)) > limit:
-            raise PermanentFailure("ResultTooLarge", f"{len(data):,} bytes; the limit is {limit:,}")
-        return data
+        return within(limit, msgspec.json.encode(result))
 
     def decode_result(self, raw: msgspec.Raw) -> Any:
         try:
             return self.parameters.result.decode(raw)
         except UNFIT as error:
             raise TypeError(f"the result of {self.name!r} does not fit its hint: {error}") from None
+
+
+def encode_returned(codec: Codec, value: object, who: str) -> tuple[bytes, Any]:
+    """What to store of a task's or a step's value, and what that decodes to."""
+    try:
+        try:
+            return (raw := codec.encode(value)), codec.decode(raw)
+        except UNFIT:  # the work is done, and NaN under `int | None` may well mean None
+            return (raw := codec.encode_plainly(value)), codec.decode(raw)
+    except Exception as error:  # a validator may raise anything
+        raise PermanentFailure("BadResult", f"cannot store what {who} returned: {error}") from None
+
+
+def within(limit: int, data: bytes, prefix: str = "") -> bytes:
+    if len(data) > limit:
+        why = f"{prefix}{len(data):,} bytes; the limit is {limit:,}"
+        raise PermanentFailure("ResultTooLarge", why)
+    return data
 
 
 class AppSettings(Protocol):

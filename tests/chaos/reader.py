@@ -10,7 +10,8 @@ SECONDS_FOR_EACH = 15
 
 
 async def read_results(url):
-    jobs = iter(ledger.read("accepted") + ledger.read("ruled"))
+    workflows = [each for each in ledger.read("steps") if each["event"] == "submitted"]
+    jobs = iter(ledger.read("accepted") + ledger.read("ruled") + workflows)
 
     async def keep_reading():
         for job in jobs:

@@ -138,3 +138,9 @@ def compute_for(path: str, seconds: float) -> int:
     note(path, "began")
     time.sleep(seconds)
     return os.getpid()
+
+
+@app.task
+async def await_two() -> list:
+    run = app.current_job()
+    return [(await run.receive("first", Receipt)).copies, await run.receive("second")]

@@ -132,8 +132,26 @@ async def a_failed_transaction(scene):
     assert not type(caught.value).__module__.startswith("asyncpool")
 
 
+async def messages(scene):
+    async def send(name, job=None):
+        job = job or scene.jobs["commit"]
+        return await done(job.send(name, "100% :text", connection=scene.caller.connection))
+
+    with suppress(Undo):
+        async with scene.atomic():
+            assert await send("a")
+            raise Undo
+    async with scene.atomic():
+        assert [await send("a"), await send("a")] == [True, False]
+        assert await send("a", await scene.submit("with a message"))
+        with pytest.raises(JobNotFound):
+            await send("a", scene.jobs["no commit"])
+    for label in "commit", "with a message":
+        assert not await done(scene.jobs[label].send("a"))
+
+
 SCENES = [commit_and_rollback, the_first_statement, savepoints, ids_keys_and_after, full_lanes]
-SCENES += [a_failed_transaction]
+SCENES += [a_failed_transaction, messages]
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +183,7 @@ async def test_each_kind_of_connection_on_each_store(store, connect, request):
         for label in scene.jobs.keys() - wanted:
             with pytest.raises(JobNotFound):
                 await done(scene.jobs[label].status())
-    assert (len(wanted), sorted(shop.started)) == (11, wanted)
+    assert (len(wanted), sorted(shop.started)) == (12, wanted)
     rows = await sql(database, "SELECT label FROM orders ORDER BY label")
     assert rows == [("commit",), ("it goes on",), ("savepoints",)]
 

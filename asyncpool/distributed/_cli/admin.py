@@ -105,6 +105,14 @@ async def _run_now(_: App, cluster: Cluster, options: Namespace) -> None:
     _name_the_rest(options.ids, done, "not waiting for a time, or not found")
 
 
+async def _send(_: App, cluster: Cluster, options: Namespace) -> None:
+    with as_usage_error(TypeError):
+        if not await (job := cluster.job(options.id)).send(options.name, options.value):
+            why = "it has one of that name, has stopped waiting for it, or has ended"
+            raise UsageError(f"job {job.id!r} did not take the message: {why}")
+    print(f"sent {options.name!r} to {job.id!r}")
+
+
 async def _batch(_: App, cluster: Cluster, options: Namespace) -> None:
     with as_usage_error(TypeError):
         status = await (batch := cluster.batch(options.id)).status()
@@ -228,6 +236,7 @@ _COMMANDS: dict[str, Callable[[App, Cluster, Namespace], Awaitable[None]]] = {
     "resume": _resume,
     "resize": _resize,
     "run-now": _run_now,
+    "send": _send,
     "batch": _batch,
     "schedules": _schedules,
     "unschedule": _unschedule,

@@ -14,10 +14,10 @@ import msgspec
 
 from asyncpool import JobState
 from asyncpool._base import checks
-from asyncpool._storage.codec import as_plain
+from asyncpool._storage.codec import UNFIT, Codec, as_plain
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import CALLER, while_waiting
-from asyncpool.distributed._store.interface import Store, Unfinished
+from asyncpool.distributed._store.interface import FlowDestination, Store, Unfinished
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.tasks import TaskRegistry
 
@@ -27,6 +27,7 @@ MAX_ID: Final = 200
 LOOK_AFTER: Final = 1.0  # seconds of waiting, for the time limits of a job that another submitted
 SHORTEST_LOOK: Final = 0.1
 LATEST: Final = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+_MESSAGES: Final = Codec(object)  # unlike `Any`, it keeps zones for the receiver's hint
 
 
 class Client(NamedTuple):
@@ -46,7 +47,7 @@ class JobStatus:
     """Where a job stood when it was asked.
 
     `attempts` counts a running one too. `progress` is the task's latest report. `ready_at` is
-    when a delay or a backoff ends. `error` is what awaiting the job raises or, while it is
+    when a delay, backoff or wait ends. `error` is what awaiting the job raises or, while it is
     unfinished, why it was last put off.
     """
 
@@ -127,7 +128,7 @@ class RemoteJob(Generic[T_co]):
         return await self._client.store.end(self._handle, result, even_if_running=True)
 
     async def retry(self, *, fresh: bool = False) -> bool:
-        """Queue a failed job again, with its progress unless `fresh`. False if it is not listed.
+        """Queue a failed job again, with its progress and steps unless `fresh`. False if unlisted.
 
         It is False too while another job has its `unique` value. Raises `QueueFull` if its lane is.
         If this is cancelled, the job is queued or still listed.
@@ -135,16 +136,27 @@ class RemoteJob(Generic[T_co]):
         checks.flag("fresh", fresh)
         self._client.check_loop()
         self._gives_up_at = self._stored = None
-        return await self._client.store.retry(self._handle, keeps_report=not fresh)
+        return await self._client.store.retry(self._handle, fresh)
 
     async def run_now(self) -> bool:
-        """End the job's delay, backoff or snooze. False if it was waiting for none of those.
+        """End the job's delay, backoff, snooze or sleep. False if it had none of those.
 
         If this is cancelled, the job may or may not go on waiting.
         """
         steering = self._client.store.steering("run_now")
         await self._look_up()
         return await steering.run_now(self._handle)
+
+    async def send(self, name: str, value: object = None, *, connection: Any = None) -> bool:
+        """Give the job a message, for `run.receive(name)` now or later.
+
+        False if it has one of that name, has stopped waiting for it, or has ended. If this is
+        cancelled, the message may or may not have been sent.
+        """
+        self._client.check_loop()
+        store = self._client.store
+        where = store if connection is None else store.join(connection, is_blocking=False)
+        return await send(where, self.id, name, value)
 
     async def discard(self) -> bool:
         """Take a failed job off the list, for good. False if it was not on it.
@@ -174,7 +186,7 @@ class RemoteJob(Generic[T_co]):
         try:
             return await waiting
         except JobNotFound:
-            raise self._not_found() from None
+            raise _not_found(self.id) from None
         finally:
             if watch is not None:
                 watch.cancel()
@@ -208,12 +220,27 @@ class RemoteJob(Generic[T_co]):
                 await store.end(self._handle, result, even_if_running=False)
                 found = await store.look_up(self._handle)
         if found is None:
-            raise self._not_found()
+            raise _not_found(self.id)
         return found
 
-    def _not_found(self) -> JobNotFound:
-        why = "the id is wrong, its result has expired, or its transaction has not committed"
-        return JobNotFound(f"no job {self.id!r}: {why}")
+
+def _not_found(job_id: str) -> JobNotFound:
+    why = "the id is wrong, its result has expired, or its transaction has not committed"
+    return JobNotFound(f"no job {job_id!r}: {why}")
+
+
+async def send(where: FlowDestination, job_id: str, name: str, value: object) -> bool:
+    check_name("a message's name", name)
+    try:
+        data = _MESSAGES.encode(value)
+    except UNFIT as error:
+        raise TypeError(f"cannot encode message {name!r}: {error}") from None
+    if len(data) > (limit := where.size_limit):
+        raise ValueError(f"message {name!r} takes {len(data):,} bytes, and the limit is {limit:,}")
+    try:
+        return await where.send(format.handle_of(job_id), name, data)
+    except JobNotFound:
+        raise _not_found(job_id) from None
 
 
 async def refuse_a_deadlock(client: Client, job_id: str) -> None:
@@ -268,14 +295,20 @@ def _status_of(found: bytes | Unfinished) -> JobStatus:
     error = endings.exception_for(progress.error) if progress.error else None
     if found.is_running:
         return JobStatus(JobState.RUNNING, progress.attempts + 1, progress.report, None, error)
-    due_at = progress.due_at or format.envelope_of(found.data).not_before
+    due_at = progress.due_at
+    if due_at is None and progress.waiting is None:
+        due_at = format.envelope_of(found.data).not_before
     ready_at = None if due_at is None else datetime.fromtimestamp(min(due_at, LATEST), UTC)
     return JobStatus(JobState.QUEUED, progress.attempts, progress.report, ready_at, error)
 
 
 def check_id(job_id: str) -> str:
-    if not 0 < len(checks.instance("a job's id", job_id, str, "a str")) <= MAX_ID:
-        raise ValueError(f"a job's id has 1 to {MAX_ID} characters, not {len(job_id):,}")
-    if format.storable(job_id) != job_id:
-        raise ValueError(f"a job's id must be valid Unicode, not {job_id!r}")
-    return job_id
+    return check_name("a job's id", job_id)
+
+
+def check_name(what: str, name: str) -> str:
+    if not 0 < len(checks.instance(what, name, str, "a str")) <= MAX_ID:
+        raise ValueError(f"{what} has 1 to {MAX_ID} characters, not {len(name):,}")
+    if format.storable(name) != name:
+        raise ValueError(f"{what} must be valid Unicode, not {name!r}")
+    return name

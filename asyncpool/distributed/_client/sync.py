@@ -11,7 +11,7 @@ from asyncpool._base import checks
 from asyncpool._base.settings import UNSET, Rates, Unset
 from asyncpool.distributed._client.batch import BatchStatus
 from asyncpool.distributed._client.cluster import Cluster, store_of
-from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id
+from asyncpool.distributed._client.job import JobDetails, JobStatus, RemoteJob, check_id, send
 from asyncpool.distributed._client.options import RemoteOptions, check_keywords, check_options
 from asyncpool.distributed._client.reconnecting import Reconnecting
 from asyncpool.distributed._client.scheduling import (
@@ -80,11 +80,11 @@ class SyncCluster:
         else:
             writer = self._join(connection).batch_writer()
         run_blocking(call.run(writer, items, is_blocking=True))
-        return SyncBatch(self._client, call.id)
+        return SyncBatch(self._client, self._join, call.id)
 
     def batch(self, batch_id: str) -> SyncBatch[Any]:
         """The handle of a batch that any process submitted."""
-        return SyncBatch(self._client, check_id(batch_id))
+        return SyncBatch(self._client, self._join, check_id(batch_id))
 
     def options(self, **options: Unpack[RemoteOptions]) -> BoundSyncCluster:
         """`submit` and `run` with these options. Their keywords go to the task."""
@@ -92,7 +92,7 @@ class SyncCluster:
 
     def job(self, job_id: str) -> SyncJob[Any]:
         """The handle of a job that any process submitted."""
-        return SyncJob(self._client, check_id(job_id))
+        return SyncJob(self._client, self._join, check_id(job_id))
 
     def schedule(
         self,
@@ -177,11 +177,11 @@ class BoundSyncCluster:
         app, given, client = self._app, self._options, self._client
         if (connection := given.get("connection")) is None:
             remote = client.call(lambda each: each.options(**given).submit(fn, *args, **kwargs))
-            return SyncJob(client, remote.id, remote.is_new)
+            return SyncJob(client, self._join, remote.id, remote.is_new)
         # In this thread, which the connection belongs to.
         task, options = app.task_for(fn), check_options(app, given)
         job = run_blocking(submit(app, self._join(connection), task, args, kwargs, options, given))
-        return SyncJob(client, job.name or job.handle, job.is_new)
+        return SyncJob(client, self._join, job.name or job.handle, job.is_new)
 
     def run(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Submit a job and return its result."""
@@ -191,9 +191,10 @@ class BoundSyncCluster:
 class SyncJob(Generic[T_co]):
     """A `RemoteJob` whose methods block. Its `id` finds it again from any process."""
 
-    def __init__(self, client: Reconnecting, job_id: str, is_new: bool = False) -> None:
+    def __init__(self, client: Reconnecting, join: Join, job_id: str, is_new: bool = False) -> None:
         self.id = job_id
         self.is_new = is_new
+        self._join = join
         self._client = client
 
     def __repr__(self) -> str:
@@ -225,12 +226,18 @@ class SyncJob(Generic[T_co]):
         return self._call(RemoteJob.cancel)
 
     def retry(self, *, fresh: bool = False) -> bool:
-        """Queue a failed job again, with its progress unless `fresh`. False if it is not listed."""
+        """Queue a failed job again, or return False. `fresh` drops its progress and steps."""
         return self._call(lambda job: job.retry(fresh=fresh))
 
     def run_now(self) -> bool:
-        """End the job's delay, backoff or snooze. False if it was waiting for none of those."""
+        """End the job's delay, backoff, snooze or sleep. False if it had none of those."""
         return self._call(RemoteJob.run_now)
+
+    def send(self, name: str, value: object = None, *, connection: Any = None) -> bool:
+        """Give the job a message. False if it has one of that name, or can no longer take it."""
+        if connection is None:
+            return self._call(lambda job: job.send(name, value))
+        return run_blocking(send(self._join(connection), self.id, name, value))
 
     def discard(self) -> bool:
         """Take a failed job off the list, for good. False if it was not on it."""
@@ -243,8 +250,9 @@ class SyncJob(Generic[T_co]):
 class SyncBatch(Generic[T_co]):
     """A `Batch` whose methods block. Iterate over it for each job as it ends."""
 
-    def __init__(self, client: Reconnecting, batch_id: str) -> None:
+    def __init__(self, client: Reconnecting, join: Join, batch_id: str) -> None:
         self.id = batch_id
+        self._join = join
         self._client = client
 
     def __repr__(self) -> str:
@@ -253,7 +261,7 @@ class SyncBatch(Generic[T_co]):
     def __iter__(self) -> Iterator[SyncJob[T_co]]:
         jobs = aiter(self._client.cluster().batch(self.id))
         while (job := self._client.call(lambda _: anext(jobs, None))) is not None:
-            yield SyncJob(self._client, job.id)
+            yield SyncJob(self._client, self._join, job.id)
 
     def results(self, timeout: float | None = None) -> list[T_co]:
         """Wait for them, in order. After `timeout` seconds raise `TimeoutError`."""

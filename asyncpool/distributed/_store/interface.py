@@ -74,6 +74,19 @@ class EndedJob(NamedTuple):
     result: bytes | None  # unless it is large
 
 
+StepKind = Literal["step", "sleep", "wait", "message"]
+
+
+class StepRecord(NamedTuple):
+    """A step's value, the end of a sleep or of a wait for a message, or a message."""
+
+    kind: StepKind
+    name: str
+    value: bytes | None = None  # unless it is large
+    due_at: float | None = None
+    size: int | None = None  # of its value. A message with none has timed out.
+
+
 class Unfinished(NamedTuple):
     data: bytes
     progress: format.Progress
@@ -206,6 +219,27 @@ class Steering(Protocol):
         """Whether both jobs are unfinished, and share an ordered key or a `unique` value."""
 
 
+class StepLog(Protocol):
+    """The steps and messages of jobs, for the workers that hold them. It waits out any outage."""
+
+    async def load(self, job: ClaimedJob) -> list[StepRecord]: ...
+
+    async def value_of(self, job: ClaimedJob, record: StepRecord) -> bytes | None:
+        """For a large one. None if the job is gone."""
+
+    async def save(self, job: ClaimedJob, record: StepRecord) -> bool:
+        """False, with nothing stored, if the job is no longer this worker's."""
+
+    async def messages(self, job: ClaimedJob, names: Sequence[str]) -> list[StepRecord]:
+        """Those that have come, or some of them if they are many."""
+
+    async def time_out(self, job: ClaimedJob, name: str) -> StepRecord | None:
+        """Refuse that message from now on, unless it has come. None if the job is lost."""
+
+    async def next_look(self, job: ClaimedJob) -> None:
+        """Return once it is worth asking for the job's messages again."""
+
+
 class BatchWriter(Protocol):
     """Fills one batch. Each method raises `JobCancelled` once that has been cancelled."""
 
@@ -254,7 +288,7 @@ class Destination(Protocol):
 
 
 class FlowDestination(Destination, Protocol):
-    """One for schedules and batches too. A store that has none raises a `TypeError`."""
+    """One for schedules, batches and messages too. A store that has none raises a `TypeError`."""
 
     async def save_schedule(self, schedule: StoredSchedule) -> None:
         """In place of any with its id."""
@@ -262,6 +296,9 @@ class FlowDestination(Destination, Protocol):
     async def remove_schedule(self, schedule_id: str) -> bool: ...
 
     def batch_writer(self) -> BatchWriter: ...
+
+    async def send(self, handle: str, name: str, value: bytes) -> bool:
+        """Whether the job took the message. Raises `JobNotFound` if there is no such job."""
 
 
 class Store(FlowDestination, Protocol):
@@ -313,13 +350,16 @@ class Store(FlowDestination, Protocol):
     def steering(self, feature: str) -> Steering:
         """A store that has none raises a `TypeError` that names the feature."""
 
+    def step_log(self, feature: str) -> StepLog:
+        """Likewise."""
+
     async def purge(self, lane: str) -> int:
         """End as purged the jobs that wait in the lane now, and return how many."""
 
     def failures(self) -> AsyncIterator[Failure]:
         """Oldest first in each lane."""
 
-    async def retry(self, handle: str, keeps_report: bool) -> bool:
+    async def retry(self, handle: str, is_fresh: bool) -> bool:
         """Queue a failed job again. False if it is not on the list."""
 
     async def discard(self, handle: str) -> bool:

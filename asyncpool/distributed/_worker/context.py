@@ -1,26 +1,48 @@
-"""What a task can ask about its own job."""
+"""What a task can ask and do about its own job."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any, Final
+from copy import deepcopy
+from datetime import timedelta
+from functools import partial
+from typing import Any, Final, ParamSpec, TypeVar, overload
 
 import msgspec
 
-from asyncpool._storage.codec import UNFIT, check_depth
+from asyncpool._base import checks
+from asyncpool._base.functions import check_async
+from asyncpool._storage.codec import UNFIT, Codec, check_depth, codec_for
+from asyncpool._storage.hints import result_hint
 from asyncpool.distributed._client.cluster import Cluster
+from asyncpool.distributed._client.job import check_name
+from asyncpool.distributed._worker.execution import JobExecution
+from asyncpool.distributed._worker.steps import Steps
+from asyncpool.distributed.schedules import seconds_in
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 MAX_REPORT: Final = 16 * 1024
 
 
-@dataclass(slots=True)
 class RunningJob:
     """From `app.current_job()`. `attempt` counts from 1, and `cluster` submits further jobs."""
 
-    id: str
-    attempt: int
-    cluster: Cluster
-    _save: Callable[[Any], Awaitable[None]] = field(repr=False)
-    _size_limit: int = field(repr=False)
+    __slots__ = ("id", "attempt", "cluster", "_execution")
+
+    def __init__(self, execution: JobExecution) -> None:
+        self.id: str = execution.id
+        self.attempt: int = execution.job.progress.attempts + 1
+        self.cluster: Cluster = execution.state.cluster
+        self._execution = execution
+
+    def __repr__(self) -> str:
+        return f"<RunningJob {self.id!r} attempt={self.attempt}>"
+
+    @property
+    def progress(self) -> Any:
+        """The last report of this run or an earlier one, or None."""
+        return deepcopy(self._execution.progress.report)
 
     async def report(self, progress: object) -> None:
         """Make a small JSON value the `progress` of the job's status.
@@ -32,6 +54,67 @@ class RunningJob:
             data = msgspec.json.encode(progress)
         except UNFIT as error:
             raise TypeError(f"progress must be a JSON value: {error}") from None
-        if len(data) > (limit := min(MAX_REPORT, self._size_limit // 8)):
+        if len(data) > (limit := min(MAX_REPORT, self._execution.state.store.size_limit // 8)):
             raise ValueError(f"progress takes {len(data):,} bytes, and the limit is {limit:,}")
-        await self._save(msgspec.json.decode(check_depth(data)))
+        await self._execution.report(msgspec.json.decode(check_depth(data)))
+
+    async def step(
+        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Await `fn(*args, **kwargs)` and store its value, or give what an earlier run stored.
+
+        If this is cancelled before `fn` has returned, the next run calls `fn` again.
+        """
+        steps = self._steps(name)
+        check_async("run.step", fn, "gather its items in an async function")
+        codec = _codec(result_hint(fn), f"step {name!r}")
+        value: T = await steps.step(name, codec, partial(fn, *args, **kwargs))
+        return value
+
+    async def sleep(self, name: str, duration: float | timedelta) -> None:
+        """Wait that long from when a run first came here, holding no worker.
+
+        If this is cancelled, a later run still waits until the same time.
+        """
+        await self._steps(name).sleep(name, checks.not_negative("duration", seconds_in(duration)))
+
+    @overload
+    async def receive(
+        self, name: str, type: type[T], *, timeout: float | timedelta | None = None
+    ) -> T: ...
+
+    @overload
+    async def receive(
+        self, name: str, type: Any = Any, *, timeout: float | timedelta | None = None
+    ) -> Any: ...
+
+    async def receive(
+        self, name: str, type: Any = Any, *, timeout: float | timedelta | None = None
+    ) -> Any:
+        """Wait for the message that `job.send` gives this name, holding no worker.
+
+        After `timeout` it raises `TimeoutError`. If this is cancelled, the message is kept.
+        """
+        seconds = None if timeout is None else checks.not_negative("timeout", seconds_in(timeout))
+        return await self._steps(name).receive(name, _codec(type, f"message {name!r}"), seconds)
+
+    def _steps(self, name: str) -> Steps:
+        check_name("a step's name", name)
+        if asyncio.get_running_loop() is not self._execution.state.loop:
+            raise RuntimeError("steps belong to the worker's event loop, and this is another")
+        return self._execution.steps
+
+
+def _codec(hint: Any, what: str) -> Codec:
+    try:
+        codec = codec_for(hint)
+    except NameError:  # in one of its fields
+        return codec_for(Any)
+    except TypeError as error:
+        raise TypeError(f"{what} has a type hint that JSON cannot meet: {error}") from None
+    if codec.obstacle is not None:
+        raise TypeError(
+            f"{what} cannot give {codec.obstacle}, which JSON cannot hold: "
+            "use plain data, and say so in its hint"
+        )
+    return codec

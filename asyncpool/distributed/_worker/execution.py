@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -26,8 +27,8 @@ from asyncpool.distributed._client.caller import CALLER, Children
 from asyncpool.distributed._client.cluster import Cluster
 from asyncpool.distributed._store.interface import ClaimedJob, Completion, Session, Store
 from asyncpool.distributed._store.rates import check_cost
-from asyncpool.distributed._worker.context import RunningJob
 from asyncpool.distributed._worker.slots import Slots, WorkerSlot
+from asyncpool.distributed._worker.steps import Parking, Steps
 from asyncpool.distributed.errors import BrokerError, PermanentFailure, UndecodableJob
 from asyncpool.distributed.tasks import Task, TaskRegistry
 
@@ -81,7 +82,7 @@ class JobExecution(DurableCall):
     __slots__ = (
         *("job", "slot", "headers", "progress", "state", "_task", "_task_name", "_args"),
         *("_kwargs", "_result", "_started_at", "_current", "_children", "_is_called_off"),
-        *("_is_over", "_cost", "_pause", "_ends_by", "_is_unique"),
+        *("_is_over", "_cost", "_pause", "_ends_by", "_is_unique", "_steps", "_parking"),
     )
 
     def __init__(self, state: WorkerState, job: ClaimedJob) -> None:
@@ -94,7 +95,9 @@ class JobExecution(DurableCall):
         self._started_at: float | None = None
         self._current: Job[Any] | asyncio.Future[None] | None = None  # what calling it off cancels
         self._children: Children | None = None
-        self._is_called_off = self._is_over = False
+        self._is_called_off = self._is_over = self.is_interrupted = False
+        self._steps: Steps | None = None
+        self._parking: Parking | None = None
         self._cost: float | None = None  # if the task corrects it
         self._pause: float | None = None
         state.executions[job] = self
@@ -184,11 +187,21 @@ class JobExecution(DurableCall):
     async def _run(self) -> None:
         """Whatever a task raises is its failure, unless the pool cancelled it."""
         try:
-            self._encode_result(await self.function(*self._args, **self._kwargs))
+            try:
+                value = await self.function(*self._args, **self._kwargs)
+            finally:
+                if self._steps is not None:
+                    await self._end_steps(self._steps, sys.exception())
+            self._encode_result(value)
         except (asyncio.CancelledError, *EXITS) as error:
             if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
                 raise
             raise RuntimeError(f"the task raised {error!r}") from error
+
+    async def _end_steps(self, steps: Steps, error: BaseException | None) -> None:
+        await steps.finish(error)
+        if self._parking is not None:  # for hooks, which would call it cancelled
+            raise Snooze(min(max(self._parking.until - self.now, 0), format.LONGEST_WAIT)) from None
 
     def _encode_result(self, value: object) -> None:
         attempts, limit = self.earlier_attempts + 1, self.state.store.size_limit
@@ -199,7 +212,8 @@ class JobExecution(DurableCall):
     def would_store(self, value: object) -> bool:
         """Whether returning this now ends the job. Raises `PermanentFailure` if it is unfit."""
         self._task.encode_result(self._task_name, value, 1, None, self.state.store.size_limit)
-        return not self._is_over and (self.state.is_stopping or not self._is_called_off)
+        is_wanted = self.state.is_stopping or not self._is_called_off
+        return is_wanted and not self._is_over and self._parking is None
 
     @property
     def now(self) -> float:
@@ -242,9 +256,17 @@ class JobExecution(DurableCall):
         self.state.store.steering("Snooze(pause=True)")
         self._pause = min(seconds, format.LONGEST_WAIT)
 
-    def running_job(self) -> RunningJob:
-        state, attempt = self.state, self.job.progress.attempts + 1
-        return RunningJob(self.id, attempt, state.cluster, self._report, state.store.size_limit)
+    @property
+    def steps(self) -> Steps:
+        if self._steps is None:
+            self._steps = Steps(self, self.state.store, bool(self.state.app.hooks.recordings))
+        return self._steps
+
+    def park(self, parking: Parking) -> None:
+        """Cancel the task, and hand the job back whatever the task then does."""
+        if self._current is not None:
+            self._parking = parking
+            self._current.cancel()
 
     def children_in(self, lane: str) -> Children | None:
         settings = self.state.app.lanes[self.job.lane]
@@ -261,15 +283,17 @@ class JobExecution(DurableCall):
             if awaited is not None and self.job.has_key and not self.keeps_order:
                 loan = asyncio.create_task(self.state.session.lend_key(self.job, awaited))
             try:
-                yield
+                with self.steps.busy():
+                    yield
             finally:
                 if loan is not None:
                     loan.cancel()
 
-    async def _report(self, value: Any) -> None:
+    async def report(self, value: Any) -> None:
         if not self._is_over:
             self.progress = replace(self.progress, report=value)
-            await self._save_progress()
+            with self.steps.busy():
+                await self._save_progress()
 
     async def _save_progress(self) -> None:
         with suppress(TimeoutError, BrokerError):
@@ -292,15 +316,19 @@ class JobExecution(DurableCall):
 
     def on_done(self, job: Job[Any]) -> None:
         self._current, self._args, self._kwargs = None, [], {}
+        self.is_interrupted = True  # for any task that it has left behind
         try:
             self._conclude(job)
         except Exception as error:  # or the job would be held for ever
             self._fail(PermanentFailure("BadResult", f"cannot record how it ended: {error!r}"))
+        self._steps = None  # a cycle
         if self.threads:
             self._spawn(self._outlive_threads())
 
     def _conclude(self, job: Job[Any]) -> None:
         error = job.exception()
+        if self._parking is not None:
+            return self._hand_back_parked(self._parking)
         if self.slot.lane.adaptive is not None and not job.cancelled():
             self.state.slots.learn(self.slot.lane, error, self.now - (self._started_at or 0))
         if error is None:
@@ -353,8 +381,19 @@ class JobExecution(DurableCall):
         progress = replace(self._handed_back(), snoozes=snoozes, due_at=self.now + wait)
         self._complete(Completion(self.job, "snoozed", self._started_at, None, progress, wait))
 
+    def _hand_back_parked(self, parking: Parking) -> None:
+        """Like a snoozed job, it comes back at its deadline."""
+        if parking.unfit is not None:
+            self.progress = replace(self.progress, began=True)
+            return self._leave_to_others(parking.unfit, self.now)
+        until = min(parking.until, self._ends_by or inf)
+        wait = min(max(until - self.now, 1e-3), format.LONGEST_WAIT)
+        due_at = None if until == inf else until
+        progress = replace(self._handed_back(), due_at=due_at, waiting=parking.waiting)
+        self._complete(Completion(self.job, "snoozed", self._started_at, None, progress, wait))
+
     def _handed_back(self) -> format.Progress:
-        return replace(self.progress, began=True, unknown_since=None, suspects=0)
+        return replace(self.progress, began=True, unknown_since=None, suspects=0, waiting=None)
 
     def _leave_to_others(self, error: UndecodableJob, now: float) -> None:
         """During a deploy, workers with newer or older code run beside this one."""
@@ -371,13 +410,19 @@ class JobExecution(DurableCall):
     def _put_off(self, error: BaseException, wait: float, unknown_since: float | None) -> None:
         why = replace(endings.describe(error, BRIEF_ERROR), traceback="")
         progress = replace(
-            self.progress, error=why, due_at=self.now + wait, unknown_since=unknown_since
+            self.progress,
+            error=why,
+            due_at=self.now + wait,
+            unknown_since=unknown_since,
+            waiting=None,
         )
         self._complete(Completion(self.job, "put_off", self._started_at, None, progress, wait))
 
     def _fail(self, error: BaseException) -> None:
         described = endings.describe(error, self.state.store.size_limit)
         result = endings.failure(self._task_name, described, self.progress)
+        if self._steps is not None:
+            result.timed_out = self._steps.timed_out
         raised = None if isinstance(error, PermanentFailure) else error
         endings.log_failure(self.id, self.job.lane, result, raised)
         self._end("failed", msgspec.json.encode(result))

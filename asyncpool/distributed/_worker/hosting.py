@@ -78,7 +78,7 @@ async def _drain(
         await asyncio.sleep(SHORTEST_POLL + (loop.time() - began) / 50)
     lanes = (await store.counts()).lanes.values()
     if patience == inf and (left := sum(lane.ready + lane.delayed for lane in lanes)):
-        log.warning("jobs in memory were dropped, as a lane was paused", jobs=left)
+        log.warning("jobs in memory were dropped, as they await a resume or a message", jobs=left)
 
 
 async def _has_only_distant_jobs(store: SqlStore) -> bool:

@@ -1,5 +1,5 @@
 """Further lanes, whose jobs must keep to rules: limits, rates, `after`, ids, cancels and more.
 
 `plan` is their shape. Child processes load `lanes`, `app` and `producer`. `history` reads the
-ledger for the checks in `limits`, `outcomes` and `flow`.
+ledger for the checks in `limits`, `outcomes`, `flow` and `steps`.
 """

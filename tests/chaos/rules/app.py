@@ -2,14 +2,19 @@
 
 import asyncio
 import os
+import random
 import time
 import uuid
+from contextlib import suppress
+from functools import partial
 
 from asyncpool import Retry
 from asyncpool.distributed import BrokerError
 from tests.chaos import load
 from tests.chaos.app import PlannedFailure, answer_of, app, ledger
 from tests.chaos.rules import plan
+
+_, IN_FORCE = plan.rules_of_this_child()
 
 
 @app.task(retry=Retry(attempts=load.ATTEMPTS, backoff=0.2))
@@ -43,6 +48,67 @@ async def under_its_id(job: dict) -> int:
 @app.task(lane="unique" if "unique" in app.lanes else None)
 async def follow(batch_id: str) -> int:
     return await under_its_id(new_job("", "unique") | {"rule": "then", "group": batch_id})
+
+
+@app.task(lane="steps" if "steps" in app.lanes else None)
+async def workflow(label: str) -> dict:
+    """Its branches come in another order in each process, as after a deploy."""
+    run, values = app.current_job(), {}
+    note = partial(ledger.append, "steps", label=label, pid=os.getpid(), began=time.time())
+
+    async def work(name):
+        note(event="called", name=name, at=time.time())
+        await asyncio.sleep(random.uniform(0, 2 * plan.LANES["steps"].seconds))
+        return uuid.uuid4().hex
+
+    async def call_messengers(_):
+        for name, number in ("sure", 0), ("race", 1), ("race", 2):
+            options = {"id": f"{label}/{number}", "delay": random.uniform(0, 2 * plan.RACE)}
+            await insisting(partial(run.cluster.submit, messenger, run.id, label, name, **options))
+
+    def keep(name, value):
+        values[name] = value
+        note(event="returned", name=name, value=value, at=time.time())
+
+    async def step(name, fn=work):
+        keep(name, await (run.step(name, fn, name) if "steps" in IN_FORCE else fn(name)))
+
+    async def branch(name):
+        await step(f"{name}1")
+        await run.sleep(name, random.uniform(0, plan.RACE))
+        await step(f"{name}2")
+
+    async def receive(name, timeout):
+        try:
+            keep(name, await run.receive(name, str, timeout=timeout))
+        except TimeoutError:
+            keep(name, None)
+
+    await step("messengers", call_messengers)
+    branches = [branch("a"), branch("b"), receive("sure", None), receive("race", plan.RACE)]
+    random.Random(os.getpid()).shuffle(branches)
+    await asyncio.gather(*branches)
+    return values
+
+
+@app.task(lane="steps" if "steps" in app.lanes else None)
+async def messenger(job_id: str, label: str, name: str) -> None:
+    """A job, so that no kill leaves a workflow without its message."""
+    job = app.current_job().cluster.job(job_id)
+
+    async def race():
+        note = partial(ledger.append, "steps", event="sent", label=label)
+        note(value=(value := uuid.uuid4().hex), is_taken=None)
+        note(value=value, is_taken=await job.send(name, value))
+
+    await insisting(race if name == "race" else partial(job.send, name, label))
+
+
+async def insisting(call):
+    while True:
+        with suppress(BrokerError):
+            return await call()
+        await asyncio.sleep(0.1)
 
 
 def new_job(label, lane, key=None, name=None):

@@ -17,6 +17,9 @@ class History:
         self.flow = defaultdict(list)  # the submits of `plan.FLOW` that were accepted, by rule
         for record in ledger.read("flow"):
             self.flow[record["rule"]].append(record)
+        self.steps = defaultdict(list)  # what happened in workflows, by event
+        for record in ledger.read("steps"):
+            self.steps[record["event"]].append(record)
         self._faults = ledger.read("faults")
         ends = {record["run"]: record for record in ledger.read("ends")}
         deaths = {fault["victim"]: fault["began"] for fault in self._faults}
@@ -58,11 +61,11 @@ class History:
         """Such a run's outcome is refused, so its job runs again unless it is cancelled."""
         same_attempt = [r for r in self.runs_of[run["label"]] if r["attempt"] == run["attempt"]]
         was_dropped = len(same_attempt) > 1 or run["label"] in self._maybe_cancelled
-        return was_dropped and self._was_frozen_too_long(run, run["ended"])
+        return was_dropped and self.was_frozen_too_long(run, run["ended"])
 
     def may_be_repeated(self, run, by):
         """Whether this run's worker had given cause, by then, to run its job again."""
-        return self._was_ended_too_soon(run, by) or self._was_frozen_too_long(run, by)
+        return self._was_ended_too_soon(run, by) or self.was_frozen_too_long(run, by)
 
     def _was_ended_too_soon(self, run, by):
         """A worker that is stopped stores what it finished, if it can reach the store."""
@@ -74,7 +77,7 @@ class History:
             if fault["victim"] == run["pid"] and fault["began"] <= by
         )
 
-    def _was_frozen_too_long(self, run, by):
+    def was_frozen_too_long(self, run, by):
         """Its last renewal came before the freeze, and an outage may add to its silence."""
         return any(
             freeze["ended"] - freeze["began"] >= load.LEASE / 2

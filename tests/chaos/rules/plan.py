@@ -7,7 +7,7 @@ from typing import NamedTuple
 ON_EVERY_STORE = ("rate", "id", "cancel", "await")
 ON_SQL = (*ON_EVERY_STORE, "key_limit", "key_rate", "priority", "after", "lease", "on_failure")
 FLOW = ("key_order", "unique", "debounce", "batch", "schedule")
-ON_SQL += FLOW
+ON_SQL += (*FLOW, "steps")
 ALWAYS_IN_FORCE = ("await", "lease", "batch", "schedule")  # no setting turns these off
 
 PRODUCERS = 2
@@ -21,6 +21,7 @@ TOP_PRIORITY = 2
 DEBOUNCE = 0.1
 BATCH_SIZE = 8
 TICK_EVERY = 0.5
+RACE = 0.5  # seconds for which a workflow waits for two messages, each sent within twice that
 LINGER = 4  # seconds that a job runs for if it is to be cancelled while it does
 
 
@@ -38,6 +39,7 @@ LANES = {
     "await": Shape(2, 0.1),
     "key_order": Shape(3, 0.05),
     "unique": Shape(4, 0.1),  # and the rest of `FLOW`
+    "steps": Shape(4, 0.05),
 }
 
 

@@ -16,7 +16,7 @@ from tests.chaos import load
 from tests.chaos.app import ledger
 from tests.chaos.producer import producing
 from tests.chaos.rules import plan
-from tests.chaos.rules.app import follow, new_job, ruled, under_its_id
+from tests.chaos.rules.app import follow, insisting, new_job, ruled, under_its_id, workflow
 
 CHECKED, IN_FORCE = plan.rules_of_this_child()
 
@@ -106,6 +106,13 @@ class Submitter:
             await asyncio.sleep(self._random.uniform(0, 1))
         await insisting(partial(self._cluster.unschedule, name))
 
+    async def start_workflows(self):
+        for _ in self._until_stopped():
+            with suppress(BrokerError):
+                handle = await self._cluster.submit(workflow, label := next(self._labels))
+                ledger.append("steps", event="submitted", id=handle.id, label=label)
+            await asyncio.sleep(self._random.uniform(0, 0.5))
+
     def _until_stopped(self):
         return takewhile(lambda _: not self._stopping.is_set(), count())
 
@@ -156,21 +163,18 @@ class Submitter:
             ledger.append("cancels", id=handle.id, asked=asked, answer=answer, answered=time.time())
 
 
-async def insisting(call):
-    while True:
-        with suppress(BrokerError):
-            return await call()
-        await asyncio.sleep(0.1)
-
-
 async def produce(url, name, seed):
     async with producing(url, name) as (cluster, tasks, stopping):
         submitter = Submitter(cluster, tasks, stopping, name, seed)
-        lanes = [lane for lane in plan.lanes_for(CHECKED) if lane not in ("id", *plan.FLOW)]
+        lanes = [
+            lane for lane in plan.lanes_for(CHECKED) if lane not in ("id", "steps", *plan.FLOW)
+        ]
         loads = [submitter.race_for_ids(), *map(submitter.fill, lanes)]
         if "key_order" in CHECKED:
             loads += submitter.keep_order(), submitter.share_values(), submitter.debounce()
             loads += submitter.submit_batches(), submitter.keep_a_schedule(f"schedule-{name}")
+        if "steps" in CHECKED:
+            loads.append(submitter.start_workflows())
         await asyncio.gather(*loads)
 
 

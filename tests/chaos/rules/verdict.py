@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tests.chaos.rules import flow, limits, outcomes, plan
+from tests.chaos.rules import flow, limits, outcomes, plan, steps
 from tests.chaos.rules.history import History
 
 CHECKS = [
@@ -21,6 +21,10 @@ CHECKS = [
     ("debounce", "wrong debounce", flow.wrong_debounces),
     ("batch", "wrong batch", flow.wrong_batches),
     ("schedule", "two jobs for a tick", flow.repeated_ticks),
+    ("steps", "step ran again", steps.repeated_steps),
+    ("steps", "two values for a step", steps.split_values),
+    ("steps", "lost message", steps.lost_messages),
+    ("steps", "wrong workflow result", steps.wrong_results),
 ]
 
 
@@ -38,6 +42,10 @@ def judge_rules(ledger, rules, recovered_span):
         tried["with after"] = sum(bool(job["after"]) for job in history.jobs)
     for rule in set(rules) & set(plan.FLOW):
         tried[rule] = sum(run.get("rule") == rule for run in history.runs)
+    if "steps" in rules:
+        races = {x["label"]: x["value"] for x in history.steps["returned"] if x["name"] == "race"}
+        tried["workflows that timed out"] = timed_out = list(races.values()).count(None)
+        tried["workflows with a winner"] = len(races) - timed_out
     return tried, {
         "wrong ruled result": list(outcomes.wrong_results(history)),
         **{name: list(check(history)) for rule, name, check in CHECKS if rule in rules},

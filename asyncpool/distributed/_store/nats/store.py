@@ -19,6 +19,7 @@ from asyncpool.distributed._store.interface import (
     QueueCounts,
     SessionListener,
     Steering,
+    StepLog,
     StoredSchedule,
     StoreSettings,
     Unfinished,
@@ -180,13 +181,19 @@ class NatsStore:
     def steering(self, feature: str) -> Steering:
         raise TypeError(_refusal(feature))
 
+    def step_log(self, feature: str) -> StepLog:
+        raise TypeError(_refusal(feature))
+
+    async def send(self, handle: str, name: str, value: bytes) -> bool:
+        raise TypeError(_refusal("job.send"))
+
     async def purge(self, lane: str) -> int:
         return await self._ender.purge(lane)
 
     def failures(self) -> AsyncIterator[Failure]:
         return self._failed.list()
 
-    async def retry(self, handle: str, keeps_report: bool) -> bool:
+    async def retry(self, handle: str, is_fresh: bool) -> bool:
         """Its record goes last, so an interruption loses nothing. Two at once queue one job."""
         if (found := await self._failed.find(handle)) is None:
             return False
@@ -200,8 +207,8 @@ class NatsStore:
             await self._failed.delete(lane, record)  # which an interrupted retry left
             return False
         if result is not None and not await self._results.delete(handle, revision):
-            return await self.retry(handle, keeps_report)
-        report = format.decode_result(result).report if result and keeps_report else None
+            return await self.retry(handle, is_fresh)
+        report = format.decode_result(result).report if result and not is_fresh else None
         if report is not None:
             await self._notes.write(handle, lane, format.Progress(1, report=report))
         else:

@@ -5,6 +5,7 @@ The database fills in `:app` and `:now`. Each call of `run` is one round trip, s
 while a client thinks.
 """
 
+import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -45,6 +46,7 @@ CANCELLED: Final = "c"  # some job that was running
 DEPENDENCIES: Final = "d"
 SCHEDULES: Final = "s"
 BATCHES: Final = "b"
+MESSAGE: Final = "m"  # for that job
 MISSED: Final = "?"  # any may have been missed
 
 
@@ -57,6 +59,11 @@ class Step(NamedTuple):
 
 def step(sql: str, /, **parameters: Any) -> Step:
     return Step(sql, parameters)
+
+
+def stored_name(name: str) -> str:
+    """Of a step or a message."""
+    return json.dumps(name)
 
 
 @cache
@@ -112,7 +119,7 @@ class Database(ABC):
     giving_way = ""
     notify: str
     handles_in_json: str  # a table of the keys and values in `:handles`
-    skip_locked = ""
+    for_update = skip_locked = ""
     most_jobs: str  # an expression that is quick, and at least the number of ready and running jobs
 
     def __init__(self, name: str, app: str, pause: float = RETRY_EVERY) -> None:
@@ -162,9 +169,10 @@ class Database(ABC):
     async def run(self, request: Request, patience: float = PATIENCE) -> list[Rows]:
         """The rows of each of the request's writes, and then of each of its reads."""
         words, count = list(request.notify), len(request.writes)
-        if words and self.notify:
-            notes = [step(self.notify, word=word) for word in words]
-            request = request._replace(writes=[*request.writes, *notes])
+        first = [step(self.giving_way)] if request.gives_way and self.giving_way else []
+        notes = [step(self.notify, word=word) for word in words] if self.notify else []
+        if first or notes:
+            request = request._replace(writes=[*first, *request.writes, *notes])
 
         async def attempt() -> list[Rows]:
             self.check_open()
@@ -172,13 +180,13 @@ class Database(ABC):
                 return await self._run(request)
             except MaybeDone as error:
                 if request.gives_way and isinstance(error, LockTimeout):
-                    raise GaveWay("an open transaction has this job's id or unique value") from None
+                    raise GaveWay("an open transaction has the same id, value or message") from None
                 if request.is_repeatable:
                     raise
                 raise BrokerError(f"a request to {self.name} failed: {error}") from None
 
         answers = await self._retrier.with_retries(attempt, patience)
-        del answers[count : len(request.writes)]
+        del answers[len(first) + count : len(request.writes)], answers[: len(first)]
         if words:
             self.tell(words)
         return answers

@@ -7,7 +7,14 @@ import msgspec
 
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import Failure
-from asyncpool.distributed._store.sql.database import DEPENDENCIES, WORK, Database, Request, step
+from asyncpool.distributed._store.sql.database import (
+    DEPENDENCIES,
+    WORK,
+    Database,
+    Request,
+    step,
+    stored_name,
+)
 
 ATTEMPTS_KEPT: Final = 25
 FAILURES_AT_ONCE: Final = 100
@@ -67,6 +74,10 @@ SELECT app, lane, key FROM asyncpool_history WHERE {_IS_STILL_SO} AND key <> '';
 UPDATE asyncpool_dependencies SET state = 'dirty'
 WHERE job = :handle AND app = :app AND {_IS_LIVE};
 
+DELETE FROM asyncpool_steps WHERE job = :handle AND app = :app
+    AND (:is_fresh OR (kind || '' IN ('wait', 'message') AND name || '' IN (:timed_out)))
+    AND EXISTS (SELECT 1 FROM asyncpool_history WHERE {_IS_STILL_SO}) AND {_IS_LIVE};
+
 DELETE FROM asyncpool_history WHERE {_IS_STILL_SO} AND {_IS_LIVE} RETURNING id
 """
 _DISCARD: Final = f"""
@@ -79,8 +90,16 @@ _OLD: Final = f"""
 SELECT id FROM asyncpool_history WHERE app = :app AND keep_until <= :now
 ORDER BY keep_until LIMIT {PRUNED_AT_ONCE}
 """
+_MANY_STEPS_UP_TO: Final = f"""
+SELECT job FROM asyncpool_steps WHERE job IN (:handles) AND app = :app
+ORDER BY job LIMIT 1 OFFSET {5 * PRUNED_AT_ONCE}
+"""
 _PRUNE: Final = f"""
 DELETE FROM asyncpool_history AS h WHERE id IN (:handles) AND app = :app AND NOT {IS_KEPT};
+
+DELETE FROM asyncpool_steps AS s WHERE job IN (:handles) AND app = :app AND coalesce(
+    (SELECT 1 FROM asyncpool_history WHERE id = s.job AND app = :app),
+    (SELECT 1 FROM asyncpool_jobs WHERE id = s.job AND app = :app)) IS NULL;
 
 UPDATE asyncpool_history SET keep_until = :now + :later
 WHERE id IN (:handles) AND app = :app AND coalesce(keep_until <= :now, false)
@@ -97,7 +116,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     worker: str
     started_at: float
     ended_at: float
-    outcome: str  # failed, snoozed, released or lost
+    outcome: str  # failed, snoozed, waited, released or lost
     error: format.Error | None = None  # in brief
 
 
@@ -154,10 +173,10 @@ async def listed(database: Database, handle: str) -> Listed | None:
 
 
 async def retry(
-    database: Database, handle: str, job: Listed, keeps_report: bool, is_ordered: bool
+    database: Database, handle: str, job: Listed, is_fresh: bool, is_ordered: bool
 ) -> bool:
     attempts, result, progress = job.attempts, format.decode_result(job.result), None
-    if keeps_report and result.report is not None:
+    if not is_fresh and result.report is not None:
         progress = msgspec.json.encode(format.Progress(1, report=result.report))
     if job.worker is not None and (error := result.error) is not None:
         error = format.Error(error.type, error.message[:500], module=error.module)
@@ -167,7 +186,8 @@ async def retry(
     records = {"message": message, "attempts": attempts, "progress": progress}
     value = format.envelope_of(message).unique
     rules = {"is_ordered": is_ordered, "value": value, "state": "held" if value else ""}
-    moving = step(_RETRY, handle=handle, ended_at=job.ended_at, **records, **rules)
+    steps = {"is_fresh": is_fresh, "timed_out": list(map(stored_name, result.timed_out))}
+    moving = step(_RETRY, handle=handle, ended_at=job.ended_at, **records, **rules, **steps)
     words = [DEPENDENCIES, WORK + format.token(job.lane)]
     return bool((await database.run(Request([moving], notify=words)))[0])
 
@@ -180,6 +200,8 @@ async def discard(database: Database, handle: str, ttl: float) -> bool:
 async def prune(database: Database, ttl: float) -> None:
     """Delete the results whose time is up, a piece at a time."""
     while old := [handle for (handle,) in await database.read(_OLD)]:
+        if last := await database.read(_MANY_STEPS_UP_TO, handles=old):
+            old = [handle for handle in old if handle <= last[0][0]]
         await database.write(_PRUNE, handles=old, later=min(ttl, LOOK_AGAIN_AFTER))
-        if len(old) < PRUNED_AT_ONCE:
+        if len(old) < PRUNED_AT_ONCE and not last:
             return

@@ -79,12 +79,15 @@ _OUTLOOK: Final = f"""
 SELECT EXISTS (SELECT 1 FROM asyncpool_dependencies
         WHERE app = :app AND state IN ('dirty', 'broken'))
     OR EXISTS (SELECT 1 FROM asyncpool_endings WHERE app = :app)
+    OR EXISTS (SELECT 1 FROM asyncpool_steps AS s WHERE app = :app AND is_new
+        AND (SELECT state FROM asyncpool_jobs WHERE id = s.job AND app = :app) = 'delayed')
     OR EXISTS (SELECT 1 FROM asyncpool_batches AS b
         WHERE app = :app AND state = 'closed' AND NOT {BATCH_HAS_JOBS})
     OR EXISTS (SELECT 1 FROM asyncpool_jobs AS j
         WHERE app = :app AND state = 'ready' AND {_IS_NOT_HELD_UP})
     OR EXISTS (SELECT 1 FROM asyncpool_jobs AS j
-        WHERE app = :app AND state = 'delayed' AND due_at <= :now + :within AND {_IS_NOT_HELD_UP}),
+        WHERE app = :app AND state = 'delayed' AND due_at <= :now + :within
+            AND due_at < :now + {format.LONGEST_WAIT // 2} AND {_IS_NOT_HELD_UP}),
     EXISTS (SELECT 1 FROM asyncpool_jobs WHERE worker IS NOT NULL)
 """
 # An ORDER BY holds a planner to the index that has that order, and `|| ''` keeps it from one.
@@ -187,10 +190,8 @@ async def insert(database: Database, jobs: Sequence[NewJob]) -> Sequence[Excepti
 
 
 async def _run(database: Database, words: list[str], steps: list[Step]) -> list[Rows]:
-    if len(steps) == 1 or not database.giving_way:  # no job has an id or a value
-        return await database.run(Request(steps, notify=words))
-    request = Request([step(database.giving_way), *steps], notify=words, gives_way=True)
-    return (await database.run(request))[1:]
+    has_ids = len(steps) > 1  # or unique values
+    return await database.run(Request(steps, notify=words, gives_way=has_ids))
 
 
 async def store_with(

@@ -97,7 +97,7 @@ class Postgres(Database):
     giving_way = "SELECT set_config('lock_timeout', '20', true)"
     notify = "SELECT pg_notify(:channel, :origin || ' ' || :word)"
     handles_in_json = "json_each_text(CAST(CAST(:handles AS text) AS json)) AS given"
-    skip_locked = "FOR UPDATE SKIP LOCKED"
+    for_update, skip_locked = "FOR UPDATE", "FOR UPDATE SKIP LOCKED"
     # An entry takes at least 44 bytes in the first, and 6 in the second.
     most_jobs = """
     pg_relation_size('asyncpool_jobs_ready') / 44 + pg_relation_size('asyncpool_jobs_running') / 6

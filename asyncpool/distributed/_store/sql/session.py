@@ -18,7 +18,7 @@ from asyncpool.distributed._store.interface import (
     StoreSettings,
 )
 from asyncpool.distributed._store.retries import NoAnswer, keep_doing
-from asyncpool.distributed._store.sql import dependencies, history, jobs, steering
+from asyncpool.distributed._store.sql import dependencies, history, jobs, messages, steering
 from asyncpool.distributed._store.sql.batches import SqlBatches
 from asyncpool.distributed._store.sql.claims import (
     ADD_LANE,
@@ -33,6 +33,7 @@ from asyncpool.distributed._store.sql.coalescing import MOST_BYTES, Coalescer
 from asyncpool.distributed._store.sql.database import (
     CANCELLED,
     DEPENDENCIES,
+    MESSAGE,
     MISSED,
     WORK,
     Database,
@@ -71,6 +72,7 @@ class Receipt(msgspec.Struct):
     slots: tuple[str, ...] = ()  # for its key, and then for its unique value
     pick: Pick | None = None  # until what it has spent of a rate is settled
     lender: Lender | None = None
+    news: asyncio.Event | None = None  # of its messages, once its task has waited for one
 
 
 class SqlSession:
@@ -97,6 +99,7 @@ class SqlSession:
         self._by_word = dict(zip(jobs.work_in(self._lanes), self._lanes.values(), strict=True))
         self._reports: Coalescer[Step, None] = Coalescer(self._write_reports, 100)
         self._dependencies_due = asyncio.Event()
+        self._messages_due = asyncio.Event()
         self._cancels_heard = 0
         self._clock_offset = 0.0
         self._most = MOST_BYTES_CLAIMED  # jobs in one claim
@@ -273,6 +276,8 @@ class SqlSession:
             attempt = history.Attempt(receipt.worker, began, now, completion.outcome)
             if completion.outcome == "put_off" and progress is not None:
                 attempt.outcome, attempt.error = "failed", progress.error
+            elif progress is not None and progress.waiting is not None:
+                attempt.outcome = "waited"
             requeue.attempts = in_json(history.with_attempt(receipt.attempts, attempt))
         self._lanes[completion.job.lane].start_from_the_top()
         return requeue
@@ -282,6 +287,8 @@ class SqlSession:
         for completion in completions:
             handle, receipt = completion.job.handle, completion.job.receipt
             held.pop((handle, receipt.claim), None)
+            if completion.progress is not None and completion.progress.waiting is not None:
+                self._messages_due.set()  # one may have come while it ran
             if receipt.slots and not completion.keeps_key:
                 slots.difference_update(receipt.slots)
 
@@ -315,6 +322,10 @@ class SqlSession:
         every = max(database.poll_every, 1)
         repeat = partial(keep_doing, rest=SHORTEST_REST, check_open=database.check_open)
         resolve = partial(dependencies.resolve, database, self._ttl)
+
+        def unhurried() -> float:
+            return max(database.poll_every, 0.1)
+
         return [
             repeat(lease.renew, lease.renew_every),
             repeat(
@@ -323,7 +334,8 @@ class SqlSession:
                 lease.in_doubt,
             ),
             repeat(lease.rescue, min(lease.renew_every, 1) * every),
-            repeat(resolve, lambda: max(database.poll_every, 0.1), self._dependencies_due),
+            repeat(resolve, unhurried, self._dependencies_due),
+            repeat(partial(messages.deliver, database), unhurried, self._messages_due),
             repeat(partial(wake_stale_keys, database, [*self._lanes.values()]), 2 * every),
             repeat(partial(look_for_own_limits, database, [*self._lanes.values()]), 2 * every),
             repeat(partial(steering.forget_old_pauses, database), 10 * every),
@@ -347,6 +359,8 @@ class SqlSession:
             self._lease.in_doubt.set()
         if is_all or DEPENDENCIES in words:
             self._dependencies_due.set()
+        if is_all or any(word[0] == MESSAGE for word in words):
+            self._messages_due.set()
 
 
 def _changes_by(completions: Sequence[Completion]) -> list[Step]:

@@ -65,6 +65,7 @@ WHERE id IN (SELECT wanted FROM {_GIVEN}) AND app = :app AND NOT {IS_KEPT}
 """
 _FREE_IDS: Final = f"""
 DELETE FROM asyncpool_dependencies WHERE job IN (SELECT id {_FORGOTTEN}) AND app = :app;
+DELETE FROM asyncpool_steps WHERE job IN (SELECT id {_FORGOTTEN}) AND app = :app;
 DELETE {_FORGOTTEN}
 """
 _VALUE_IS_FREE: Final = """(

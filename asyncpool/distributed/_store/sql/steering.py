@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import inf
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
@@ -43,12 +43,20 @@ DELETE FROM asyncpool_key_settings WHERE {_IS_OVER} AND key_limit IS NULL AND ra
 
 UPDATE asyncpool_key_settings SET paused_until = NULL WHERE {_IS_OVER}
 """
-_IS_PUT_OFF: Final = "id = :handle AND app = :app AND due_at + 0 > :now"
-_PUT_OFF: Final = f"SELECT lane, progress, :now FROM asyncpool_jobs WHERE {_IS_PUT_OFF}"
-_RUN_NOW: Final = f"""
+_IS_PUT_OFF: Final = "app = :app AND due_at + 0 > :now"
+_PUT_OFF: Final = f"""
+SELECT id, lane, progress, :now FROM asyncpool_jobs WHERE id IN (:handles) AND {_IS_PUT_OFF}
+ORDER BY id
+"""
+_WAKE: Final = f"""
 UPDATE asyncpool_jobs SET due_at = :now, ready_at = :now, progress = :progress,
     queued_at = CASE WHEN queued_at < :now THEN queued_at ELSE :now END
-WHERE {_IS_PUT_OFF} AND coalesce(progress, :none) = :was RETURNING id
+WHERE id = :handle AND {_IS_PUT_OFF} AND coalesce(progress, :none) = :was RETURNING id
+"""
+_END_SLEEPS: Final = """
+UPDATE asyncpool_steps SET due_at = stored_at
+WHERE job = :handle AND app = :app AND kind = 'sleep' AND due_at > :now
+    AND (SELECT due_at FROM asyncpool_jobs WHERE id = :handle AND app = :app) = :now
 """
 _IS_BEHIND: Final = """
 SELECT 1 FROM asyncpool_jobs WHERE id IN (:handles) AND app = :app AND key_order + 0 IS NOT NULL
@@ -72,6 +80,28 @@ async def forget_old_pauses(database: Database) -> None:
         await database.write(_FORGET)
 
 
+class PutOff(NamedTuple):
+    """A job that waits for a time, as it was at `now`."""
+
+    handle: str
+    lane: str
+    stored: bytes | None
+    now: float
+
+    @property
+    def progress(self) -> format.Progress:
+        return format.decode_progress(self.stored)
+
+    def waking(self) -> Step:
+        """Make it due, unless it has moved on. Its progress says when, so that changes too."""
+        progress = msgspec.json.encode(msgspec.structs.replace(self.progress, due_at=self.now))
+        return step(_WAKE, handle=self.handle, progress=progress, was=self.stored or b"", none=b"")
+
+
+async def put_off(database: Database, handles: list[str]) -> list[PutOff]:
+    return list(map(PutOff._make, await database.read(_PUT_OFF, handles=handles)))
+
+
 class SqlSteering:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -90,14 +120,14 @@ class SqlSteering:
         await self._write(lane, _setting(lane, key, columns))
 
     async def run_now(self, handle: str) -> bool:
-        """The job's progress says when it is due, so that changes too."""
-        while rows := await self._database.read(_PUT_OFF, handle=handle):
-            ((lane, was, now),) = rows
-            progress = msgspec.structs.replace(format.decode_progress(was), due_at=now)
-            notes = {"progress": msgspec.json.encode(progress), "was": was or b"", "none": b""}
-            request = Request([step(_RUN_NOW, handle=handle, **notes)], notify=work_in([lane]))
-            if (await self._database.run(request))[0]:
-                return True
+        for job in await put_off(self._database, [handle]):
+            writes, waiting = [job.waking()], job.progress.waiting
+            if waiting is not None and not waiting.is_asleep:
+                return False
+            if waiting is not None:
+                writes.append(step(_END_SLEEPS, handle=handle))
+            woken, *_ = await self._database.run(Request(writes, notify=work_in([job.lane])))
+            return bool(woken) or await self.run_now(handle)
         return False
 
     async def share_an_order(self, handle: str, other: str) -> bool:

@@ -1,11 +1,11 @@
 """One app's jobs and results in a database."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from math import inf
-from typing import Any, Final, Self
+from typing import Any, Final, Self, TypeVar
 
 import msgspec
 
@@ -28,6 +28,7 @@ from asyncpool.distributed._store.sql import duplicates, history, jobs, schedule
 from asyncpool.distributed._store.sql.batches import SqlBatches, SqlBatchWriter
 from asyncpool.distributed._store.sql.coalescing import Coalescer
 from asyncpool.distributed._store.sql.database import (
+    MESSAGE,
     SCHEDULES,
     Database,
     GaveWay,
@@ -35,12 +36,16 @@ from asyncpool.distributed._store.sql.database import (
     Rows,
     Step,
 )
+from asyncpool.distributed._store.sql.messages import Send
 from asyncpool.distributed._store.sql.session import SqlSession
 from asyncpool.distributed._store.sql.steering import SqlSteering
+from asyncpool.distributed._store.sql.steps import SqlStepLog
 from asyncpool.distributed._store.sql.transactions import transactions_in
 from asyncpool.distributed._store.sql.waiters import Reader, Waiters
 from asyncpool.distributed.endings import ON_FAILURE
 from asyncpool.distributed.errors import BrokerError
+
+T = TypeVar("T")
 
 _LOCATE: Final = """
 SELECT lane, message FROM asyncpool_jobs WHERE id = :handle AND app = :app
@@ -67,6 +72,7 @@ class SqlStore:
         database.queues_notices = ON_FAILURE in app.lanes
         self._transactions = transactions_in(app, database)
         self._steering = SqlSteering(database)
+        self._step_log = SqlStepLog(database)
         self._reader = Reader(database)
         self._waiters = Waiters(database, self._reader)
         self._new: Coalescer[NewJob, None] = Coalescer(partial(jobs.insert, database))
@@ -91,7 +97,13 @@ class SqlStore:
             yield store
         finally:
             try:
-                for part in store._new, store._named, store._waiters, store._reader:
+                for part in (
+                    store._new,
+                    store._named,
+                    store._waiters,
+                    store._reader,
+                    store._step_log,
+                ):
                     await part.close()
             finally:
                 await database.close()
@@ -146,6 +158,18 @@ class SqlStore:
     def batches(self) -> SqlBatches:
         return SqlBatches(self._database, self._app.result_ttl)
 
+    async def send(self, handle: str, name: str, value: bytes) -> bool:
+        database, send = self._database, Send(handle, name, value, format.new_handle())
+
+        async def run(write: Step, read: Step) -> Rows:
+            request = Request([write], [read], [MESSAGE + handle], gives_way=True)
+            return (await database.run(request))[-1]
+
+        try:
+            return await send.through(run)
+        except GaveWay:
+            return await self._when_free(partial(send.through, run))
+
     async def _add(self, job: NewJob) -> int:
         try:
             if job.after:
@@ -153,7 +177,7 @@ class SqlStore:
             else:
                 await (self._named if job.name or job.unique else self._new).add(job, len(job.data))
         except GaveWay:
-            await self._insert_when_free(job)
+            await self._when_free(partial(self._insert_alone, job))
         self._added[job.lane] += job.needs_room
         return self._added[job.lane]
 
@@ -161,14 +185,14 @@ class SqlStore:
         for refusal in filter(None, await jobs.insert(self._database, [job]) or ()):
             raise refusal
 
-    async def _insert_when_free(self, job: NewJob) -> None:
-        """It, or one that was sent with it, has met a caller's open transaction."""
+    async def _when_free(self, write: Callable[[], Awaitable[T]]) -> T:
+        """Repeat what has given way to a caller's open transaction."""
         loop, pause = asyncio.get_running_loop(), SHORTEST_POLL
         gives_up_at = loop.time() + PATIENCE
         while True:
             try:
                 async with self._one_at_a_time:
-                    return await self._insert_alone(job)
+                    return await write()
             except GaveWay:
                 if loop.time() > gives_up_at:
                     raise
@@ -227,19 +251,22 @@ class SqlStore:
     def steering(self, feature: str) -> SqlSteering:
         return self._steering
 
+    def step_log(self, feature: str) -> SqlStepLog:
+        return self._step_log
+
     async def purge(self, lane: str) -> int:
         return await jobs.purge(self._database, lane, self._app.result_ttl)
 
     def failures(self) -> AsyncIterator[Failure]:
         return history.failures(self._database)
 
-    async def retry(self, handle: str, keeps_report: bool) -> bool:
+    async def retry(self, handle: str, is_fresh: bool) -> bool:
         if (job := await history.listed(self._database, handle)) is None:
             return False
         if job.lane in self._bounds:
             await self._bounds[job.lane].check_for_a_place()
         is_ordered = job.lane in self._app.lanes and self._app.lanes[job.lane].key_order
-        return await history.retry(self._database, handle, job, keeps_report, is_ordered)
+        return await history.retry(self._database, handle, job, is_fresh, is_ordered)
 
     async def discard(self, handle: str) -> bool:
         return await history.discard(self._database, handle, self._app.result_ttl)

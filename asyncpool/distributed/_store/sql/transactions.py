@@ -17,6 +17,7 @@ from typing import Any, Final, NamedTuple, Protocol, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from asyncpool import QueueFull
+from asyncpool.distributed import format
 from asyncpool.distributed._store.bound import FRESH_FOR
 from asyncpool.distributed._store.interface import NewJob, StoredSchedule, StoreSettings
 from asyncpool.distributed._store.sql import duplicates, history, jobs, schedules, schema
@@ -24,6 +25,7 @@ from asyncpool.distributed._store.sql.batches import SqlBatchWriter
 from asyncpool.distributed._store.sql.connections import Connection, adapt
 from asyncpool.distributed._store.sql.database import (
     DEPENDENCIES,
+    MESSAGE,
     NOW,
     SCHEDULES,
     SERVER,
@@ -33,6 +35,7 @@ from asyncpool.distributed._store.sql.database import (
     statements_in,
     step,
 )
+from asyncpool.distributed._store.sql.messages import Mailbox, Send
 from asyncpool.distributed._store.sql.sqlite import InMemory, SqliteFile
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 
@@ -91,6 +94,13 @@ class Transactions(ABC):
 
         now = partial(self.now, connection)
         return SqlBatchWriter(self._app, self._statements, run, now, may_wait=False)
+
+    async def send(self, connection: Connection, send: Send) -> bool:
+        async def run(writing: Step, reading: Step) -> Rows:
+            await self.write(connection, writing, [])
+            return await self.read(connection, reading)
+
+        return await send.through(run)
 
     @abstractmethod
     async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
@@ -155,6 +165,10 @@ class Transaction(NamedTuple):
 
     def batch_writer(self) -> SqlBatchWriter:
         return self.transactions.batch_writer(self.connection)
+
+    async def send(self, handle: str, name: str, value: bytes) -> bool:
+        send = Send(handle, name, value, format.new_handle())
+        return await self.transactions.send(self.connection, send)
 
 
 class Home(Protocol):
@@ -313,14 +327,27 @@ class OnMemory(Transactions):
     def __init__(self, app: StoreSettings, database: InMemory) -> None:
         super().__init__(app, InMemory)
         self._database = database
-        # By handle, and by unique value. A rollback drops the callback, and so its entries here.
-        self._uncommitted: WeakValueDictionary[str, _Uncommitted] = WeakValueDictionary()
+        # By handle, unique value, or a message's handle and name. A rollback drops the callback,
+        # and so its entries here.
+        self._uncommitted: WeakValueDictionary[object, _Uncommitted] = WeakValueDictionary()
 
     async def read(self, connection: Connection, reading: Step) -> Rows:
         return self._database.run_now([reading])[0]
 
     async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
         await connection.on_commit(partial(self._run, [writing], words))
+
+    async def send(self, connection: Connection, send: Send) -> bool:
+        """As things stand."""
+        mailbox, place = Mailbox.of(await self.read(connection, send.reading())), send[:2]
+        if place in self._uncommitted or not (
+            (send.handle in self._uncommitted and not mailbox.exists) or mailbox.would_take()
+        ):
+            return False
+        store = partial(self._run, [send.writing()], [MESSAGE + send.handle])
+        self._uncommitted[place] = uncommitted = _Uncommitted(send.handle, None, store)
+        await connection.on_commit(uncommitted)
+        return True
 
     async def _store(self, connection: Connection, job: NewJob) -> JobNotFound | None:
         needed = [each for each in job.after if each not in self._uncommitted]

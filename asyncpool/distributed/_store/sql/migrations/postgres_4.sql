@@ -62,6 +62,21 @@ CREATE TABLE asyncpool_key_settings (
 CREATE INDEX asyncpool_key_settings_paused ON asyncpool_key_settings (app, paused_until)
     WHERE paused_until IS NOT NULL;
 
+-- A job's steps, waits and messages, which stay for as long as it or its history does.
+CREATE TABLE asyncpool_steps (
+    job text COLLATE "C" NOT NULL,
+    app text COLLATE "C" NOT NULL,
+    kind text COLLATE "C" NOT NULL,     -- step, sleep, wait (for a message) or message
+    name text COLLATE "C" NOT NULL,     -- as JSON in ASCII, which any encoding can hold
+    stored_at float8 NOT NULL,
+    due_at float8,                      -- when a sleep or a wait is over
+    token text COLLATE "C",             -- of the send. A message with none has timed out.
+    is_new boolean NOT NULL DEFAULT false,  -- see `messages.py`
+    value bytea,
+    PRIMARY KEY (job, app, kind, name)
+);
+CREATE INDEX asyncpool_steps_new ON asyncpool_steps (app, token) WHERE is_new;
+
 -- A job joins its key as it commits. Until then `key_order` is its place in its batch, from 1 to
 -- 1023. This adds the time, which is the same for a whole batch and never behind the key's last.
 CREATE FUNCTION asyncpool_join_key_v1() RETURNS trigger LANGUAGE plpgsql

@@ -103,6 +103,7 @@ BEGIN
         )
         SELECT array_agg(id) INTO v_missing FROM freed;
         DELETE FROM asyncpool_dependencies WHERE job = ANY(v_missing) AND app = p_app;
+        DELETE FROM asyncpool_steps WHERE job = ANY(v_missing) AND app = p_app;
         v_ended := ARRAY(SELECT id FROM asyncpool_history WHERE id = ANY(v_ended) AND app = p_app);
         DELETE FROM asyncpool_jobs WHERE id = ANY(v_ended) AND app = p_app;
         v_is_blocked := v_is_blocked AND NOT FOUND;

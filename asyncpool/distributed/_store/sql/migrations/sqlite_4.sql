@@ -58,4 +58,18 @@ CREATE TABLE asyncpool_key_settings (
 CREATE INDEX asyncpool_key_settings_paused ON asyncpool_key_settings (app, paused_until)
     WHERE paused_until IS NOT NULL;
 
+CREATE TABLE asyncpool_steps (
+    job text NOT NULL,
+    app text NOT NULL,
+    kind text NOT NULL,
+    name text NOT NULL,
+    stored_at real NOT NULL,
+    due_at real,
+    token text,
+    is_new integer NOT NULL DEFAULT 0,
+    value blob,
+    PRIMARY KEY (job, app, kind, name)
+);
+CREATE INDEX asyncpool_steps_new ON asyncpool_steps (app, token) WHERE is_new;
+
 UPDATE asyncpool_schema SET version = 4, oldest_code = 4;
