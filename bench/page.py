@@ -17,7 +17,7 @@ SLOT = re.compile(r"\{\{(.*)\}\}")
 PACKAGES = (
     *("uvloop", "aiohttp", "aiojobs", "asyncio-pool", "aiometer", "aiomultiprocess"),
     *("tenacity", "aiolimiter", "aiodataloader"),
-    *("pgqueuer", "procrastinate", "huey", "taskiq", "saq", "streaq"),
+    *("pgqueuer", "procrastinate", "dbos", "huey", "taskiq", "saq", "streaq"),
     *("SQLAlchemy", "Django", "django-tasks-db"),
 )
 

@@ -11,6 +11,7 @@ from tests.rig.pgbouncer import PGBOUNCER
 from tests.rig.postgres import POSTGRES_BIN
 
 PARTS = ("throughput", "distance", "snapshots", "backlogs", "latency", "migration", "stack", "flow")
+PARTS += ("steps",)
 
 
 def report(scale, builds, parts=PARTS):

@@ -64,6 +64,12 @@ async def nap(seconds: float) -> float:
 
 
 @task
+async def await_message() -> float:
+    await plain.current_job().receive("go", timeout=86_400)
+    return time.monotonic()
+
+
+@task
 async def cpu_seconds() -> float:
     return time.process_time()
 
