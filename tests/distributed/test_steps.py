@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from zoneinfo import ZoneInfo
 
+import anyio
 import pytest
 
 from asyncpool import JobCancelled, JobState, Lane, Retry, Snooze, in_process, in_thread
@@ -137,6 +138,24 @@ async def test_branches_go_on_beside_a_wait_however_deeply_they_nest():
     assert (flow.done, flow.starts) == ([1, 2, 3, 4, 5, 6, "last"], [0, 100])
 
 
+@pytest.mark.parametrize("call", ["run", "batch", "for"])
+async def test_a_branch_that_awaits_other_jobs_is_not_cut_off_while_it_regains_a_worker(call):
+    async def ask(run):
+        if call == "run":
+            await run.cluster.run(child, 1)
+        else:
+            batch = await run.cluster.submit_many(child, [1])
+            await batch if call == "batch" else [job async for job in batch]
+        await run.step("ask", flow.do, "asked")
+
+    flow = Flow(lambda run: asyncio.gather(run.receive("reply"), ask(run)))
+    child = flow.app.task(name="child")(nap)
+    async with flow.app.connect(workers=1) as cluster:
+        await cluster.submit(flow.task)
+        await cluster.submit(child, 5, delay=0.5)
+    assert flow.done == ["asked"]
+
+
 async def test_waits_end_on_time_while_a_step_runs():
     async def after(wait, label):
         with suppress(TimeoutError):
@@ -261,6 +280,12 @@ async def test_steps_that_a_failed_gather_leaves_are_stored_or_cancelled():
     assert (flow.done, flow.starts) == (["slow"], [0, 31, 31])
 
 
+async def test_a_timeout_that_ends_a_leftover_step_hides_no_error():
+    flow = Flow(lambda run: asyncio.gather(run.step("a", forever), boom(after=1)), timeout=5)
+    with pytest.raises(RemoteError, match="ValueError: boom"):
+        await flow.result()
+
+
 async def test_a_parked_task_takes_no_step_and_its_return_is_ignored():
     async def body(run):
         with suppress(asyncio.CancelledError):
@@ -373,6 +398,7 @@ async def in_a_group(run):
     [
         (twice, 2, "RuntimeError: the name 'a' is used twice"),
         (lambda run: run.step("a", run.sleep, "b", 1), 2, "cannot be inside a step"),
+        (lambda run: run.step("a", run.step, "b", echo), 2, "cannot be inside a step"),
         (lambda run: run.step("a", print), 2, "TypeError: .*in_thread"),
         (lambda run: run.step("a", connection), 2, "TypeError: step 'a' cannot give Lock"),
         (lambda run: run.step(1, echo), 2, "TypeError: a step's name"),
@@ -579,14 +605,18 @@ async def test_a_step_outlasts_an_outage_and_a_stop(shared_postgres, postgres_ur
         asyncio.get_running_loop().call_later(0.3, proxy.flow)
         return await flow.do("charged")
 
-    flow = Flow(lambda run: run.step("charge", charge))
+    async def body(run):
+        async with anyio.create_task_group() as group:  # which cancels at every await
+            group.start_soon(run.step, "charge", charge)
+
+    flow = Flow(body)
     async with Proxy(shared_postgres.port) as proxy:
         url = postgres_url.replace(f":{shared_postgres.port}", f":{proxy.port}")
         async with flow.app.connect(url, workers=1, grace=0) as cluster:
             job = await cluster.submit(flow.task)
             await until(lambda: flow.done)
     async with flow.app.connect(postgres_url, workers=1) as cluster:
-        assert await cluster.job(job.id) == "charged"
+        await cluster.job(job.id)
     assert (flow.done, len(flow.runs)) == (["charged"], 2)
 
 
@@ -599,7 +629,7 @@ async def test_an_open_transaction_holds_up_only_the_timeout_of_its_message(post
             return await run.receive("approval", timeout=timeout)
 
     flow = Flow(body)
-    async with flow.app.connect(postgres_url, workers=2) as cluster:
+    async with flow.app.connect(postgres_url, workers=1) as cluster:
         await cluster.pause("default")
         job = await cluster.submit(flow.task, 0.05)
         async with transaction("psycopg", postgres_url) as connection:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Final, Generic, TypeVar
 
-from asyncpool.distributed._client.caller import while_waiting
+from asyncpool.distributed._client.caller import while_busy, while_waiting
 from asyncpool.distributed._client.job import (
     Client,
     RemoteJob,
@@ -61,21 +61,22 @@ class Batch(Generic[T_co]):
         seen: set[str] = set()
         last: EndedJob | None = None
         pause = SHORTEST_LOOK
-        while True:
-            batch = await self._find()
-            is_done = not (batch.is_open or await self._store.last_unfinished(batch.token))
-            # Jobs do not commit in the order of their times, so the last pass reads them all.
-            async for last in self._store.ended(batch.token, None if is_done else last):  # noqa: B020
-                if last.handle not in seen:
-                    seen.add(last.handle)
-                    pause = SHORTEST_LOOK
-                    yield ended_job(self._client, last.handle, last.result)
-            if is_done:
-                return
-            if (awaited := await self._store.last_unfinished(batch.token)) is not None:
-                await refuse_a_deadlock(self._client, awaited)
-            async with while_waiting(awaited):
-                await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
+        with while_busy():
+            while True:
+                batch = await self._find()
+                is_done = not (batch.is_open or await self._store.last_unfinished(batch.token))
+                # Jobs do not commit in the order of their times, so the last pass reads them all.
+                async for last in self._store.ended(batch.token, None if is_done else last):  # noqa: B020
+                    if last.handle not in seen:
+                        seen.add(last.handle)
+                        pause = SHORTEST_LOOK
+                        yield ended_job(self._client, last.handle, last.result)
+                if is_done:
+                    return
+                if (awaited := await self._store.last_unfinished(batch.token)) is not None:
+                    await refuse_a_deadlock(self._client, awaited)
+                async with while_waiting(awaited):
+                    await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
 
     async def status(self) -> BatchStatus:
         """Raises `JobNotFound` if there is no such batch. Cancelling this changes nothing."""
@@ -103,17 +104,18 @@ class Batch(Generic[T_co]):
 
     async def _results(self) -> list[T_co]:
         pause = SHORTEST_LOOK
-        while True:
-            batch = await self._find()
-            if (last := await self._store.last_unfinished(batch.token)) is not None:
-                with suppress(JobNotFound):
-                    await has_ended(RemoteJob(self._client, last))
-            elif batch.is_open:
-                async with while_waiting(None):
-                    await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
-            else:
-                break
-        ended = [job async for job in self._store.ended(batch.token, None)]
+        with while_busy():
+            while True:
+                batch = await self._find()
+                if (last := await self._store.last_unfinished(batch.token)) is not None:
+                    with suppress(JobNotFound):
+                        await has_ended(RemoteJob(self._client, last))
+                elif batch.is_open:
+                    async with while_waiting(None):
+                        await asyncio.sleep(pause := min(2 * pause, LONGEST_LOOK))
+                else:
+                    break
+            ended = [job async for job in self._store.ended(batch.token, None)]
         results = []
         for job in sorted(ended, key=attrgetter("position", "handle")):
             try:

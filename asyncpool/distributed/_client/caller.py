@@ -4,7 +4,13 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from contextvars import ContextVar
 from functools import partial
 from typing import Final, NamedTuple, Protocol
@@ -68,6 +74,9 @@ class Caller(Protocol):
     def waiting(self, awaited: str | None) -> AbstractAsyncContextManager[None]:
         """Around a wait for the job with that handle, or else for room."""
 
+    def busy(self) -> AbstractContextManager[None]:
+        """Around a call that must not be cut off because another branch sleeps or receives."""
+
 
 CALLER: Final[ContextVar[Caller | None]] = ContextVar("asyncpool.durable", default=None)
 
@@ -113,6 +122,11 @@ def calling_task() -> Caller | None:
 def while_waiting(awaited: str | None) -> AbstractAsyncContextManager[None]:
     caller = calling_task()
     return nullcontext() if caller is None else caller.waiting(awaited)
+
+
+def while_busy() -> AbstractContextManager[None]:
+    caller = calling_task()
+    return nullcontext() if caller is None else caller.busy()
 
 
 @contextmanager

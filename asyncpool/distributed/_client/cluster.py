@@ -12,7 +12,7 @@ from asyncpool._base import checks
 from asyncpool._base.settings import UNSET, Rates, Unset
 from asyncpool.distributed import format
 from asyncpool.distributed._client.batch import Batch
-from asyncpool.distributed._client.caller import FromTask, calling_task
+from asyncpool.distributed._client.caller import FromTask, calling_task, while_busy
 from asyncpool.distributed._client.job import Client, RemoteJob, check_id
 from asyncpool.distributed._client.options import (
     RemoteOptions,
@@ -74,7 +74,8 @@ class Cluster:
         """
         call = BatchSubmit(self._client.app, fn, options)
         writer = self._or_transaction(options.get("connection")).batch_writer()
-        await call.run(writer, items, is_blocking=False)
+        with while_busy():
+            await call.run(writer, items, is_blocking=False)
         return Batch(self._client, call.id)
 
     def batch(self, batch_id: str) -> Batch[Any]:
@@ -234,7 +235,8 @@ class BoundCluster:
         elif (caller := calling_task()) is not None:
             destination = FromTask(caller, app.name, store)
         task = app.task_for(fn)
-        job = await submit(app, destination, task, args, kwargs, self._options, self._given)
+        with while_busy():
+            job = await submit(app, destination, task, args, kwargs, self._options, self._given)
         # Another submit may have set its limits, or may yet.
         gives_up_at = None if job.name or job.unique else job.gives_up_at
         return RemoteJob(client, job.name or job.handle, gives_up_at, job.is_new)

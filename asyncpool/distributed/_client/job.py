@@ -16,7 +16,7 @@ from asyncpool import JobState
 from asyncpool._base import checks
 from asyncpool._storage.codec import UNFIT, Codec, as_plain
 from asyncpool.distributed import endings, format
-from asyncpool.distributed._client.caller import CALLER, while_waiting
+from asyncpool.distributed._client.caller import CALLER, while_busy, while_waiting
 from asyncpool.distributed._store.interface import FlowDestination, Store, Unfinished
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 from asyncpool.distributed.tasks import TaskRegistry
@@ -156,7 +156,8 @@ class RemoteJob(Generic[T_co]):
         self._client.check_loop()
         store = self._client.store
         where = store if connection is None else store.join(connection, is_blocking=False)
-        return await send(where, self.id, name, value)
+        with while_busy():
+            return await send(where, self.id, name, value)
 
     async def discard(self) -> bool:
         """Take a failed job off the list, for good. False if it was not on it.
@@ -176,9 +177,10 @@ class RemoteJob(Generic[T_co]):
 
     async def _end(self) -> bytes:
         self._client.check_loop()
-        await refuse_a_deadlock(self._client, self.id)
-        async with while_waiting(self._handle):
-            return await self._wait()
+        with while_busy():
+            await refuse_a_deadlock(self._client, self.id)
+            async with while_waiting(self._handle):
+                return await self._wait()
 
     async def _wait(self) -> bytes:
         waiting = self._client.store.result(self._handle, self._gives_up_at is not None)

@@ -233,8 +233,11 @@ class StepLog(Protocol):
     async def messages(self, job: ClaimedJob, names: Sequence[str]) -> list[StepRecord]:
         """Those that have come, or some of them if they are many."""
 
-    async def time_out(self, job: ClaimedJob, name: str) -> StepRecord | None:
-        """Refuse that message from now on, unless it has come. None if the job is lost."""
+    async def time_out(self, job: ClaimedJob, name: str) -> list[StepRecord]:
+        """Refuse that message from now on, unless it has come. Returns what has its name.
+
+        That is nothing if the job is lost, or while an open transaction has sent the message.
+        """
 
     async def next_look(self, job: ClaimedJob) -> None:
         """Return once it is worth asking for the job's messages again."""

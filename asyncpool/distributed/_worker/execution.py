@@ -7,7 +7,7 @@ import random
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import inf
@@ -262,6 +262,9 @@ class JobExecution(DurableCall):
             self._steps = Steps(self, self.state.store, bool(self.state.app.hooks.recordings))
         return self._steps
 
+    def busy(self) -> AbstractContextManager[None]:
+        return self.steps.busy()
+
     def park(self, parking: Parking) -> None:
         """Cancel the task, and hand the job back whatever the task then does."""
         if self._current is not None:
@@ -283,8 +286,7 @@ class JobExecution(DurableCall):
             if awaited is not None and self.job.has_key and not self.keeps_order:
                 loan = asyncio.create_task(self.state.session.lend_key(self.job, awaited))
             try:
-                with self.steps.busy():
-                    yield
+                yield
             finally:
                 if loan is not None:
                     loan.cancel()
@@ -292,7 +294,7 @@ class JobExecution(DurableCall):
     async def report(self, value: Any) -> None:
         if not self._is_over:
             self.progress = replace(self.progress, report=value)
-            with self.steps.busy():
+            with self.busy():
                 await self._save_progress()
 
     async def _save_progress(self) -> None:

@@ -20,7 +20,8 @@ from asyncpool.distributed.tasks import encode_returned, within
 QUIET_FOR: Final = 0.005
 QUIET_TURNS: Final = 50
 STRAGGLERS_GET: Final = 30.0  # seconds, for steps that outlast their task
-LAST_WRITE_GETS: Final = 2.0
+LAST_WRITES_GET: Final = 2.0
+ASK_AGAIN_AFTER: Final = 1.0  # about a message that an open transaction has sent
 
 _IN_STEP: Final[ContextVar[bool]] = ContextVar("asyncpool.in_step", default=False)
 
@@ -64,6 +65,7 @@ class Steps:
         self._known: set[str] = set()  # in any
         self._running: dict[str, asyncio.Task[Any]] = {}  # steps, and the tasks that they are in
         self._step_ended = Notifier()
+        self._writes: set[asyncio.Task[bool]] = set()
         self._busy = 0
         self._waits: dict[asyncio.Future[None], _Wait] = {}
         self._listening: asyncio.Task[None] | None = None
@@ -112,11 +114,13 @@ class Steps:
                 self._note(await self._log.messages(self._job, [name]))
         if ("message", name) not in self._records:
             until = inf if timeout is None else await self._end_of("wait", name, timeout)
+        while (record := self._records.get(("message", name))) is None:
             if (left := until - self._run.now) > 0:
                 await self._wait(_Wait(until, name), left)
-        if (record := self._records.get(("message", name))) is None:
-            with self.busy():
-                record = await self._log.time_out(self._job, name) or await self._lost()
+            if ("message", name) not in self._records:
+                with self.busy():
+                    self._note(await self._log.time_out(self._job, name))
+                until = self._run.now + ASK_AGAIN_AFTER
         if record.size is not None:
             return await self._decode(record, codec)
         raise self._timeout_of(name)
@@ -146,17 +150,21 @@ class Steps:
             wait.cancel()
         try:
             if self._running and not self._run.is_interrupted:
-                with suppress(TimeoutError):
+                # If the job's own timeout ends this wait, the task's outcome stands.
+                with suppress(TimeoutError, asyncio.CancelledError):
                     await asyncio.wait_for(self._steps_end(), STRAGGLERS_GET)
-        finally:
             for task in self._running.values():
                 if not task.cancelling():
                     task.cancel()
-            for helper in filter(None, (self._loading, self._listening)):
-                helper.cancel()
             await self._steps_end()
-        if self._failure is not None:  # which a task group would have wrapped, and so retried
-            raise self._failure
+            if self._writes:
+                await asyncio.wait(self._writes, timeout=LAST_WRITES_GET)
+            if self._failure is not None:  # which a task group would have wrapped, and so retried
+                raise self._failure
+        finally:
+            self._failure = None  # a cycle
+            for helper in filter(None, (self._loading, self._listening, *self._writes)):
+                helper.cancel()
 
     async def _steps_end(self) -> None:
         while self._running:
@@ -169,8 +177,8 @@ class Steps:
         await self._stop_if_over()
         if self._raised is not None:
             raise self._after_a_raise()
-        if call != "run.step" and _IN_STEP.get():
-            raise RuntimeError(f"{call} cannot be inside a step, which would hold a worker")
+        if _IN_STEP.get():
+            raise RuntimeError(f"{call} cannot be inside a step: call it from the task itself")
         if name in self._used:
             raise RuntimeError(
                 f"the name {name!r} is used twice in this run: in a loop, put the item's id in it"
@@ -195,15 +203,10 @@ class Steps:
         self._records |= {(record.kind, record.name): record for record in records}
 
     async def _save(self, record: StepRecord) -> None:
-        """The work is done, so a cancellation lets the write finish."""
-        writing = asyncio.create_task(self._log.save(self._job, record))
-        try:
-            is_held = await asyncio.shield(writing)
-        except asyncio.CancelledError:
-            self._loop.call_later(LAST_WRITE_GETS, writing.cancel)
-            await asyncio.wait([writing])
-            raise
-        if not is_held:
+        """The work is done, so the write outlasts a cancellation."""
+        self._writes.add(writing := asyncio.create_task(self._log.save(self._job, record)))
+        writing.add_done_callback(self._writes.discard)
+        if not await asyncio.shield(writing):
             await self._lost()
 
     async def _end_of(self, kind: StepKind, name: str, seconds: float) -> float:

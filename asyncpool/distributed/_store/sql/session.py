@@ -259,7 +259,8 @@ class SqlSession:
         completing = jobs.completing(database, self._ttl, ended, requeued, slots)
         if notices := jobs.noticing(database, failed):
             lanes.add(ON_FAILURE)
-        return list(ended), [completing, *notices], jobs.work_in(lanes)
+        looks = messages.looking_again(completions) if requeued else []
+        return list(ended), [completing, *notices, *looks], jobs.work_in(lanes)
 
     def _requeue(self, completion: Completion) -> jobs.Requeue:
         receipt, progress, in_json = (
@@ -288,7 +289,7 @@ class SqlSession:
             handle, receipt = completion.job.handle, completion.job.receipt
             held.pop((handle, receipt.claim), None)
             if completion.progress is not None and completion.progress.waiting is not None:
-                self._messages_due.set()  # one may have come while it ran
+                self._messages_due.set()  # as `looking_again` may have found one
             if receipt.slots and not completion.keeps_key:
                 slots.difference_update(receipt.slots)
 

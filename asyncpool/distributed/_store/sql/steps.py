@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
 from typing import Any, Final
 from weakref import WeakValueDictionary
@@ -14,6 +15,8 @@ from asyncpool.distributed._store.sql.database import (
     MESSAGE,
     MISSED,
     Database,
+    GaveWay,
+    NotAllowed,
     Request,
     Rows,
     Step,
@@ -77,11 +80,11 @@ class SqlStepLog:
         reading = step(_MESSAGES, handle=job.handle, names=list(map(stored_name, names)))
         return _records_in(await self._reads.add(reading))
 
-    async def time_out(self, job: ClaimedJob, name: str) -> StepRecord | None:
-        """Alone, as it must wait for a caller's transaction that has sent the message."""
+    async def time_out(self, job: ClaimedJob, name: str) -> list[StepRecord]:
         closing = self._saving(job, StepRecord("message", name))
-        (rows,) = await self._run(Request([closing], gives_way=True))
-        return next(iter(await self.messages(job, [name])), None) if rows else None
+        with suppress(GaveWay):
+            await self._run(Request([closing], gives_way=True))
+        return await self.messages(job, [name])
 
     async def next_look(self, job: ClaimedJob) -> None:
         if not self._is_listening:
@@ -114,6 +117,8 @@ class SqlStepLog:
         while True:
             try:
                 answers = await self._database.run(request, inf)
+            except (GaveWay, NotAllowed):
+                raise
             except BrokerError as error:
                 self._database.check_open()
                 self._warning.log(error)

@@ -161,14 +161,16 @@ class SqlStore:
     async def send(self, handle: str, name: str, value: bytes) -> bool:
         database, send = self._database, Send(handle, name, value, format.new_handle())
 
-        async def run(write: Step, read: Step) -> Rows:
-            request = Request([write], [read], [MESSAGE + handle], gives_way=True)
-            return (await database.run(request))[-1]
+        async def run(sending: Step) -> Rows:
+            return (await database.run(Request([sending], (), [MESSAGE + handle], gives_way=True)))[
+                0
+            ]
 
+        sending = partial(send.through, run, database.dialect)
         try:
-            return await send.through(run)
+            return await sending()
         except GaveWay:
-            return await self._when_free(partial(send.through, run))
+            return await self._when_free(sending)
 
     async def _add(self, job: NewJob) -> int:
         try:

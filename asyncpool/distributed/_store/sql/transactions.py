@@ -35,7 +35,7 @@ from asyncpool.distributed._store.sql.database import (
     statements_in,
     step,
 )
-from asyncpool.distributed._store.sql.messages import Mailbox, Send
+from asyncpool.distributed._store.sql.messages import Send, outcome_in
 from asyncpool.distributed._store.sql.sqlite import InMemory, SqliteFile
 from asyncpool.distributed.errors import BrokerError, JobNotFound
 
@@ -96,11 +96,10 @@ class Transactions(ABC):
         return SqlBatchWriter(self._app, self._statements, run, now, may_wait=False)
 
     async def send(self, connection: Connection, send: Send) -> bool:
-        async def run(writing: Step, reading: Step) -> Rows:
-            await self.write(connection, writing, [])
-            return await self.read(connection, reading)
+        return await send.through(partial(self._send, connection), self._statements.dialect)
 
-        return await send.through(run)
+    async def _send(self, connection: Connection, sending: Step) -> Rows:
+        return await self.read(connection, sending)
 
     @abstractmethod
     async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
@@ -210,6 +209,9 @@ class OnPostgres(Transactions):
     async def _insert(self, connection: Connection, submitting: Step) -> Rows:
         return await self._at_home(connection, _SUBMIT, submitting.parameters)
 
+    async def _send(self, connection: Connection, sending: Step) -> Rows:
+        return await self._at_home(connection, f"({sending.sql})", sending.parameters)
+
     async def _at_home(self, connection: Connection, value: str, given: Mapping[str, Any]) -> Rows:
         """Select that value, but raise if this is not the store's database."""
         if (home := self._home) is None:
@@ -247,6 +249,9 @@ class OnSqlite(Transactions):
 
     async def write(self, connection: Connection, writing: Step, words: list[str]) -> None:
         await self._with_tables(connection, partial(self._insert, connection, writing))
+
+    async def _send(self, connection: Connection, sending: Step) -> Rows:
+        return await self._with_tables(connection, partial(self.read, connection, sending))
 
     async def _with_tables(self, connection: Connection, work: Callable[[], Awaitable[T]]) -> T:
         if self._path is not None:
@@ -338,13 +343,12 @@ class OnMemory(Transactions):
         await connection.on_commit(partial(self._run, [writing], words))
 
     async def send(self, connection: Connection, send: Send) -> bool:
-        """As things stand."""
-        mailbox, place = Mailbox.of(await self.read(connection, send.reading())), send[:2]
-        if place in self._uncommitted or not (
-            (send.handle in self._uncommitted and not mailbox.exists) or mailbox.would_take()
-        ):
+        """It answers as things stand."""
+        place, rows = (send.handle, send.name), await self.read(connection, send.looking())
+        is_its_own = send.handle in self._uncommitted and rows == [("missing",)]
+        if place in self._uncommitted or not (is_its_own or outcome_in(rows) == "free"):
             return False
-        store = partial(self._run, [send.writing()], [MESSAGE + send.handle])
+        store = partial(self._run, [send.sending("sqlite")], [MESSAGE + send.handle])
         self._uncommitted[place] = uncommitted = _Uncommitted(send.handle, None, store)
         await connection.on_commit(uncommitted)
         return True

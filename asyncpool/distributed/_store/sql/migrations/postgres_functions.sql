@@ -141,6 +141,30 @@ EXCEPTION WHEN no_data_found THEN
     RETURN;  -- This rolls back the lock that an UPDATE keeps on a job which was claimed meanwhile.
 END $$;
 
+-- Gives a live job a message, unless its name is taken or the job has `p_most`. Says how that went.
+-- It may run on a caller's connection.
+CREATE OR REPLACE FUNCTION asyncpool_send_v1(
+    p_app text, p_job text, p_name text, p_token text, p_value bytea, p_most bigint
+) RETURNS text LANGUAGE plpgsql
+SET search_path FROM CURRENT SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+AS $$
+DECLARE
+    v_has_room boolean := count(*) < p_most FROM asyncpool_steps
+        WHERE job = p_job AND app = p_app AND kind = 'message';
+BEGIN
+    INSERT INTO asyncpool_steps (job, app, kind, name, stored_at, token, is_new, value)
+    SELECT id, app, 'message', p_name, date_part('epoch', statement_timestamp()), p_token, true, p_value
+    FROM asyncpool_jobs WHERE id = p_job AND app = p_app AND v_has_room
+    ON CONFLICT DO NOTHING;
+    RETURN coalesce(
+        (SELECT CASE WHEN token = p_token THEN 'taken' ELSE 'refused' END FROM asyncpool_steps
+            WHERE job = p_job AND app = p_app AND kind = 'message' AND name = p_name),
+        (SELECT CASE WHEN v_has_room THEN 'free' ELSE 'full' END FROM asyncpool_jobs
+            WHERE id = p_job AND app = p_app),
+        CASE WHEN asyncpool_is_kept_v1(p_app, p_job) THEN 'refused' ELSE 'missing' END);
+END $$;
+
 -- Moves jobs to the history, queues others again and frees keys' places. Each job is changed only
 -- if it still has the claim that is given for it. Returns how many ended, and if any was watched.
 CREATE OR REPLACE FUNCTION asyncpool_complete_v1(
