@@ -23,7 +23,7 @@ from asyncpool._adapters.blocking import (
     without_stop_iteration,
 )
 from asyncpool._base.cpython import thread_stack
-from asyncpool._base.durable import AROUND_BLOCKING
+from asyncpool._base.durable import AROUND_BLOCKING, STEP
 from asyncpool._base.functions import name_of
 from asyncpool._base.stacks import format_frames, in_threads
 from asyncpool._base.waiting import Notifier, call_from_thread
@@ -76,6 +76,8 @@ class _ThreadCall:
         try:
             await self._ended.wait_through_cancellation(self._needs_no_wait, self._cancel)
         except asyncio.CancelledError:
+            if (tell_step := STEP.get()) is not None:
+                tell_step(self._caller(), self._outcome)
             if self._is_left_behind or self._outcome.cancelled():
                 raise
             if not outweighs_cancellation(self._outcome.exception(), self._caller()):

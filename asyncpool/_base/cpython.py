@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from math import inf
@@ -98,6 +98,17 @@ def awaited_by(waiter: Any) -> Awaited:
         return Awaited(list(getattr(names["self"], "_tasks", ())), library == "anyio")
     future = getattr(waiter, "_fut_waiter", None)
     return Awaited([] if future is None else [future])
+
+
+def is_awaiting_any(waiter: Any, futures: Container[Any]) -> bool:
+    """Whether it is blocked on one of them, through any number of the waits above."""
+    seen, waiters = {waiter}, [waiter]
+    while waiters:
+        if (each := waiters.pop()) in futures:
+            return True
+        waiters += (found := {*awaited_by(each).members} - seen)
+        seen |= found
+    return False
 
 
 def has_time_limit(task: Any) -> bool:

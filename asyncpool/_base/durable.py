@@ -12,6 +12,10 @@ JOB_ID: Final[ContextVar[str | None]] = ContextVar("asyncpool.job_id", default=N
 AROUND_BLOCKING: Final[ContextVar[Callable[..., Any] | None]] = ContextVar(
     "asyncpool.around_blocking", default=None
 )
+# Inside a step. A thread's call that is cancelled tells it the function and its coming outcome.
+STEP: Final[ContextVar[Callable[[object, Future[Any]], None] | None]] = ContextVar(
+    "asyncpool.step", default=None
+)
 
 
 class DurableCall(ABC):

@@ -34,6 +34,13 @@ def layers_of(fn: Any) -> Iterator[Any]:
             return
 
 
+def is_a_call_of(fn: object, called: object) -> bool:
+    """Whether `called` is that function, but for a partial's arguments or a method's `self`."""
+    while isinstance(called, partial):
+        called = called.func
+    return getattr(called, "__func__", called) is fn
+
+
 def check_async(decorator: str, fn: Any, if_generator: str) -> None:
     """Refuse to decorate what is not an async function, looking through other decorators."""
     if isinstance(fn, staticmethod | classmethod):

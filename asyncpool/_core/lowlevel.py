@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from asyncpool._base.durable import durable_call_of
+from asyncpool._base.functions import is_a_call_of
 from asyncpool._base.rates import RateLimiter
 from asyncpool._base.tasks import detach
 from asyncpool._core.callers import BATCH_CALLERS, enclosing_jobs
@@ -221,9 +222,7 @@ def is_the_whole_job(fn: object) -> bool:
     if job is None or not core_of(job).nesting.is_in_task_of(job):
         return False
     called = job.fn if (durable := durable_call_of(job.fn)) is None else durable.function
-    while isinstance(called, partial):
-        called = called.func
-    return getattr(called, "__func__", called) is fn
+    return is_a_call_of(fn, called)
 
 
 def leave_thread_behind(outcome: asyncio.Future[Any], fn: object, stack: Callable[[], str]) -> bool:

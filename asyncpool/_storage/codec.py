@@ -99,6 +99,11 @@ def as_plain(data: bytes | msgspec.Raw) -> Any:
     return json.loads(wrapped.text) if (wrapped := _unwrap(data)) else msgspec.json.decode(data)
 
 
+def hides_a_secret(value: object, data: bytes) -> bool:
+    """Whether pydantic wrote asterisks for part of it."""
+    return b"**********" in data and values.has_secret(value)
+
+
 def check_depth(data: bytes) -> bytes:
     """Raise `ValueError` for JSON that is nested more deeply than `MAX_DEPTH`."""
     may_be_deep = len(data) > 2 * MAX_DEPTH and data[0] in b"[{"

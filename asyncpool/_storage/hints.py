@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Coroutine
 from functools import reduce
 from operator import or_
 from types import SimpleNamespace, UnionType
-from typing import Any, Final, Union, get_args, get_origin, get_type_hints
+from typing import Any, Final, Self, Union, get_args, get_origin, get_type_hints
 
 from asyncpool._base.functions import layers_of
 
@@ -44,6 +44,8 @@ def result_hint(fn: object) -> Any:
     hint = resolve(annotation, inner if hasattr(inner, "__globals__") else type(inner).__call__)
     if get_origin(hint) in (Awaitable, Coroutine):
         hint = get_args(hint)[-1]
+    if hint is Self and (owners := [x.__self__ for x in (*wrappers, inner) if inspect.ismethod(x)]):
+        hint = owners[0] if isinstance(owners[0], type) else type(owners[0])
     homes = [getattr(wrapper, "__globals__", {}).get("__name__") for wrapper in wrappers]
     if "asyncpool._api.coalesce" in homes:  # it is of a list, which has results and exceptions
         hint, *_ = *get_args(hint), Any

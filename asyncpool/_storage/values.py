@@ -63,7 +63,7 @@ def _inside(kind: Any, column: list[Any]) -> list[list[Any]] | None:
     return [list(map(getattr, column, repeat(name), repeat(None))) for name in names]
 
 
-def _leaves(column: list[Any], wanted: type) -> Iterator[Any]:
+def _leaves(column: list[Any], wanted: type | tuple[type, ...]) -> Iterator[Any]:
     kinds = list(map(type, column))
     for kind in dict.fromkeys(kinds):
         if issubclass(kind, wanted):
@@ -76,6 +76,12 @@ def _leaves(column: list[Any], wanted: type) -> Iterator[Any]:
 def has_nan(value: object) -> bool:
     """Infinity counts, as JSON has neither."""
     return not all(map(isfinite, _leaves([value], float)))
+
+
+def has_secret(value: object) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    kinds = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret) if pydantic else ()
+    return next(_leaves([value], kinds), None) is not None
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -109,6 +109,7 @@ async def test_what_a_task_waits_for(wait, any_will_do, is_timed):
     task = asyncio.create_task(wait(awaited := future()))
     await quiet()
     assert awaited in leaves(task)
+    assert [cpython.is_awaiting_any(task, {x}) for x in (awaited, future())] == [True, False]
     assert cpython.awaited_by(task).any_will_do == any_will_do
     assert cpython.has_time_limit(task) == is_timed
     awaited.set_result(None)

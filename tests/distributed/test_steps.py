@@ -3,15 +3,18 @@
 import asyncio
 import gc
 import os
+import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
+from typing import Self
 from zoneinfo import ZoneInfo
 
 import anyio
 import pytest
+from pydantic import SecretStr
 
 from asyncpool import JobCancelled, JobState, Lane, Retry, Snooze, in_process, in_thread
 from asyncpool.distributed import App, JobNotFound, RemoteError
@@ -29,6 +32,10 @@ DAY = 86_400
 class Approval:
     ok: bool
     at: datetime | None = None
+
+    @classmethod
+    async def refused(cls) -> Self:
+        return cls(False)
 
 
 class Flow:
@@ -154,6 +161,45 @@ async def test_a_branch_that_awaits_other_jobs_is_not_cut_off_while_it_regains_a
         await cluster.submit(flow.task)
         await cluster.submit(child, 5, delay=0.5)
     assert flow.done == ["asked"]
+
+
+@pytest.mark.parametrize("seconds", [9, 11])
+async def test_a_task_that_has_left_a_wait_behind_gets_ten_seconds(seconds, caplog):
+    async def body(run):
+        with suppress(TimeoutError):
+            await asyncio.gather(run.receive("a", timeout=100), run.receive("b", timeout=200))
+        await flow.do("reminded", seconds)
+
+    flow = Flow(body)
+    await flow.result()
+    assert (flow.done, flow.starts) == (["reminded"], [0, 100] if seconds == 9 else [0, 100, 200])
+    assert len(logged(caplog, "cutting off a task for a wait that it does not await")) == (
+        seconds == 11
+    )
+
+
+@pytest.mark.parametrize("way", ["task", "wait", "wait_for", "group", "anyio"])
+async def test_a_job_is_handed_back_as_soon_as_its_task_awaits_a_wait(way):
+    async def body(run):
+        sleeping = asyncio.create_task(run.sleep("nap", 100))
+        await asyncio.sleep(1)
+
+        async def join():
+            await sleeping
+
+        if way == "group":
+            async with asyncio.TaskGroup() as group:
+                group.create_task(join())
+        elif way == "anyio":
+            async with anyio.create_task_group() as group:
+                group.start_soon(join)
+        elif way == "wait_for":
+            await asyncio.wait_for(join(), DAY)
+        await (asyncio.wait([sleeping]) if way == "wait" else sleeping)
+
+    flow = Flow(body, timeout=1.5)
+    await flow.result()
+    assert flow.starts == [0, 100]
 
 
 async def test_waits_end_on_time_while_a_step_runs():
@@ -339,6 +385,7 @@ async def test_values_come_back_by_their_hints_on_the_first_run_too():
 
     async def body(run):
         values = await run.step("a", partial(approve, ok=True)), await run.step("b", pair)
+        assert await run.step("method", Approval.refused) == Approval(False)
         flow.done.append((*values, await run.receive("c", Approval | None)))
         await run.sleep("nap", 1)
 
@@ -405,6 +452,9 @@ async def in_a_group(run):
         (lambda run: run.sleep("a" * 201, 1), 2, "ValueError: .* 1 to 200"),
         (lambda run: run.sleep("a", -1), 2, "ValueError: duration"),
         (lambda run: run.receive("a", bytes | str), 2, "TypeError: message 'a' has a type hint"),
+        (lambda run: run.step("a", echo()), 2, "TypeError: .* not a call of it"),
+        (lambda run: run.receive("a", 30), 2, "TypeError: .* write timeout=30"),
+        (lambda run: run.step("a", echo, [SecretStr("x")]), 1, "BadResult: step 'a' .* secret"),
         (in_a_group, 1, "BadResult: cannot store what step 'a' returned"),
         (lambda run: run.step("a", echo, "x" * 2**20), 1, "ResultTooLarge: step 'a'"),
         (
@@ -433,7 +483,9 @@ async def test_bad_messages_are_refused():
             await job.send("a", "x" * 2**20)
         with pytest.raises(ValueError, match="1 to 200"):
             await job.send("")
-        assert await job.send("a", 1) and await job == 1
+        with pytest.raises(TypeError, match="would arrive as asterisks"):
+            await job.send("a", {"token": SecretStr("x")})
+        assert await job.send("a", "*" * 10) and await job == "*" * 10
 
 
 async def test_a_test_need_not_wait_for_a_sleep():
@@ -653,6 +705,34 @@ async def test_threads_and_processes():
     await flow.result()
     (here, child), *later = flow.done
     assert (here, child[1], later[-1:] or [(here, child)]) == (pids(), here[0], [(here, child)])
+
+
+@in_real_time
+@pytest.mark.parametrize("cause", ["stop", "sibling"])
+async def test_a_thread_that_returns_after_it_was_cancelled_is_not_repeated(sqlite_url, cause):
+    @in_thread
+    def charge(label):
+        flow.done.append(label)
+        time.sleep(0.2)
+        return label
+
+    async def decline():
+        await until(lambda: len(flow.done) == 2)
+        if (cause, len(flow.runs)) == ("sibling", 1):
+            raise ValueError
+
+    async def body(run):
+        async with asyncio.TaskGroup() as group:
+            charges = [group.create_task(run.step(label, charge, label)) for label in "ab"]
+            group.create_task(decline())
+        return [each.result() for each in charges]
+
+    flow = Flow(body, retry=Retry(attempts=2, backoff=0))
+    async with flow.app.connect(sqlite_url, workers=1, grace=0) as cluster:
+        job = await cluster.submit(flow.task)
+        await (until(lambda: len(flow.done) == 2) if cause == "stop" else job)
+    async with flow.app.connect(sqlite_url, workers=1) as cluster:
+        assert await cluster.job(job.id) == sorted(flow.done) == ["a", "b"]
 
 
 @in_real_time

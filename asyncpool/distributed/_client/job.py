@@ -14,7 +14,7 @@ import msgspec
 
 from asyncpool import JobState
 from asyncpool._base import checks
-from asyncpool._storage.codec import UNFIT, Codec, as_plain
+from asyncpool._storage.codec import UNFIT, Codec, as_plain, hides_a_secret
 from asyncpool.distributed import endings, format
 from asyncpool.distributed._client.caller import CALLER, while_busy, while_waiting
 from asyncpool.distributed._store.interface import FlowDestination, Store, Unfinished
@@ -237,6 +237,8 @@ async def send(where: FlowDestination, job_id: str, name: str, value: object) ->
         data = _MESSAGES.encode(value)
     except UNFIT as error:
         raise TypeError(f"cannot encode message {name!r}: {error}") from None
+    if hides_a_secret(value, data):
+        raise TypeError(f"message {name!r} has a secret, which would arrive as asterisks")
     if len(data) > (limit := where.size_limit):
         raise ValueError(f"message {name!r} takes {len(data):,} bytes, and the limit is {limit:,}")
     try:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from datetime import timedelta
 from functools import partial
-from typing import Any, Final, ParamSpec, TypeVar, overload
+from typing import Any, Final, ParamSpec, TypeVar, cast, overload
 
 import msgspec
 
@@ -66,6 +66,9 @@ class RunningJob:
         If this is cancelled before `fn` has returned, the next run calls `fn` again.
         """
         steps = self._steps(name)
+        if asyncio.iscoroutine(given := cast(object, fn)):
+            given.close()
+            raise TypeError("run.step takes a function and its arguments, not a call of it")
         check_async("run.step", fn, "gather its items in an async function")
         codec = _codec(result_hint(fn), f"step {name!r}")
         value: T = await steps.step(name, codec, partial(fn, *args, **kwargs))
@@ -95,6 +98,8 @@ class RunningJob:
 
         After `timeout` it raises `TimeoutError`. If this is cancelled, the message is kept.
         """
+        if isinstance(type, int | float | timedelta):
+            raise TypeError(f"run.receive takes a type after the name: write timeout={type!r}")
         seconds = None if timeout is None else checks.not_negative("timeout", seconds_in(timeout))
         return await self._steps(name).receive(name, _codec(type, f"message {name!r}"), seconds)
 

@@ -83,6 +83,7 @@ class JobExecution(DurableCall):
         *("job", "slot", "headers", "progress", "state", "_task", "_task_name", "_args"),
         *("_kwargs", "_result", "_started_at", "_current", "_children", "_is_called_off"),
         *("_is_over", "_cost", "_pause", "_ends_by", "_is_unique", "_steps", "_parking"),
+        "running_in",
     )
 
     def __init__(self, state: WorkerState, job: ClaimedJob) -> None:
@@ -98,6 +99,7 @@ class JobExecution(DurableCall):
         self._is_called_off = self._is_over = self.is_interrupted = False
         self._steps: Steps | None = None
         self._parking: Parking | None = None
+        self.running_in: asyncio.Task[Any] | None = None
         self._cost: float | None = None  # if the task corrects it
         self._pause: float | None = None
         state.executions[job] = self
@@ -186,6 +188,7 @@ class JobExecution(DurableCall):
 
     async def _run(self) -> None:
         """Whatever a task raises is its failure, unless the pool cancelled it."""
+        self.running_in = asyncio.current_task()
         try:
             try:
                 value = await self.function(*self._args, **self._kwargs)
@@ -323,9 +326,9 @@ class JobExecution(DurableCall):
             self._conclude(job)
         except Exception as error:  # or the job would be held for ever
             self._fail(PermanentFailure("BadResult", f"cannot record how it ended: {error!r}"))
-        self._steps = None  # a cycle
         if self.threads:
-            self._spawn(self._outlive_threads())
+            self._spawn(self._outlive_threads(self._steps))
+        self._steps = self.running_in = None  # cycles
 
     def _conclude(self, job: Job[Any]) -> None:
         error = job.exception()
@@ -351,9 +354,11 @@ class JobExecution(DurableCall):
         if isinstance(error, JobTimeout) and error.__cause__ is not None:
             error.__cause__.__traceback__ = None  # its frames' timers refer to the job: a cycle
 
-    async def _outlive_threads(self) -> None:
+    async def _outlive_threads(self, steps: Steps | None) -> None:
         """They keep the job's slot and its key's place, and one that was called off may succeed."""
         await asyncio.wait([thread for thread, _ in self.threads])
+        if steps is not None and not self._is_over:
+            await steps.flush()
         threads, self.threads = self.threads, ()
         for thread, is_whole_job in threads:
             if is_whole_job and not (self._is_over or thread.cancelled() or thread.exception()):

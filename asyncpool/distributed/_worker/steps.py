@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from math import inf
 from typing import Any, Final, NamedTuple, NoReturn, Protocol
 
+from asyncpool._base.cpython import is_awaiting_any
+from asyncpool._base.durable import STEP
+from asyncpool._base.functions import is_a_call_of
+from asyncpool._base.log import log
 from asyncpool._base.timers import Timer
 from asyncpool._base.waiting import Notifier, wake
-from asyncpool._storage.codec import Codec
+from asyncpool._storage.codec import Codec, hides_a_secret
 from asyncpool.distributed import format
 from asyncpool.distributed._store.interface import ClaimedJob, StepKind, StepLog, StepRecord, Store
 from asyncpool.distributed.errors import BrokerError, PermanentFailure, UndecodableJob
@@ -19,11 +22,12 @@ from asyncpool.distributed.tasks import encode_returned, within
 # Between two steps of one branch, nested gathers and task groups take turns of the loop.
 QUIET_FOR: Final = 0.005
 QUIET_TURNS: Final = 50
+# A task that has left a wait behind, as after a race, would be cut off at one place on every run.
+OTHER_WORK_GETS: Final = 10.0
+LOOK_EVERY: Final = 0.05
 STRAGGLERS_GET: Final = 30.0  # seconds, for steps that outlast their task
 LAST_WRITES_GET: Final = 2.0
 ASK_AGAIN_AFTER: Final = 1.0  # about a message that an open transaction has sent
-
-_IN_STEP: Final[ContextVar[bool]] = ContextVar("asyncpool.in_step", default=False)
 
 
 class Parking(NamedTuple):
@@ -35,7 +39,9 @@ class Parking(NamedTuple):
 
 
 class Run(Protocol):
+    id: str
     job: ClaimedJob
+    running_in: asyncio.Task[Any] | None
     is_interrupted: bool
 
     @property
@@ -65,11 +71,13 @@ class Steps:
         self._known: set[str] = set()  # in any
         self._running: dict[str, asyncio.Task[Any]] = {}  # steps, and the tasks that they are in
         self._step_ended = Notifier()
+        self._cut_off: list[tuple[str, Codec, asyncio.Future[Any]]] = []  # steps that are threads
         self._writes: set[asyncio.Task[bool]] = set()
         self._busy = 0
         self._waits: dict[asyncio.Future[None], _Wait] = {}
         self._listening: asyncio.Task[None] | None = None
         self._countdown: asyncio.Handle | None = None
+        self._quiet_since = 0.0
         self._raised: str | None = None  # the first step that did
         self._failure: PermanentFailure | None = None
         self._unfit: UndecodableJob | None = None
@@ -81,19 +89,23 @@ class Steps:
         if (record := self._records.get(("step", name))) is not None:
             return await self._decode(record, codec)
         self._running[name] = _current_task()
-        token = _IN_STEP.set(True)
+
+        def on_cut_off(fn: object, thread: asyncio.Future[Any]) -> None:
+            if is_a_call_of(fn, call):
+                self._cut_off.append((name, codec, thread))
+
+        token = STEP.set(on_cut_off)
         try:
             with self.busy():
-                data, value = encode_returned(codec, await call(), f"step {name!r}")
-                within(self._store.size_limit, data, f"step {name!r} returned ")
-                await self._save(StepRecord("step", name, data))
+                record, value = self._encode(name, codec, await call())
+                await self._save(record)
         except BaseException as error:
             self._raised = self._raised or name
             if isinstance(error, PermanentFailure):
                 self._failure = error
             raise
         finally:
-            _IN_STEP.reset(token)
+            STEP.reset(token)
             del self._running[name]
             self._step_ended.notify()
         return value
@@ -157,14 +169,25 @@ class Steps:
                 if not task.cancelling():
                     task.cancel()
             await self._steps_end()
-            if self._writes:
-                await asyncio.wait(self._writes, timeout=LAST_WRITES_GET)
+            await self.flush()
             if self._failure is not None:  # which a task group would have wrapped, and so retried
                 raise self._failure
         finally:
             self._failure = None  # a cycle
             for helper in filter(None, (self._loading, self._listening, *self._writes)):
                 helper.cancel()
+
+    async def flush(self) -> None:
+        """Store the steps that returned although they were cancelled, as a thread's may."""
+        returned = [each for each in self._cut_off if each[2].done()]
+        self._cut_off = [each for each in self._cut_off if not each[2].done()]
+        for name, codec, thread in returned:
+            if not (thread.cancelled() or thread.exception()):
+                with suppress(PermanentFailure):  # which the next run will raise
+                    self._write(self._encode(name, codec, thread.result())[0])
+        if self._writes:
+            for late in (await asyncio.wait(self._writes, timeout=LAST_WRITES_GET))[1]:
+                late.cancel()
 
     async def _steps_end(self) -> None:
         while self._running:
@@ -177,7 +200,7 @@ class Steps:
         await self._stop_if_over()
         if self._raised is not None:
             raise self._after_a_raise()
-        if _IN_STEP.get():
+        if STEP.get() is not None:
             raise RuntimeError(f"{call} cannot be inside a step: call it from the task itself")
         if name in self._used:
             raise RuntimeError(
@@ -202,12 +225,22 @@ class Steps:
     def _note(self, records: list[StepRecord]) -> None:
         self._records |= {(record.kind, record.name): record for record in records}
 
+    def _encode(self, name: str, codec: Codec, returned: object) -> tuple[StepRecord, Any]:
+        data, value = encode_returned(codec, returned, f"step {name!r}")
+        if hides_a_secret(returned, data):
+            raise PermanentFailure("BadResult", f"step {name!r} returned a secret")
+        within(self._store.size_limit, data, f"step {name!r} returned ")
+        return StepRecord("step", name, data), value
+
     async def _save(self, record: StepRecord) -> None:
         """The work is done, so the write outlasts a cancellation."""
+        if not await asyncio.shield(self._write(record)):
+            await self._lost()
+
+    def _write(self, record: StepRecord) -> asyncio.Task[bool]:
         self._writes.add(writing := asyncio.create_task(self._log.save(self._job, record)))
         writing.add_done_callback(self._writes.discard)
-        if not await asyncio.shield(writing):
-            await self._lost()
+        return writing
 
     async def _end_of(self, kind: StepKind, name: str, seconds: float) -> float:
         """A wait counts from the first run that came to it."""
@@ -266,19 +299,30 @@ class Steps:
             self._countdown.cancel()
         self._countdown = None
         if self._waits and not (self._busy or self._is_over):
+            self._quiet_since = self._loop.time()
             self._countdown = self._loop.call_later(QUIET_FOR, self._count_down, QUIET_TURNS)
 
     def _count_down(self, turns: int) -> None:
-        waits = self._waits.values()
         if turns:
             self._countdown = self._loop.call_soon(self._count_down, turns - 1)
         elif self._raised is not None:  # which the next run would know nothing of
             for over in [over for over in self._waits if not over.done()]:
                 over.set_exception(self._after_a_raise())
-        elif not self._run.is_interrupted:
-            messages = tuple(wait.message for wait in waits if wait.message)
-            waiting = format.Waiting(messages, any(wait.is_sleep for wait in waits))
-            self._run.park(Parking(min(wait.until for wait in waits), waiting, self._unfit))
+        elif self._run.is_interrupted:
+            return
+        elif is_awaiting_any(self._run.running_in, self._waits):
+            self._park()
+        elif self._loop.time() < self._quiet_since + OTHER_WORK_GETS:
+            self._countdown = self._loop.call_later(LOOK_EVERY, self._count_down, QUIET_TURNS)
+        else:
+            log.warning("cutting off a task for a wait that it does not await", job_id=self._run.id)
+            self._park()
+
+    def _park(self) -> None:
+        waits = self._waits.values()
+        messages = tuple(wait.message for wait in waits if wait.message)
+        waiting = format.Waiting(messages, any(wait.is_sleep for wait in waits))
+        self._run.park(Parking(min(wait.until for wait in waits), waiting, self._unfit))
 
     # Refusing to go on
 
