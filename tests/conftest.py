@@ -17,9 +17,8 @@ def pytest_configure():
 def pytest_asyncio_loop_factories(config, item):
     if item.get_closest_marker("one_real_loop"):
         return {"asyncio": loops.REAL["asyncio"]}
-    if item.get_closest_marker("real_time"):
-        return loops.REAL
-    return loops.VIRTUAL if "loops" in ALSO else {"asyncio": loops.VirtualLoop}
+    factories = loops.REAL if item.get_closest_marker("real_time") else loops.VIRTUAL
+    return factories if "loops" in ALSO else {"asyncio": factories["asyncio"]}
 
 
 @pytest.fixture(autouse=True)

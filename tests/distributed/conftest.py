@@ -151,10 +151,10 @@ def url_on(*stores):
     return fixture
 
 
-POOLED = ["pgbouncer"] if "pgbouncer" in ALSO else []
-url = url_on("memory", "sqlite", "postgres", *POOLED, "nats")
+MEMORY, POOLED = (["memory"], ["pgbouncer"]) if "stores" in ALSO else ([], [])
+url = url_on(*MEMORY, "sqlite", "postgres", *POOLED, "nats")
 shared_url = url_on("sqlite", "postgres", *POOLED, "nats")  # which other processes can reach
-sql_url = url_on("memory", "sqlite", "postgres", *POOLED)
+sql_url = url_on(*MEMORY, "sqlite", "postgres", *POOLED)
 shared_sql_url = url_on("sqlite", "postgres", *POOLED)
 
 

@@ -111,7 +111,7 @@ async def test_a_paused_lane_does_not_hang_a_store_in_memory(caplog):
         await cluster.pause("default")
         await cluster.submit(shop.mark, "x")
     assert shop.started == []
-    assert "dropped, as a lane was paused jobs=1" in caplog.text
+    assert "dropped, as they await a resume or a message jobs=1" in caplog.text
 
 
 async def test_a_purge_cancels_what_waits_and_nothing_else(url):
