@@ -68,9 +68,12 @@ def _sections(path):
 
 
 def _with_later_run(introduction, titles, measured_on):
+    """One note names all the sections that later runs measured in the same setting."""
     earlier = introduction[introduction.index("The machine has") :]
-    names = ", ".join(f'"{title}"' for title in titles)
-    note = f"A later run measured these sections: {names}."
-    if not earlier.startswith(measured_on):
-        note += f" {measured_on}"
-    return earlier.removesuffix(f"\n\n{note}") + f"\n\n{note}"
+    ending = "." if earlier.startswith(measured_on) else f". {measured_on}"
+    beginning = "\n\nA later run measured these sections: "
+    same = re.search(f'{beginning}(.*"){re.escape(ending)}$', earlier, re.MULTILINE)
+    if same:
+        earlier = earlier[: same.start()] + earlier[same.end() :]
+        titles = re.findall('"(.*?)"', same[1]) + titles
+    return earlier + beginning + ", ".join(f'"{each}"' for each in dict.fromkeys(titles)) + ending
