@@ -296,6 +296,40 @@ async def test_a_retry_reopens_the_timeout_that_failed_the_job(way):
     assert (flow.done, flow.starts) == (["charge"], [0, 100, 100, 100, 190])
 
 
+@in_real_time
+@pytest.mark.parametrize("way", ["gather", "group"])
+async def test_one_retry_reopens_all_the_timeouts_that_no_step_has_followed(shared_sql_url, way):
+    async def body(run):
+        with suppress(TimeoutError):
+            await run.receive("caught", timeout=0)
+            return "another branch"
+        await run.step("escalate", flow.do, "escalate")
+        await asyncio.sleep(0.01)  # for the store's clock to move
+        waits = [run.receive(name, timeout=timeout) for name in ("early", "a", "b", "c")]
+        if way == "gather":
+            return await asyncio.gather(*waits)
+        async with asyncio.TaskGroup() as group:
+            waits = [group.create_task(wait) for wait in waits]
+        return [wait.result() for wait in waits]
+
+    flow, timeout = Flow(body), 0.1
+    async with flow.app.connect(shared_sql_url, workers=1) as cluster:
+        await cluster.pause("default")
+        job = await cluster.submit(flow.task)
+        assert await job.send("early", "kept")
+        await cluster.resume("default")
+        with pytest.raises(RemoteError):
+            await job
+        timeout = DAY
+        runs = len(flow.runs)
+        assert await job.retry()
+        await flow.parked(job, runs + 1)
+        assert not await job.send("caught")
+        assert [await job.send(name, name) for name in "abc"] == [True] * 3
+        assert await job == ["kept", "a", "b", "c"]
+    assert flow.done == ["escalate"]
+
+
 @pytest.mark.parametrize("further", ["step", "sleep", "receive", "pending"])
 @pytest.mark.parametrize("cause", [boom, forever])
 async def test_nothing_follows_a_step_that_raised_or_was_cancelled(further, cause):

@@ -52,6 +52,13 @@ _NEEDS_A_FAILED_JOB: Final = """EXISTS (
     SELECT 1 FROM asyncpool_dependencies AS d WHERE job = :handle AND app = :app AND (
         SELECT keep_until IS NULL FROM asyncpool_history WHERE id = d.needs AND app = :app))"""
 _IS_LIVE: Final = "EXISTS (SELECT 1 FROM asyncpool_jobs WHERE id = :handle AND app = :app)"
+# Waits that ran beside the one that failed the job are reopened too. A timeout that a step has
+# followed must stand, as the step may be on its branch.
+_IS_REOPENED: Final = """kind || '' IN ('wait', 'message') AND (name || '' IN (:timed_out) OR (
+    SELECT true FROM asyncpool_steps AS m
+    WHERE m.job = :handle AND m.app = :app AND m.kind = 'message' AND m.name = s.name
+        AND (m.token IS NOT NULL OR m.stored_at <= (SELECT max(stored_at) FROM asyncpool_steps
+            WHERE job = :handle AND app = :app AND kind = 'step'))) IS NULL)"""
 _RETRY: Final = f"""
 UPDATE asyncpool_history SET ended_at = ended_at WHERE {_IS_STILL_SO};
 
@@ -74,8 +81,8 @@ SELECT app, lane, key FROM asyncpool_history WHERE {_IS_STILL_SO} AND key <> '';
 UPDATE asyncpool_dependencies SET state = 'dirty'
 WHERE job = :handle AND app = :app AND {_IS_LIVE};
 
-DELETE FROM asyncpool_steps WHERE job = :handle AND app = :app
-    AND (:is_fresh OR (kind || '' IN ('wait', 'message') AND name || '' IN (:timed_out)))
+DELETE FROM asyncpool_steps AS s WHERE job = :handle AND app = :app
+    AND (:is_fresh OR (:has_timed_out AND {_IS_REOPENED}))
     AND EXISTS (SELECT 1 FROM asyncpool_history WHERE {_IS_STILL_SO}) AND {_IS_LIVE};
 
 DELETE FROM asyncpool_history WHERE {_IS_STILL_SO} AND {_IS_LIVE} RETURNING id
@@ -186,7 +193,8 @@ async def retry(
     records = {"message": message, "attempts": attempts, "progress": progress}
     value = format.envelope_of(message).unique
     rules = {"is_ordered": is_ordered, "value": value, "state": "held" if value else ""}
-    steps = {"is_fresh": is_fresh, "timed_out": list(map(stored_name, result.timed_out))}
+    names = list(map(stored_name, result.timed_out))
+    steps = {"is_fresh": is_fresh, "has_timed_out": bool(names), "timed_out": names}
     moving = step(_RETRY, handle=handle, ended_at=job.ended_at, **records, **rules, **steps)
     words = [DEPENDENCIES, WORK + format.token(job.lane)]
     return bool((await database.run(Request([moving], notify=words)))[0])
