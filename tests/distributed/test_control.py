@@ -192,8 +192,9 @@ async def test_delay_and_at(url):
 async def test_a_job_expires_though_no_worker_is_free(url):
     shop = Shop(lanes={"default": Lane(), "brief": Lane(expires=0.2)})
     async with shop.app.connect(url, workers=1) as cluster:
+        await cluster.run(shop.mark, "first")  # a worker's start may outlast a time limit
         started = await cluster.submit(shop.hold, "started", expires=0.5)
-        await until(lambda: shop.started)
+        await until(lambda: "started" in shop.started)
         jobs = [
             await cluster.submit(shop.mark, "expires", expires=0.1),
             await cluster.submit(shop.mark, "deadline", deadline=0.1, delay=500),
@@ -209,12 +210,13 @@ async def test_a_job_expires_though_no_worker_is_free(url):
         shop.go.set()
         await asyncio.gather(waiting, exempt, cluster.run(shop.mark, "last"))
         assert (await unwatched.status()).state is JobState.EXPIRED
-    assert sorted(shop.started) == ["exempt", "last", "started"]
+    assert sorted(shop.started) == ["exempt", "first", "last", "started"]
 
 
 async def test_a_deadline_covers_every_attempt(url):
     shop = Shop()
     async with shop.app.connect(url, workers=2) as cluster:
+        await cluster.run(shop.mark, "first")  # a worker's start may outlast a time limit
         with pytest.raises(RemoteError, match=r"JobTimeout.*deadline"):
             await cluster.run(shop.hold, "slow", deadline=0.5, retry=Retry(5, backoff=0))
         with pytest.raises(RemoteError, match="ValueError"):  # its retry would come too late
@@ -222,7 +224,7 @@ async def test_a_deadline_covers_every_attempt(url):
         retry = Retry(2, backoff=0.7, jitter=False)
         with pytest.raises(RemoteError, match="ValueError"):  # expires is met by the first start
             await cluster.run(shop.fail, "twice", expires=0.5, retry=retry)
-    assert shop.started == ["slow", "fails", "twice", "twice"]
+    assert shop.started == ["first", "slow", "fails", "twice", "twice"]
 
 
 async def test_a_retry_that_waits_past_its_deadline_fails(url):

@@ -60,12 +60,13 @@ async def test_failed_jobs_are_listed_retried_and_discarded(
 async def test_many_failed_jobs_are_retried_at_once_without_their_time_limits(shared_url, tmp_path):
     ids = ["order 1", "örder\n2", "order 3"]
     async with app.connect(shared_url, workers=3) as cluster:
+        await cluster.run(send, "a")  # so that the worker's start takes none of a deadline
         for number, job_id in enumerate(ids):
-            options = cluster.options(id=job_id, retry=None, deadline=0.5)
+            options = cluster.options(id=job_id, retry=None, deadline=2)
             with pytest.raises(RemoteError):
                 await options.run(flaky, str(tmp_path / str(number)), failures=1)
-        assert "örder\\n2  " in (await command("failed", shared_url)).stdout
-        await asyncio.sleep(0.3)
+        listing, _ = await asyncio.gather(command("failed", shared_url), asyncio.sleep(2))
+        assert "örder\\n2  " in listing.stdout
         done = await command("failed", shared_url, "--retry", ids[0], "--retry", "none", *ids[1:])
         assert (done.returncode, done.stderr[-7:]) == (1, ": none\n")
         assert [await cluster.job(job_id) for job_id in ids] == [2, 2, 2]
