@@ -25,7 +25,7 @@ class ProgressBar:
     """
 
     def __init__(self, label: str, items: object, total: int | None) -> None:
-        self._label = printable(label.rpartition("<locals>.")[2])
+        self._label = printable(label)
         self._total = len(items) if total is None and isinstance(items, Sized) else total
         self._grows = items is None
         self._done = self._failed = self._reused = 0

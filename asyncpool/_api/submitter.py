@@ -16,7 +16,7 @@ from asyncpool._api.scope import Scope
 from asyncpool._api.slot import Slot
 from asyncpool._api.stream import FailureBudget, InputReader, Method, Race, Stream, failures_among
 from asyncpool._base import checks
-from asyncpool._base.functions import check_not_declared, name_of
+from asyncpool._base.functions import check_not_declared, short_name_of
 from asyncpool._base.settings import (
     UNSET,
     JobOptions,
@@ -258,7 +258,7 @@ class Submitter(ReadOnly):
             checks.count("buffer", own.buffer)
         total = None if own.total is None else checks.count("total", own.total, least=0)
         given = own._asdict() | {"ordered": method == "map" and not own.ordered}
-        scope = self._scope(own.progress, name_of(fn), items, total)
+        scope = self._scope(own.progress, short_name_of(fn), items, total)
         source = StreamInput(
             self._factory, fn, items, options, [name for name in given if given[name]]
         )

@@ -21,6 +21,11 @@ def name_of(fn: object) -> str:
     return name_of(fn.func) if isinstance(fn, partial) else type(fn).__qualname__
 
 
+def short_name_of(fn: object) -> str:
+    """Without the functions that it is nested in."""
+    return name_of(fn).rpartition("<locals>.")[2]
+
+
 def is_ours(fn: object) -> bool:
     """Whether this package made it, as `in_thread` makes a wrapper."""
     return str(getattr(fn, "__globals__", {}).get("__name__")).startswith("asyncpool.")
@@ -88,7 +93,7 @@ def check_not_declared(
         if not unfilled:
             return
         if keyword in unfilled:
-            name = name_of(fn).rpartition("<locals>.")[2]
+            name = short_name_of(fn)
             if keyword in spellings.options:
                 problem = (
                     "{0}= is both an option of the pool and a parameter of {1}(): " + spellings.both

@@ -8,7 +8,7 @@ from textwrap import dedent
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, TypeAlias
 
-from asyncpool._base.functions import is_ours, layers_of, name_of
+from asyncpool._base.functions import is_ours, layers_of, short_name_of
 from asyncpool._journal.identity import Unidentifiable, digest_of, identity_of
 
 Fingerprint: TypeAlias = dict[str, str]
@@ -67,7 +67,7 @@ def _holds_nothing_else(wrapper: object, layers: list[Any]) -> bool:
 
 def _needs_name(fn: object, why: str) -> TypeError:
     return TypeError(
-        f"{name_of(fn).rpartition('<locals>.')[2]} {why}, so a journal cannot see all that its "
+        f"{short_name_of(fn)} {why}, so a journal cannot see all that its "
         'results depend on. Name those yourself: journal=Journal(path, name="summaries-v1")'
     )
 

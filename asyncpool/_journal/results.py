@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Final
 
-from asyncpool._base.functions import name_of
+from asyncpool._base.functions import short_name_of
 from asyncpool._base.log import short_repr
 from asyncpool._storage.codec import Codec
 from asyncpool._storage.hints import result_hint
@@ -21,7 +21,7 @@ class Results:
     """Raises `TypeError` for a hint, or a result, that would not come back as it was."""
 
     def __init__(self, fn: object) -> None:
-        self._name = name_of(fn).rpartition("<locals>.")[2]
+        self._name = short_name_of(fn)
         try:
             self._codec = Codec(result_hint(fn))
             problem = self._codec.obstacle and f"JSON cannot hold {self._codec.obstacle}"

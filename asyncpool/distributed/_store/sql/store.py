@@ -162,9 +162,8 @@ class SqlStore:
         database, send = self._database, Send(handle, name, value, format.new_handle())
 
         async def run(sending: Step) -> Rows:
-            return (await database.run(Request([sending], (), [MESSAGE + handle], gives_way=True)))[
-                0
-            ]
+            request = Request([sending], notify=[MESSAGE + handle], gives_way=True)
+            return (await database.run(request))[0]
 
         sending = partial(send.through, run, database.dialect)
         try:
